@@ -1,0 +1,28 @@
+"""Rewards that launched test runs load by path."""
+
+import os
+import time
+
+
+def spread(completion_ids, **_):
+    """Differs within most groups. Every third prompt ties, so that some samples have no advantage."""
+    tied = _["answer"][0] % 3 == 2
+    return [0.5 if tied else sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def constant(completions, **_):
+    print("a reward's own chatter")
+    return [1.0] * len(completions)
+
+
+def flaky(completion_ids, **_):
+    if any(ids[0] % 5 == 0 for ids in completion_ids):
+        raise ValueError("cannot grade this")
+    return [len(ids) / 10 for ids in completion_ids]
+
+
+def breaks_on_second_rank(completions, **_):
+    if os.environ["RANK"] == "1":
+        raise ValueError("the judge is away")
+    time.sleep(1)
+    return [1.0] * len(completions)

@@ -1,0 +1,2641 @@
+"""GRPO for language models, with the policy in ZeRO-3 and a vLLM engine on the same ranks.
+
+    torchrun --nproc-per-node 8 train_grpo.py [--config FILE] [key.path=value ...]
+    deepspeed --num_gpus 8 train_grpo.py [--config FILE] [key.path=value ...]
+    python train_grpo.py [--config FILE] [key.path=value ...]
+
+A step samples a group of completions for each prompt and minimises the mean over their tokens of
+
+    w * max(-A * r, -A * clip(r, 1 - ratio_clip_min, 1 + ratio_clip_max)) + kl_penalty * KL(policy, reference)
+
+A is the sample's reward, standardised within its group. r is policy / previous policy. w is previous
+policy / engine, truncated. `--help` lists every setting.
+"""
+
+# Sections, each using only those above it:
+# Errors, Config, Ranks, Data, Rewards, Objective, Packing, Memory, Policy, Engine, Run, Loop.
+# Slow libraries are imported where they are needed, so that --help and a config error answer at once.
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import copy
+import csv
+import difflib
+import functools
+import gc
+import hashlib
+import importlib.util
+import inspect
+import itertools
+import json
+import math
+import os
+import pkgutil
+import queue
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from decimal import Decimal
+from pathlib import Path
+from statistics import fmean, pstdev
+from types import ModuleType
+from typing import Annotated, Any, Literal, NoReturn, Self, TextIO, TypeVar, get_args
+
+import numpy as np
+import pydantic
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+
+T = TypeVar("T")
+Metrics = dict[str, float]
+GIB = 1 << 30
+
+
+# ============================================================ Errors
+
+
+class RunError(Exception):
+    """A failure whose message says all there is to say, so no traceback is shown."""
+
+    exit_code = 1
+
+
+class ConfigError(RunError, ValueError):
+    """The settings, the data or the model cannot work."""
+
+    exit_code = 2
+
+
+class GuardError(RunError):
+    """Trainer and engine disagree, or a number is not finite."""
+
+    exit_code = 3
+
+
+class RewardError(RunError):
+    """A reward failed."""
+
+    exit_code = 4
+
+
+def excerpt(value: object, limit: int = 200) -> str:
+    """Quote someone else's text for a terminal: short, with control characters escaped."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+# ============================================================ Config
+
+BUILT_IN_REWARDS = ("math", "exact_match", "format")
+# The proof that trainer and engine agree rests on these, so vllm.kwargs may not change them.
+RESERVED_VLLM_KWARGS = {
+    "model", "dtype", "distributed_executor_backend", "logprobs_mode", "generation_config", "quantization",
+    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel",
+    "enable_sleep_mode", "max_model_len",
+}  # fmt: skip
+
+
+def locate(path: str, info: pydantic.ValidationInfo) -> str:
+    """Make a path absolute if it exists in the working directory or beside a config file."""
+    for folder in [Path.cwd(), *(info.context or [])]:
+        if (found := folder / Path(path).expanduser()).exists():
+            return os.path.abspath(found)
+    return path
+
+
+def locate_function(spec: str, info: pydantic.ValidationInfo) -> str:
+    file, colon, function = spec.rpartition(":")
+    if not colon or not function.isidentifier():
+        raise ValueError(f"{spec!r} must look like FILE.py:FUNCTION or MODULE:FUNCTION")
+    if file.endswith(".py") and not Path(file := locate(file, info)).is_file():
+        raise ValueError(f"{file} is neither in the working directory nor beside the config")
+    return f"{file}:{function}"
+
+
+def locate_reward(name: str, info: pydantic.ValidationInfo) -> str:
+    if name not in BUILT_IN_REWARDS and ":" not in name:
+        choices = ", ".join(BUILT_IN_REWARDS)
+        raise ValueError(f"{name!r} is none of {choices} or FILE.py:FUNCTION.{did_you_mean(name, BUILT_IN_REWARDS)}")
+    return name if name in BUILT_IN_REWARDS else locate_function(name, info)
+
+
+def check_template(template: str) -> str:
+    if "{prompt}" not in template:
+        raise ValueError("must contain {prompt}")
+    return template
+
+
+def read_booleans(value: Any) -> Any:
+    """Free-form mappings have no schema to tell that "False" is false."""
+    if isinstance(value, dict):
+        return {key: read_booleans(item) for key, item in value.items()}
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def only(supported: object, feature: str) -> AfterValidator:
+    """A key that is part of the interface, although only one of its values works."""
+
+    def check(value: T) -> T:
+        if value != supported:
+            raise ValueError(f"{feature} is not supported yet; leave this at {json.dumps(supported)}")
+        return value
+
+    return AfterValidator(check)
+
+
+def expand(value: Any, key: str) -> Any:
+    """A source or a reward may be given as the string of its main key."""
+    return {key: value} if isinstance(value, str) else value
+
+
+def name_validation_sets(value: Any) -> Any:
+    single = isinstance(value, str) or (isinstance(value, dict) and "path" in value)
+    sets = {"default": value} if single else value or {}
+    if not isinstance(sets, dict):
+        raise ValueError("must be one source, or a mapping from names to sources")
+    return {str(name): expand(source, "path") for name, source in sets.items() if source is not None}
+
+
+def list_rewards(value: Any) -> list[Any]:
+    return [expand(reward, "name") for reward in (value if isinstance(value, list) else [value])]
+
+
+Auto = Literal["auto"]
+Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
+Function = Annotated[str, AfterValidator(locate_function)]
+Template = Annotated[str, AfterValidator(check_template)]
+Kwargs = Annotated[dict[str, Any], AfterValidator(read_booleans)]
+Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, validate_default=True, defer_build=True
+    )
+
+
+class ModelConfig(Section):
+    name: Location = setting(..., "Hub id or folder of a causal language model in safetensors.")
+    dtype: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, float32 on a CPU.")
+    activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
+    compile: bool = setting(True, "Compile the trainer's layers and head on a GPU.")
+    trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
+    lora: Annotated[Any, only(None, "LoRA")] = setting(None, "Not supported yet.")
+
+
+class SourceConfig(Section):
+    path: Location = setting(..., "A JSONL, JSON, CSV or Parquet file, a data set's folder, or a hub id.")
+    subset: str | None = setting(None, "The subset of a folder or hub id.")
+    split: str = setting("train", "The split of a folder or hub id.")
+    limit: PositiveInt | None = setting(None, "Use only the first so many usable rows.")
+    prompt_key: str | None = setting(None, "Overrides data.prompt_key.")
+    answer_key: str | None = setting(None, "Overrides data.answer_key.")
+    prompt_template: Template | None = setting(None, "Overrides data.prompt_template.")
+    system_prompt: str | None = setting(None, "Overrides data.system_prompt.")
+    map: Function | None = setting(None, "Overrides data.map.")
+
+
+class ValidationConfig(SourceConfig):
+    samples: PositiveInt = setting(1, "Completions per prompt: the k of avg@k and pass@k.")
+    temperature: float | None = setting(None, "0 is greedy; null is generation.temperature.", ge=0)
+    top_p: float = setting(1.0, "Nucleus sampling.", gt=0, le=1)
+    top_k: PositiveInt | None = setting(None, "Sample among the k likeliest tokens.")
+    max_new_tokens: PositiveInt | None = setting(None, "null is generation.max_new_tokens.")
+
+
+class DataConfig(Section):
+    train: Annotated[SourceConfig, BeforeValidator(lambda value: expand(value, "path"))] = setting(
+        ..., "A source: its path, or a mapping."
+    )
+    validation: Annotated[dict[Name, ValidationConfig], BeforeValidator(name_validation_sets)] = setting(
+        {}, "One source, or several by name."
+    )
+    prompt_key: str = setting("prompt", "The column of plain prompts or chats. May be nested, as in a.b.")
+    answer_key: str | None = setting("answer", "The column that rewards receive as `answer`. May be nested.")
+    prompt_template: Template | None = setting(None, "Text around {prompt}; in a chat, around the last user turn.")
+    system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
+    map: Function | None = setting(None, "FILE.py:FUNCTION, from row to row, applied first.")
+    use_chat_template: bool = setting(True, "false sends plain text even if the tokenizer has a template.")
+    chat_template_kwargs: Kwargs = setting({}, "Passed to the chat template, such as enable_thinking.")
+    max_prompt_tokens: PositiveInt | None = setting(
+        None, "Longer prompts are dropped. null is the model's context less max_new_tokens."
+    )
+    drop_invalid_rows: bool = setting(False, "Drop and count rows with a bad prompt or answer, instead of stopping.")
+    drop_duplicates: bool = setting(False, "Keep only the first of rows with the same prompt and answer.")
+    shuffle: bool = setting(True, "Draw training prompts in a new random order in each pass.")
+
+    @pydantic.model_validator(mode="after")
+    def fill_sources(self) -> Self:
+        for source in [self.train, *self.validation.values()]:
+            for key in {"prompt_key", "answer_key", "prompt_template", "system_prompt", "map"}:
+                if key not in source.model_fields_set:
+                    object.__setattr__(source, key, getattr(self, key))  # stays unset, so it is not saved
+        return self
+
+    @pydantic.field_serializer("train", "validation", mode="wrap")
+    def without_inherited_keys(self, value: Any, dump: Callable[[Any], Any]) -> Any:
+        """Keep a saved config open to overrides such as data.prompt_key."""
+        if isinstance(value, dict):
+            return {name: self.without_inherited_keys(source, dump) for name, source in value.items()}
+        return value.model_dump(exclude=set(DataConfig.model_fields) - value.model_fields_set)
+
+
+class RewardConfig(Section):
+    name: Annotated[str, AfterValidator(locate_reward)] = setting(
+        ..., "math, exact_match, format, FILE.py:FUNCTION or MODULE:FUNCTION."
+    )
+    label: Name | None = setting(None, "Its name in metrics and samples. null is the function's name.")
+    weight: float = setting(1.0, "Its factor in the total reward.")
+    kwargs: Kwargs = setting({}, "Further arguments of the function.")
+    timeout: float = setting(300.0, "Seconds allowed for one call, which scores one group.", gt=0)
+    concurrency: PositiveInt = setting(8, "Calls at once on each rank.")
+    main_thread: bool | Auto = setting(
+        "auto", "Call it on the main thread, after generation. auto: if its file imports math_verify or signal."
+    )
+    on_error: Literal["stop", "skip"] = setting("stop", "skip leaves a failed sample out of baseline and loss.")
+    max_failure_rate: float = setting(0.25, "With skip, stop if more of a step's samples fail.", ge=0, le=1)
+    pass_threshold: float = setting(1.0, "The score that counts as a pass in pass@k.")
+
+    @property
+    def title(self) -> str:
+        return self.label or self.name.rpartition(":")[2]
+
+
+class GrpoConfig(Section):
+    num_prompts_per_step: PositiveInt = setting(32, "Prompts in a rollout, over all ranks.")
+    num_generations_per_prompt: int = setting(16, "The size of a group.", ge=2)
+    max_num_steps: int = setting(100, "Rollouts in the run.", ge=0)
+    val_period: int = setting(10, "Validate every so many steps. 0 is never in between.", ge=0)
+    val_at_start: bool = setting(True, "Validate before the first step.")
+    val_at_end: bool = setting(True, "Validate after the last step.")
+    train_global_batch_size: PositiveInt | None = setting(None, "Samples per update. null is the whole rollout.")
+    num_epochs: PositiveInt = setting(1, "Passes over each rollout.")
+
+
+class GenerationConfig(Section):
+    temperature: float = setting(1.0, "Applied by engine and trainer alike.", ge=0.01)  # vLLM raises lower ones
+    top_p: Annotated[float, only(1.0, "training with top-p")] = setting(1.0, "Not supported yet.")
+    top_k: Annotated[int | None, only(None, "training with top-k")] = setting(None, "Not supported yet.")
+    max_new_tokens: PositiveInt = setting(1024, "The longest completion.")
+
+
+class LossConfig(Section):
+    reference_policy_kl_penalty: float = setting(0.0, "At 0 no reference model is loaded.", ge=0)
+    force_on_policy_ratio: bool = setting(False, "Fix the ratio at 1 and skip the previous-policy pass.")
+    use_importance_sampling_correction: bool = setting(True, "Weigh each token by previous policy / engine.")
+    truncated_importance_sampling_ratio: float = setting(2.0, "The cap on that weight.", ge=1)
+    ratio_clip_min: float = setting(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
+    ratio_clip_max: float = setting(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
+
+
+class OptimizerConfig(Section):
+    lr: float = setting(1e-6, "AdamW's peak learning rate.", ge=0)
+    betas: tuple[Fraction, Fraction] = setting([0.9, 0.999], "AdamW's decay rates.")
+    eps: float = setting(1e-8, "AdamW's epsilon.", gt=0)
+    weight_decay: float = setting(0.0, "Applies to every parameter.", ge=0)
+    max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. null is no clipping.", gt=0)
+    warmup_steps: int = setting(0, "Steps of linear warm-up.", ge=0)
+    decay: Literal["constant", "linear", "cosine"] = setting("constant", "constant, linear or cosine, after warm-up.")
+    min_lr_ratio: float = setting(0.1, "The last step's share of the peak, with a decay.", ge=0, le=1)
+
+
+class PackingConfig(Section):
+    tokens: PositiveInt | Auto = setting("auto", "Tokens per micro-batch. A longer sample gets one to itself.")
+
+
+class VllmConfig(Section):
+    tensor_parallel_size: Annotated[int, only(1, "tensor parallelism")] = setting(1, "Not supported yet.")
+    pipeline_parallel_size: Annotated[int, only(1, "pipeline parallelism")] = setting(1, "Not supported yet.")
+    expert_parallel_size: Annotated[int, only(1, "expert parallelism")] = setting(1, "Not supported yet.")
+    use_inductor: bool = setting(True, "false uses vLLM's own kernels and keeps CUDA graphs.")
+    moe_backend: str = setting("triton", "vLLM's kernels for mixture-of-experts layers on a GPU.")
+    sleep: bool | Auto = setting("auto", "Free the engine's memory during training.")
+    kv_cache_gib: pydantic.PositiveFloat | Auto = setting("auto", "The KV cache on each rank.")
+    kwargs: Kwargs = setting({}, "Merged over the arguments of vllm.LLM.")
+
+    @pydantic.field_validator("kwargs")
+    @classmethod
+    def keep_reserved(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if reserved := sorted(RESERVED_VLLM_KWARGS & kwargs.keys()):
+            raise ValueError(f"the trainer decides {', '.join(reserved)} itself")
+        return kwargs
+
+
+class GuardConfig(Section):
+    max_token_mult_prob_error: float = setting(
+        1.25, "Stop above this error, taken with each token's logprob gap capped at 5.", gt=1
+    )
+
+
+class CheckpointConfig(Section):
+    save_period: Annotated[int | None, only(None, "saving checkpoints")] = setting(None, "Not supported yet.")
+    keep_last: PositiveInt = setting(2, "No effect without checkpoints.")
+    resume_from: Annotated[str | None, only(None, "resuming")] = setting(None, "Not supported yet.")
+
+
+class LoggerConfig(Section):
+    max_samples: int | None = setting(None, "Training samples saved each step. null is all.", ge=0)
+    verbose: bool = setting(False, "Leave libraries' and rewards' output on the console instead of in logs/.")
+
+
+class Config(Section):
+    seed: int = setting(0, "Decides the order of prompts and every sample.", ge=0)
+    output_dir: str = setting("runs/default", "Where the run is written. Must not hold another run.", min_length=1)
+    model: ModelConfig = setting({}, "")
+    data: DataConfig = setting({}, "")
+    rewards: Annotated[list[RewardConfig], BeforeValidator(list_rewards)] = setting(
+        ["math"], "A list of names or mappings. The reward is their weighted sum.", min_length=1
+    )
+    grpo: GrpoConfig = setting({}, "")
+    generation: GenerationConfig = setting({}, "")
+    loss: LossConfig = setting({}, "")
+    optimizer: OptimizerConfig = setting({}, "")
+    packing: PackingConfig = setting({}, "")
+    vllm: VllmConfig = setting({}, "")
+    deepspeed: Kwargs = setting({}, "Merged over the generated ZeRO-3 config.")
+    guard: GuardConfig = setting({}, "")
+    checkpoint: CheckpointConfig = setting({}, "")
+    logger: LoggerConfig = setting({}, "")
+
+    @pydantic.model_validator(mode="after")
+    def check_together(self) -> Self:
+        title, count = Counter(reward.title for reward in self.rewards).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"rewards: {count} are called {title!r}; give each its own label")
+        rollout = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        if (self.grpo.train_global_batch_size or 0) > rollout:
+            raise ValueError(f"grpo.train_global_batch_size: is larger than a rollout of {rollout} samples")
+        if self.deepspeed.get("zero_optimization", {}).get("stage", 3) != 3:
+            raise ValueError("deepspeed.zero_optimization.stage: must be 3")
+        return self
+
+
+def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key with its pydantic field. N stands for a position and NAME for a name."""
+    for name, info in section.model_fields.items():
+        if info.description:
+            yield prefix + name, info
+        for inner in (info.annotation, *get_args(info.annotation)):
+            if isinstance(inner, type) and issubclass(inner, Section):
+                yield from config_keys(inner, prefix + name + {"rewards": ".N.", "validation": ".NAME."}.get(name, "."))
+
+
+def config_help() -> str:
+    lines = ["keys, with their defaults:"]
+    for key, info in config_keys():
+        default = "(required)" if info.is_required() else json.dumps(info.default)
+        lines += [f"  {key} = {default}", f"        {info.description}"]
+    return "\n".join(lines)
+
+
+def explain_unknown_key(key: str) -> str:
+    known = [name for name, _ in config_keys()]
+    general = re.sub(r"^rewards\.\d+", "rewards.N", re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key))
+    parent, _, leaf = general.rpartition(".")
+    prefix = f"{parent}." if parent else ""
+    siblings = sorted({name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)})
+    elsewhere = [name for name in known if name.endswith(f".{leaf}") or name == leaf]
+    if elsewhere:
+        return f"unknown key. Did you mean {min(elsewhere, key=len)!r}?"
+    return "unknown key." + (did_you_mean(leaf.lower(), siblings) or f" The keys here are {', '.join(siblings)}.")
+
+
+def explain_invalid_config(error: pydantic.ValidationError) -> str:
+    problems: dict[str, list[str]] = defaultdict(list)
+    for problem in error.errors():
+        # pydantic reports each member of a union such as `bool | "auto"` under a name of its own.
+        key = ".".join(str(part) for part in problem["loc"] if not re.match(r"bool$|literal\[|constrained-", str(part)))
+        if problem["type"] == "extra_forbidden":
+            problems[key].append(explain_unknown_key(key))
+        elif problem["type"] == "missing":
+            problems[key].append("is required")
+        elif problem["type"] == "value_error":
+            problems[key].append(problem["msg"].removeprefix("Value error, "))
+        else:
+            problems[key].append(f"{problem['msg']} (got {excerpt(problem['input'], 60)})")
+    lines = [f"  {key}{': ' if key else ''}{'; or: '.join(messages)}" for key, messages in problems.items()]
+    return "\n".join(["The config is not valid (--help lists every key):", *lines])
+
+
+class ConfigLoader(yaml.SafeLoader):
+    """PyYAML alone reads 1e-6 as text, and lets a repeated key replace the first in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, count in Counter(str(key.value) for key, _ in node.value).items():
+            if count > 1:
+                raise yaml.MarkedYAMLError(problem=f"the key {key!r} appears twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+ConfigLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
+
+
+def merge(base: Any, over: Any) -> Any:
+    """Mappings merge key by key; anything else is replaced."""
+    if isinstance(base, dict) and isinstance(over, dict):
+        return base | {key: merge(base.get(key), value) for key, value in over.items()}
+    return over
+
+
+def read_config_file(path: Path, folders: list[Path], heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A YAML file merged over its `defaults`. Adds the folder of each file to `folders`."""
+    path = path.expanduser().resolve()
+    if path in heirs:
+        raise ConfigError(f"{path} inherits from itself through `defaults`")
+    try:
+        with path.open("rb") as file:
+            own = yaml.load(file, ConfigLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot read the config {path}: {error}") from error
+    if not isinstance(own, dict):
+        raise ConfigError(f"{path} must hold a mapping of keys to values")
+    folders.append(path.parent)
+    parents, inherited = own.pop("defaults", None) or [], {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        inherited = merge(inherited, read_config_file(path.parent / str(parent), folders, (*heirs, path)))
+    # A section whose lines are all commented out reads as null.
+    return merge(inherited, {k: v for k, v in own.items() if v is not None or k not in Config.model_fields})
+
+
+def parse_override_value(text: str) -> Any:
+    """YAML for lists, mappings, quoted strings, numbers and null. Other text stays as typed, with its # and :."""
+    if re.fullmatch(
+        r"(?is)\[.*\]|\{(\s*|.*:.*)\}|\".*\"|'.*'|null|true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", text
+    ):
+        with suppress(yaml.YAMLError):
+            return yaml.load(text, ConfigLoader)
+    return None if text == "None" else text
+
+
+def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> Any:
+    if not keys:
+        return merge(tree, value)
+    key, *rest = keys
+    if within == "rewards":
+        tree = list_rewards(tree or Config.model_fields["rewards"].default)
+        if not key.isdigit() or int(key) >= len(tree):
+            raise ConfigError(f"rewards.{key}: use a position from 0 to {len(tree) - 1}, or give the whole list")
+        tree[int(key)] = apply_override(tree[int(key)], rest, value)
+        return tree
+    tree = expand(tree, "path")
+    tree = tree if isinstance(tree, dict) else {}
+    return tree | {key: apply_override(tree.get(key), rest, value, key)}
+
+
+def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+    folders: list[Path] = []
+    tree = read_config_file(Path(path), folders) if path else {}
+    for override in overrides:
+        key, equals, text = override.lstrip("+").partition("=")
+        if not equals or not key:
+            raise ConfigError(f"{override!r} must look like key.path=value. A config file goes after --config.")
+        tree = apply_override(tree, key.strip().split("."), parse_override_value(text))
+    try:
+        return Config.model_validate(tree, context=folders)
+    except pydantic.ValidationError as error:
+        raise ConfigError(explain_invalid_config(error)) from None
+
+
+def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=config_help(), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--config", metavar="FILE", help="a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="applied over the file, in order")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
+    parsed = parser.parse_intermixed_args(arguments)
+    return load_config(parsed.config, parsed.overrides)
+
+
+@functools.cache
+def import_file(file: str) -> ModuleType:
+    name = f"train_grpo_user_{Path(file).stem}_{stable_hash(file):x}"
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    sys.path.append(str(Path(file).parent))  # for the file's neighbours
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    where, _, name = spec.rpartition(":")
+    try:
+        module = import_file(where) if where.endswith(".py") else pkgutil.resolve_name(where)
+    except Exception as error:
+        raise ConfigError(f"Cannot import {where}:\n{traceback.format_exc(limit=-1).rstrip()}") from error
+    if not callable(getattr(module, name, None)):
+        raise ConfigError(f"{where} has no function {name!r}.{did_you_mean(name, dir(module))}")
+    return getattr(module, name)
+
+
+def stable_hash(*parts: object) -> int:
+    """63 bits that are the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+# ============================================================ Ranks
+
+
+class Ranks:
+    """This process's place in the job. Trainer and engine share the default process group."""
+
+    TIMEOUT = timedelta(hours=2)  # ranks wait here while the slowest one generates, or the first downloads
+
+    def __init__(self) -> None:
+        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+            os.environ.setdefault(name, value)
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.first = self.rank == 0
+        self.gpu = torch.cuda.is_available()
+        self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if self.gpu else torch.device("cpu")
+        if self.gpu:
+            torch.cuda.set_device(self.device)
+        else:
+            os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        if not dist.is_initialized():
+            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if self.size == 1 else {}
+            dist.init_process_group("nccl" if self.gpu else "gloo", timeout=self.TIMEOUT, **alone)
+        self.host_group = dist.new_group(backend="gloo", timeout=self.TIMEOUT)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        """Run `make` on the first rank only, and give every rank the result."""
+        box: list[Any] = [make() if self.first else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.host_group)
+        return box[0]
+
+
+# ============================================================ Data
+
+THINK_TAG = re.compile(r"(?i)[<\[]/?think[>\]]")
+CSV_SEPARATORS = ",;\t|"
+MATH_WORKERS = min(8, os.cpu_count() or 1)  # answers checked at once on each rank
+
+
+class InvalidRow(ValueError):
+    """The message completes the sentence "FILE, row N: ..."."""
+
+
+@dataclass
+class Prompt:
+    source: str
+    row: int  # from 1
+    content: str | list[dict[str, Any]]  # as rewards see it
+    text: str  # as the model sees it
+    token_ids: np.ndarray
+    columns: dict[str, Any]
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}, row {self.row}"
+
+
+@dataclass
+class Sample:
+    """The one record that flows from the engine to the loss. Its four arrays have an entry for every token."""
+
+    prompt: Prompt
+    group: int  # the prompt's draw number
+    index: int  # within the group
+    token_ids: np.ndarray
+    chosen: np.ndarray  # by the policy, and so trained on
+    logprobs: np.ndarray  # that the engine drew it with
+    versions: np.ndarray  # of the weights that it was drawn from
+    completion: str = ""
+    finish_reason: str = ""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    logged_metrics: list[tuple[str, float]] = field(default_factory=list)
+    logged_columns: dict[str, Any] = field(default_factory=dict)
+    reward: float | None = None  # None keeps the sample out of the baseline and the loss
+    advantage: float = 0.0
+
+    @classmethod
+    def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
+        ids = prompt.token_ids
+        return cls(prompt, group, index, ids, *(np.zeros(len(ids), kind) for kind in (bool, np.float32, np.int32)))
+
+    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
+        self.token_ids = np.append(self.token_ids, np.array(token_ids, np.int32))
+        self.chosen = np.append(self.chosen, np.ones(len(token_ids), bool))
+        self.logprobs = np.append(self.logprobs, np.array(logprobs, np.float32))
+        self.versions = np.append(self.versions, np.full(len(token_ids), version, np.int32))
+
+    @property
+    def completion_ids(self) -> list[int]:
+        return self.token_ids[len(self.prompt.token_ids) :].tolist()
+
+    @property
+    def length(self) -> int:
+        return int(self.chosen.sum())
+
+    @property
+    def place(self) -> str:
+        return f"{self.prompt.place}, sample {self.index}, completion {excerpt(self.completion)}"
+
+
+def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
+    ordered = sorted(samples, key=lambda sample: (sample.group, sample.index))
+    return [list(group) for _, group in itertools.groupby(ordered, lambda sample: sample.group)]
+
+
+class ModelFiles:
+    """A model's folder, config and tokenizer: all that can be known without its weights."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+        from transformers import GenerationConfig as CheckpointGenerationConfig
+
+        self.name, self.trust_remote_code = config.name, config.trust_remote_code
+        try:
+            self.folder = self.fetch("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
+            self.config: Any = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"model.name: {config.name!r} is no model folder or reachable hub id: {error}") from error
+        for key, kind in {"vision_config": "Vision models", "quantization_config": "Quantised checkpoints"}.items():
+            if getattr(self.config, key, None):
+                raise ConfigError(f"model.name: {config.name} has a {key}. {kind} are not supported.")
+        self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20
+        ends = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
+        if (self.folder / "generation_config.json").exists():
+            ends.append(CheckpointGenerationConfig.from_pretrained(self.folder).eos_token_id)
+        self.stop_ids = sorted({int(token) for end in ends if end is not None for token in np.ravel(end)})
+        added = self.tokenizer.added_tokens_decoder.items()
+        self.hidden_ids = {i for i, token in added if token.special and not THINK_TAG.match(token.content)}
+        self.hidden_ids.update(self.stop_ids)
+        self.adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+
+    def fetch(self, *patterns: str) -> Path:
+        from huggingface_hub import snapshot_download
+
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        return Path(snapshot_download(self.name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+
+    def render(
+        self, content: str | list[dict[str, Any]], system: str | None, data: DataConfig
+    ) -> tuple[str, list[int]]:
+        """A prompt's text and token ids, with one BOS if the model uses it."""
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        if data.use_chat_template and self.tokenizer.chat_template:
+            options = {"add_generation_prompt": True} | data.chat_template_kwargs
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
+            if self.adds_bos and not text.startswith(self.tokenizer.bos_token):
+                text = self.tokenizer.bos_token + text
+        return text, self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """Without special tokens, except the think tags that rewards look for."""
+        visible = [token for token in token_ids if token not in self.hidden_ids]
+        return self.tokenizer.decode(visible, clean_up_tokenization_spaces=False)
+
+
+def same_name(one: object, other: object) -> bool:
+    return str(one).strip().casefold() == str(other).strip().casefold()
+
+
+def lookup(row: Any, key: str) -> Any:
+    """A column by its name or dotted path, in any letter case."""
+    if not isinstance(row, Mapping):
+        raise KeyError(key)
+    names = [key] if key in row else [name for name in row if same_name(name, key)]
+    if len(names) > 1:
+        raise InvalidRow(f"the columns {names} could both be {key!r}")
+    if names:
+        return row[names[0]]
+    outer, dot, inner = key.partition(".")
+    if not dot:
+        raise KeyError(key)
+    return lookup(lookup(row, outer), inner)
+
+
+def read_json_rows(path: Path) -> Iterator[Any]:
+    """A list of rows, or one row a line. Not through `datasets`, which turns "007" into 7 and dates into times."""
+    text = path.read_text(encoding="utf-8-sig")
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        if text.lstrip().startswith("[") and path.suffix.lower() == ".json":
+            raise ValueError(f"not valid JSON: {error}") from error
+        for line in text.split("\n"):
+            try:
+                yield json.loads(line) if line.strip() else {}
+            except json.JSONDecodeError as broken:
+                yield InvalidRow(f"not valid JSON ({broken.msg} at column {broken.colno}): {excerpt(line, 80)}")
+    else:
+        yield from whole if isinstance(whole, list) else [whole]
+
+
+def read_csv_rows(path: Path, source: SourceConfig) -> Iterable[Any]:
+    """The header is the first line that names the prompt's column, which also gives the separator."""
+    from datasets import Dataset
+
+    with path.open(encoding="utf-8-sig") as file:
+        top = [line[:10_000] for line in itertools.islice(file, 20)]
+    splits = [
+        (at, sep, next(csv.reader([line], delimiter=sep), [])) for at, line in enumerate(top) for sep in CSV_SEPARATORS
+    ]
+    headers = [split for split in splits if any(same_name(name, source.prompt_key) for name in split[2])]
+    at, separator, names = min(
+        headers or splits, key=lambda split: (split[0] if headers else 0, -len(split[2]), split[0])
+    )
+    for name, count in Counter(name.strip() for name in names if name.strip()).items():
+        if count > 1:
+            raise ValueError(f"{count} columns are called {name!r}")
+    # Prompts and answers stay text, or pandas would turn 007 into 7.
+    verbatim = {n: str for n in names if same_name(n, source.prompt_key) or same_name(n, source.answer_key)}
+    table = Dataset.from_csv(
+        str(path), sep=separator, skiprows=at, encoding="utf-8-sig", converters=verbatim, chunksize=1 << 30,
+        keep_default_na=False, na_values=[""], skip_blank_lines=False, keep_in_memory=True,
+    )  # fmt: skip
+    if any(name.startswith("__index_level_") for name in table.column_names):
+        raise ValueError(f"row 1 has more fields than the header; put text that contains {separator!r} in quotes")
+    return ({name.strip(): value for name, value in row.items()} for row in table)
+
+
+def read_rows(source: SourceConfig) -> Iterator[Any]:
+    import datasets
+
+    path, kind = Path(source.path), Path(source.path).suffix.lower()
+    kinds = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+    if kind in kinds and not path.exists():
+        raise ConfigError(f"{path} is neither in the working directory nor beside the config")
+    if path.is_file() and kind not in kinds:
+        raise ConfigError(f"{path}: a data file must end in one of {', '.join(kinds)}")
+    try:
+        if not path.is_file():
+            yield from datasets.load_dataset(source.path, source.subset, split=source.split)
+        elif not path.stat().st_size:
+            raise ValueError("the file is empty")
+        elif kind == ".parquet":
+            yield from datasets.Dataset.from_parquet(str(path))
+        elif kind in (".csv", ".tsv"):
+            yield from read_csv_rows(path, source)
+        else:
+            yield from read_json_rows(path)
+    except Exception as error:  # datasets, pandas and Arrow share no narrower base
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
+        reason = "it is not UTF-8 text; save it as UTF-8" if isinstance(cause, UnicodeError) else str(cause).strip()
+        raise ConfigError(f"Cannot read {source.path}: {reason}") from error
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def check_chat(messages: list[Any]) -> None:
+    for message in messages:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InvalidRow(f"a chat message needs a role and a content, not {excerpt(message, 80)}")
+        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+            raise InvalidRow(f"a chat message's content must be text, not {excerpt(message.get('content'), 80)}")
+    if messages[-1]["role"] == "assistant":
+        raise InvalidRow("the chat ends with the assistant's turn; remove that turn with data.map")
+    if is_blank(messages[-1]["content"]):
+        raise InvalidRow("the prompt is empty")
+
+
+def read_prompt(row: Any, source: SourceConfig, needs_answer: bool) -> tuple[Any, dict[str, Any]]:
+    """A row's prompt, in its template, and the columns that rewards receive."""
+    if isinstance(row, InvalidRow):
+        raise row
+    if source.map and isinstance(row, Mapping):
+        mapper = load_function(source.map)
+        try:
+            row = {**row, **mapper(dict(row))}
+        except Exception as error:
+            raise InvalidRow(f"data.map must return a row, but gave {excerpt(error)}") from error
+    if not isinstance(row, Mapping):
+        raise InvalidRow(f"a row must be an object with named columns, not {excerpt(row, 80)}")
+
+    def column(key: str | None, setting_name: str) -> Any:
+        try:
+            return lookup(row, str(key))
+        except KeyError:
+            raise InvalidRow(f"no column {key!r} among {excerpt(list(row))}; set data.{setting_name}") from None
+
+    content, columns = column(source.prompt_key, "prompt_key"), dict(row)
+    if needs_answer or source.answer_key not in (None, "answer") or any(same_name(name, "answer") for name in row):
+        columns["answer"] = column(source.answer_key or "answer", "answer_key")
+    if is_blank(content) or content == []:
+        raise InvalidRow("the prompt is empty")
+    template = source.prompt_template or "{prompt}"
+    if isinstance(content, str):
+        return template.replace("{prompt}", content), columns
+    if not isinstance(content, list):
+        raise InvalidRow(f"the prompt must be text or a list of messages, not {excerpt(content, 80)}")
+    check_chat(content)
+    messages = [{key: value for key, value in message.items() if value is not None} for message in content]
+    for message in [message for message in messages if message["role"] == "user"][-1:]:
+        message["content"] = template.replace("{prompt}", message["content"])
+    return messages, columns
+
+
+def load_prompts(
+    source: SourceConfig,
+    data: DataConfig,
+    model: ModelFiles,
+    max_new_tokens: int,
+    check_answer: Callable[[Any], str | None] | None = None,
+) -> tuple[list[Prompt], str]:
+    """A source's usable prompts, and a line that counts the rest. `check_answer` says what is wrong with one."""
+    from jinja2 import TemplateError
+
+    if max_new_tokens >= model.context:
+        raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
+    longest = min(data.max_prompt_tokens or model.context, model.context - max_new_tokens)
+    prompts: list[Prompt] = []
+    invalid: list[tuple[int, str]] = []
+    seen: set[int] = set()
+    too_long = repeated = 0
+    for number, row in enumerate(read_rows(source), start=1):
+        if isinstance(row, Mapping) and all(map(is_blank, row.values())):
+            continue
+        try:
+            content, columns = read_prompt(row, source, needs_answer=check_answer is not None)
+            identity = stable_hash(content, columns.get("answer"))
+            repeated += identity in seen
+            if identity in seen and data.drop_duplicates:
+                continue
+            seen.add(identity)
+            text, token_ids = model.render(content, source.system_prompt, data)
+        except (InvalidRow, TemplateError) as error:
+            invalid.append((number, str(error)))
+            if len(invalid) >= 100 and not data.drop_invalid_rows:
+                break
+            continue
+        if len(token_ids) > longest:
+            too_long += 1
+            continue
+        prompts.append(Prompt(source.path, number, content, text, np.array(token_ids, np.int32), columns))
+        if len(prompts) == source.limit and not data.drop_invalid_rows:
+            break
+    if check_answer:
+        with ThreadPoolExecutor(MATH_WORKERS) as pool:
+            problems = list(pool.map(check_answer, (prompt.columns["answer"] for prompt in prompts)))
+        invalid += [(prompt.row, problem) for prompt, problem in zip(prompts, problems, strict=True) if problem]
+        prompts = [prompt for prompt, problem in zip(prompts, problems, strict=True) if not problem]
+    examples = [f"{source.path}, row {number}: {problem}" for number, problem in sorted(invalid)[:5]]
+    if invalid and not data.drop_invalid_rows:
+        advice = ["To drop such rows instead, set data.drop_invalid_rows=true."] if prompts else []
+        raise ConfigError("\n".join(examples + ["... and more."] * (len(invalid) > 5) + advice))
+    prompts = prompts[: source.limit]
+    counts = {
+        f"dropped as longer than {longest:,} tokens": too_long,
+        "dropped as invalid": len(invalid),
+        "dropped as repeats" if data.drop_duplicates else "are repeats (see data.drop_duplicates)": repeated,
+    }
+    summary = ", ".join([f"{len(prompts):,} prompts", *(f"{n:,} {what}" for what, n in counts.items() if n)])
+    if not prompts:
+        raise ConfigError("\n".join([f"{source.path} has no usable row: {summary}", *examples]))
+    return prompts, "\n  ".join([summary, *examples])
+
+
+@functools.lru_cache(maxsize=2)
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def draw_prompt(prompts: Sequence[T], draw: int, seed: int, shuffle: bool) -> T:
+    """The prompt of a draw number. The position in the data is that number and nothing else."""
+    epoch, position = divmod(draw, len(prompts))
+    return prompts[epoch_order(len(prompts), seed, epoch)[position] if shuffle else position]
+
+
+# ============================================================ Rewards
+
+NUMBER = r"-?\d+(?:\.\d+)?"
+ANSWER_MARKER = re.compile(r"(?i)####|\banswer\**(?: ?:| is\b:?)\**")
+CHECKED_TAIL = 20_000  # characters; a final answer is at the end, and the patterns below stay quick
+
+
+def has_prose(text: str) -> bool:
+    """Whether there are words, beside others, outside LaTeX commands."""
+    bare = re.sub(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+", " ", text)
+    return bool(re.search(r"[^\W\d_]{3} +\w|\w +[^\W\d_]{3}", bare))
+
+
+def last_boxed(text: str) -> str | None:
+    opening = [*re.finditer(r"\\(?:boxed|fbox)\s*\{", text)][-1:]
+    depth, start = 1, opening[0].end() if opening else len(text)
+    for brace in re.finditer(r"\\.|[{}]", text[start:]):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start : start + brace.start()]
+    return None
+
+
+def marked_answer(text: str) -> str | None:
+    """What is in the last \\boxed{}, or else what follows the last ####, "Answer:" or "answer is"."""
+    if (boxed := last_boxed(text)) is not None:
+        return boxed
+    for marker in [*ANSWER_MARKER.finditer(text)][-1:]:
+        line, _, later = re.sub(r"^(\s|\$\$|\\\[)+", "", text[marker.end() :]).partition("\n")
+        bare = re.fullmatch(rf"[\s*$]*{NUMBER}[\s*$.]*", line)
+        if line and (bare or not re.search(r"\d", later)):  # else it is a heading, with the working below it
+            return line
+    return None
+
+
+def for_math_verify(answer: str) -> str:
+    """A short answer in the form that math-verify reads best: boxed, and without dressing or a unit."""
+    answer = re.sub(r"^(\*\*|\\\(|\s)+|(\*\*|\\[)\]]|[\s.])+$", "", re.sub(r"\\?\$", "", answer[-1000:]))
+    if amount := re.match(r"(-?\d+(?:[, ]\d{3})*(?:\.\d+)?)(?:$|[.,]? +[^\W\d_]{3})", answer):
+        return rf"\boxed{{{re.sub('[, ]', '', amount[1])}}}"
+    return answer if has_prose(answer) else rf"\boxed{{{answer}}}"
+
+
+def final_answer(completion: str) -> str:
+    text = completion[-CHECKED_TAIL:].strip()
+    if (marked := marked_answer(text)) is not None:
+        return for_math_verify(marked)
+    if "\n" not in text and not re.search(r"[^\W\d_]{2}[ ,:]|= *\S+ *=", text) and len(text) < 200:
+        return for_math_verify(text)
+    # math-verify takes the last number or formula, unless the word "answer" draws it to an earlier one.
+    return re.sub("(?i)answer", "", text)
+
+
+def as_text(answer: Any) -> str:
+    """18.0 from a numeric column is "18", and 1e-05 is not e minus five."""
+    return format(Decimal(repr(answer)).normalize(), "f") if isinstance(answer, float) else str(answer).strip()
+
+
+def reference_answer(answer: Any) -> str:
+    text = as_text(answer)
+    marked = text.rpartition("####")[2] if "####" in text else marked_answer(text)
+    return for_math_verify(text if marked is None else marked)
+
+
+def serve_math_checks() -> None:
+    """The whole program of a checker process, so it imports what it needs: one JSON request and reply a line."""
+    import json
+    import resource
+    import signal
+    import sys
+
+    from math_verify import parse, verify
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+    verify(parse(r"\boxed{\frac{1}{2}}"), parse("$x + 1$"))  # the first call builds the parser, off the clock
+    for line in sys.stdin:
+        reference, candidate, seconds = json.loads(line)
+        # The kernel ends this process at the limit, even inside a C routine. CPU time does not depend on the load.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        expected = parse(reference, fallback_mode="no_fallback", parsing_timeout=None)
+        correct = expected and (
+            candidate is None or verify(expected, parse(candidate, parsing_timeout=None), timeout_seconds=None)
+        )
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(bool(correct)), flush=True)
+
+
+class MathCheckers:
+    """Processes that run math-verify, started on demand. A tower of powers costs one of them, not the run."""
+
+    def __init__(self) -> None:
+        self.idle: queue.LifoQueue[subprocess.Popen[str] | None] = queue.LifoQueue()
+        for _ in range(MATH_WORKERS):
+            self.idle.put(None)
+
+    def check(self, reference: str, candidate: str | None, seconds: float) -> bool | None:
+        """Whether the two are equal; with no candidate, whether the reference parses. None is a time-out."""
+        process: Any = self.idle.get()
+        try:
+            if process is None or process.poll() is not None:
+                program = inspect.getsource(serve_math_checks) + "\nserve_math_checks()"
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-W", "ignore", "-c", "import logging; logging.disable()\n" + program],
+                    stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"},
+                )  # fmt: skip
+            print(json.dumps([reference, candidate, seconds]), file=process.stdin, flush=True)
+            if reply := process.stdout.readline():
+                return bool(json.loads(reply))
+            process.communicate()
+            if process.returncode != -signal.SIGPROF:
+                raise RuntimeError(f"the math-verify process ended with status {process.returncode}")
+            return None
+        finally:
+            self.idle.put(process)
+
+
+MATH_CHECKERS = MathCheckers()
+
+
+def answer_problem(answer: Any) -> str | None:
+    if is_blank(answer) or answer == [] or answer != answer:
+        return "the reference answer is empty"
+    if isinstance(answer, list):
+        return next(filter(None, map(answer_problem, answer)), None)
+    return None if isinstance(answer, str | int | float) else f"the reference answer {excerpt(answer, 80)} is not text"
+
+
+def math_answer_problem(answer: Any) -> str | None:
+    if problem := answer_problem(answer):
+        return problem
+    for reference in map(reference_answer, accepted(answer)):
+        if not parses_as_math(reference):
+            return f"the reference answer {excerpt(answer, 80)} is no number or formula, and has no \\boxed{{}} or ####"
+    return None
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def parses_as_math(reference: str) -> bool:
+    if re.fullmatch(rf"\\boxed\{{{NUMBER}\}}", reference):
+        return True
+    return reference.startswith(r"\boxed{") and bool(MATH_CHECKERS.check(reference, None, 10))
+
+
+def accepted(answer: Any) -> list[Any]:
+    """A list of reference answers accepts any of them."""
+    return answer if isinstance(answer, list) else [answer]
+
+
+def completion_text(completion: Any, after_think: bool = False) -> str:
+    """With `after_think`, only what follows </think>: nothing, if the thought is unfinished."""
+    text = completion if isinstance(completion, str) else completion[-1]["content"]
+    _, closed, conclusion = text.rpartition("</think>")
+    return text if not after_think else conclusion if closed else ""
+
+
+def math_reward(
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    after_think: bool = False,
+    time_limit: float = 5.0,
+    log_metric: Callable[[str, float], None] | None = None,
+    **_: Any,
+) -> list[float]:
+    """1 if the final answer equals the reference mathematically, else 0, also after `time_limit` CPU seconds."""
+    scores = []
+    for completion, reference in zip(completions, answer, strict=True):
+        if problem := math_answer_problem(reference):
+            raise ValueError(problem)
+        candidate = final_answer(completion_text(completion, after_think))
+        verdicts = [
+            candidate == expected or MATH_CHECKERS.check(expected, candidate, time_limit)
+            for expected in map(reference_answer, accepted(reference))
+        ]
+        scores.append(float(any(verdicts)))
+        if log_metric:
+            log_metric("math_timeout_rate", float(None in verdicts))
+    return scores
+
+
+def exact_match_reward(
+    completions: Sequence[Any], answer: Sequence[Any], after_think: bool = False, ignore_case: bool = False, **_: Any
+) -> list[float]:
+    """1 if the completion is the reference answer, white space around it aside, else 0."""
+    fold = str.casefold if ignore_case else str
+    return [
+        float(fold(completion_text(completion, after_think).strip()) in [fold(as_text(a)) for a in accepted(reference)])
+        for completion, reference in zip(completions, answer, strict=True)
+    ]
+
+
+def format_reward(
+    completions: Sequence[Any], pattern: str, prompt_text: Sequence[str] | None = None, **_: Any
+) -> list[float]:
+    """1 if `pattern` is found in the completion, else 0. A <think> that the chat template opened counts as written."""
+    scores = []
+    for completion, prompt in zip(completions, prompt_text or [""] * len(completions), strict=True):
+        opened = re.search(r"<think>\s*\Z", prompt)
+        text = (opened[0] if opened else "") + completion_text(completion)
+        scores.append(float(re.search(pattern, text.strip(), re.DOTALL) is not None))
+    return scores
+
+
+@functools.cache
+def reward_event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all async rewards, because their clients stay bound to the first one they see."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def call_in_thread(call: Callable[[], Any], seconds: float) -> Any:
+    """The result of a sync or async call. A thread that hangs cannot be killed, so it is left behind."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result = call()
+            if inspect.isawaitable(result):
+                result = asyncio.run_coroutine_threadsafe(
+                    asyncio.wait_for(result, seconds), reward_event_loop()
+                ).result()
+            future.set_result(result)
+        except BaseException as error:
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([future], seconds).done:
+        raise TimeoutError
+    return future.result()
+
+
+def call_on_main_thread(call: Callable[[], Any], seconds: float) -> Any:
+    """For functions that set alarms, as math-verify does. They own SIGALRM, so the limit uses SIGUSR2."""
+
+    class Expired(BaseException):
+        """Passes through the function's `except Exception`."""
+
+    def expire(*_: object) -> NoReturn:
+        raise Expired
+
+    signal.signal(signal.SIGUSR2, expire)
+    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])
+    try:
+        timer.start()
+        return call()
+    except Expired:
+        raise TimeoutError from None
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+
+class WrongCount(ValueError):
+    """A reward returned another number of scores than it got completions."""
+
+
+class Reward:
+    """One reward function, called as TRL calls it, with each failure traced to its sample."""
+
+    SUPPLIED = {"prompts", "completions", "completion_ids", "finish_reason", "prompt_text"}
+    SUPPLIED |= {"trainer_state", "log_metric", "log_extra"}
+
+    def __init__(self, config: RewardConfig) -> None:
+        self.config, self.title = config, config.title
+        built_in: dict[str, Any] = {"math": math_reward, "exact_match": exact_match_reward, "format": format_reward}
+        self.function = built_in.get(config.name) or load_function(config.name)
+        parameters = inspect.signature(self.function).parameters.values()
+        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        required = {name for name, p in self.named.items() if p.default is p.empty}
+        self.needed_columns = required - self.SUPPLIED - config.kwargs.keys()
+        self.check_kwargs(strict=config.name in built_in or not self.takes_any)
+        self.on_main_thread = self.uses_signals() if config.main_thread == "auto" else config.main_thread
+        self.on_main_thread &= not inspect.iscoroutinefunction(self.function)
+        self.pool = ThreadPoolExecutor(config.concurrency)
+
+    def check_kwargs(self, strict: bool) -> None:
+        for name in self.config.kwargs.keys() - self.named.keys() if strict else []:
+            raise ConfigError(f"The reward {self.title!r} has no argument {name!r}.{did_you_mean(name, self.named)}")
+        if self.function is format_reward:
+            try:
+                re.compile(self.config.kwargs["pattern"])
+            except (KeyError, TypeError, re.error) as error:
+                raise ConfigError(
+                    f"The reward 'format' needs a regular expression in kwargs.pattern: {error!r}"
+                ) from error
+
+    def uses_signals(self) -> bool:
+        file = getattr(inspect.getmodule(self.function), "__file__", None)
+        if not file or self.function.__module__ in (__name__, "train_grpo"):
+            return False
+        return bool(re.search(rb"(?m)^\s*(from|import) .*\b(math_verify|signal)\b", Path(file).read_bytes()))
+
+    def check_columns(self, prompts: Iterable[Prompt]) -> None:
+        for prompt in prompts:
+            for name in self.needed_columns - prompt.columns.keys():
+                raise ConfigError(
+                    f"{prompt.place}: the reward {self.title!r} takes {name!r}, which is neither in its kwargs "
+                    f"nor among the columns {excerpt(list(prompt.columns))}"
+                )
+
+    def call(self, samples: Sequence[Sample], state: Any, logged: bool = True) -> list[float | None]:
+        def log_metric(name: str, value: float) -> None:
+            samples[0].logged_metrics += [(name, float(value))] if logged else []
+
+        def log_extra(name: str, values: Iterable[Any]) -> None:
+            for sample, value in zip(samples if logged else [], values, strict=False):
+                sample.logged_columns[name] = value
+
+        prompt = samples[0].prompt
+        chat = not isinstance(prompt.content, str)
+        shared = prompt.columns | {"prompts": prompt.content, "prompt_text": prompt.text}
+        arguments = {name: [copy.deepcopy(value) for _ in samples] for name, value in shared.items()} | {
+            "completions": [
+                [{"role": "assistant", "content": s.completion}] if chat else s.completion for s in samples
+            ],
+            "completion_ids": [sample.completion_ids for sample in samples],
+            "finish_reason": [sample.finish_reason for sample in samples],
+            "trainer_state": state,
+            "log_metric": log_metric,
+            "log_extra": log_extra,
+        }
+        if self.config.name in BUILT_IN_REWARDS:  # a column called `time_limit` is not an option
+            arguments = {name: value for name, value in arguments.items() if name in self.SUPPLIED | {"answer"}}
+        arguments = {name: value for name, value in arguments.items() if self.takes_any or name in self.named}
+        call = functools.partial(self.function, **arguments | self.config.kwargs)
+        scores = (call_on_main_thread if self.on_main_thread else call_in_thread)(call, self.config.timeout)
+        if not isinstance(scores, list | tuple | np.ndarray | Tensor) or len(scores) != len(samples):
+            raise WrongCount(
+                f"returned {excerpt(scores, 80)} for {len(samples)} completions; it must return one score each"
+            )
+        return [None if score is None else float(score) for score in scores]
+
+    def describe(self, error: Exception) -> str:
+        if isinstance(error, WrongCount):
+            return str(error)
+        if isinstance(error, TimeoutError) and not error.args:
+            return f"timed out after {self.config.timeout:g} s"
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
+
+    def find_culprits(self, group: Sequence[Sample], state: Any) -> None:
+        """After a group's call failed, try its samples alone, and mark those that fail again."""
+        time_outs = 0
+        for sample in group:
+            try:
+                self.call([sample], state, logged=False)
+            except Exception as error:
+                sample.failures[self.title] = self.describe(error)
+                time_outs += isinstance(error, TimeoutError)
+                if self.config.on_error == "stop" or time_outs == 3:  # a stalled service would cost a time-out each
+                    return
+
+    def score(self, group: Sequence[Sample], state: Any, retry: bool = True) -> None:
+        """Give each sample an entry in `rewards` or in `failures`."""
+        try:
+            scores = self.call(group, state)
+        except Exception as error:
+            if retry and not isinstance(error, WrongCount):
+                self.find_culprits(group, state)
+            rest = [sample for sample in group if self.title not in sample.failures]
+            if len(rest) == len(group):
+                for sample in group:
+                    sample.failures[self.title] = f"{self.describe(error)} (for the whole group)"
+            elif rest and self.config.on_error == "skip":
+                self.score(rest, state, retry=False)  # together again, since a reward may compare them
+        else:
+            for sample, score in zip(group, scores, strict=True):
+                if score is None or math.isfinite(score):
+                    sample.rewards[self.title] = score
+                else:
+                    sample.failures[self.title] = f"returned {score}"
+        for sample in group:
+            if self.config.on_error == "stop" and self.title in sample.failures:
+                raise RewardError(f"{self.blame(sample)}\nTo leave such samples out, give it on_error: skip.")
+
+    def blame(self, sample: Sample) -> str:
+        return f"The reward {self.title!r} {sample.failures[self.title]} on {sample.place}"
+
+
+class Scorer:
+    """All rewards. A group is submitted as soon as it is complete, and scored while the engine goes on."""
+
+    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+        self.rewards = [Reward(config) for config in configs]
+        self.pending: list[Callable[[], None]] = []
+        names = {config.name for config in configs}
+        self.check_answer = (
+            math_answer_problem if "math" in names else answer_problem if "exact_match" in names else None
+        )
+
+    def submit(self, group: Sequence[Sample], state: Any) -> None:
+        for reward in self.rewards:
+            job = functools.partial(reward.score, group, state)
+            self.pending.append(job if reward.on_main_thread else reward.pool.submit(job).result)
+
+    def finish(self, samples: Iterable[Sample]) -> None:
+        """Wait for every submitted group, and total each sample's rewards."""
+        pending, self.pending = self.pending, []
+        for complete in pending:
+            complete()
+        for sample in samples:
+            sample.rewards = {reward.title: sample.rewards.get(reward.title) for reward in self.rewards}
+            parts = [r.config.weight * score for r in self.rewards if (score := sample.rewards[r.title]) is not None]
+            sample.reward = math.fsum(parts) if parts and not sample.failures else None
+
+    def check_failures(self, samples: Sequence[Sample]) -> list[str]:
+        """A warning for each reward that failed on some of all ranks' samples, or an error past its ceiling."""
+        warnings = []
+        for reward in self.rewards:
+            if failed := [sample for sample in samples if reward.title in sample.failures]:
+                summary = f"{reward.blame(failed[0])}\nIt failed on {len(failed)} of {len(samples)} samples"
+                if len(failed) > reward.config.max_failure_rate * len(samples):
+                    raise RewardError(f"{summary}, more than its max_failure_rate of {reward.config.max_failure_rate}.")
+                warnings.append(f"{summary}, which are left out.")
+        return warnings
+
+
+# ============================================================ Objective
+
+MAX_LOG_RATIO = 20.0  # keeps exp finite
+GUARD_GAP_CAP = 5.0  # so that a stray token cannot trip the guard, while a broken sample does
+
+
+def group_advantages(rewards: Sequence[float | None]) -> list[float]:
+    """Rewards standardised within a group. None takes no part, and a tie up to rounding gives exactly 0."""
+    scored = np.array([reward for reward in rewards if reward is not None], np.float64)
+    if len(scored) < 2 or np.ptp(scored) <= 2.0**-22 * np.abs(scored).max() + 1e-12:
+        return [0.0] * len(rewards)
+    mean, scale = scored.mean(), scored.std(ddof=1) + 1e-6
+    return [0.0 if reward is None else float((reward - mean) / scale) for reward in rewards]
+
+
+def bounded(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+def kl_estimate(log_ratio: Tensor) -> Tensor:
+    """Schulman's k3: KL(q, p) from log(p / q) at tokens drawn from q."""
+    log_ratio = bounded(log_ratio)
+    return log_ratio.expm1() - log_ratio
+
+
+def token_losses(
+    logprobs: Tensor,
+    advantages: Tensor,
+    sampled: Tensor,
+    previous: Tensor | None,
+    reference: Tensor | None,
+    config: LossConfig,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each token's loss and statistics. Every tensor is [tokens].
+
+    `sampled` holds the engine's logprobs. With no `previous` the update is on-policy and the ratio is 1.
+    """
+    previous = logprobs.detach() if previous is None else previous
+    ratio = bounded(logprobs - previous).exp()
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
+    losses = torch.where(clipped > plain, clipped, plain)
+    statistics = {"clip_fraction": clipped > plain, "approx_kl": kl_estimate(logprobs.detach() - previous)}
+    if config.use_importance_sampling_correction:
+        weights = bounded(previous - sampled).exp()
+        losses = losses * weights.clamp(max=config.truncated_importance_sampling_ratio)
+        statistics["truncated_importance_fraction"] = weights > config.truncated_importance_sampling_ratio
+    if reference is not None:
+        kl = kl_estimate(reference - logprobs)
+        losses = losses + config.reference_policy_kl_penalty * kl
+        statistics["kl"] = kl.detach()
+    return losses, statistics
+
+
+def mismatch(trainer: Tensor, engine: Tensor) -> dict[str, Tensor]:
+    """How far two sides' logprobs [tokens] of the same tokens under the same weights are apart, per token."""
+    gap = trainer.double() - engine.double()
+    to_mixture = torch.logaddexp(gap, torch.zeros_like(gap)) - math.log(2)  # log(mixture / engine)
+    ratio = bounded(gap).exp()
+    return {
+        "token_mult_prob_error": bounded(gap.abs()).exp(),
+        "token_mult_prob_error_capped": gap.abs().clamp(max=GUARD_GAP_CAP).exp(),
+        "max_logprob_gap": gap.abs(),
+        "sampling_importance_ratio": ratio,
+        "gen_kl_error": kl_estimate(gap),
+        "policy_kl_error": ratio * kl_estimate(-gap),
+        "js_divergence_error": (kl_estimate(to_mixture) + ratio * kl_estimate(to_mixture - gap)) / 2,
+    }
+
+
+class TokenStatistics:
+    """Per-token values that stay on the device until they are reduced: to a mean, or for `max_...` a maximum."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.parts[name].append(value.detach())
+
+    def reduce(self, ranks: Ranks) -> Metrics:
+        joined = {name: torch.cat(parts).double() for name, parts in self.parts.items()}
+        mine = [(name, v.sum().item(), len(v), v.max().item()) for name, v in joined.items() if len(v)]
+        rows = defaultdict(list)
+        for name, *row in itertools.chain(*ranks.gather(mine)):
+            rows[name].append(row)
+        tables = {name: np.array(table) for name, table in rows.items()}
+        return {
+            n: float(t[:, 2].max() if n.startswith("max_") else t[:, 0].sum() / t[:, 1].sum())
+            for n, t in tables.items()
+        }
+
+
+def learning_rate(config: OptimizerConfig, step: int, last_step: int) -> float:
+    """For a step counted from 1. All updates of one rollout share it."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    progress = (step - config.warmup_steps - 1) / max(1, last_step - config.warmup_steps - 1)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.decay]
+    return config.lr * (1 - (1 - left) * (1 - config.min_lr_ratio))
+
+
+# ============================================================ Packing
+
+
+def first_fit_decreasing(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Indices in bins of `capacity` tokens. A longer item gets a bin of its own."""
+    bins: list[list[int]] = []
+    room = np.full(len(lengths), capacity)
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        fits = room[: len(bins) + 1] >= lengths[item]
+        home = int(fits.argmax()) if fits.any() else len(bins)
+        if home == len(bins):
+            bins.append([])
+        bins[home].append(item)
+        room[home] -= lengths[item]
+    return bins
+
+
+def spread_evenly(lengths: Sequence[int], capacity: int, count: int) -> list[list[int]] | None:
+    """Indices in `count` bins, each item going to the emptiest; None if one does not fit there."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = np.zeros(count, np.int64)
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        home = int(loads.argmin())
+        if loads[home] and loads[home] + lengths[item] > capacity:
+            return None
+        bins[home].append(item)
+        loads[home] += lengths[item]
+    return bins
+
+
+def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[list[int]]]:
+    """For each rank its packs, as indices into `lengths`. All ranks get equally many; some may be empty."""
+    bins = first_fit_decreasing(lengths, capacity)
+    count = math.ceil(len(bins) / ranks) * ranks
+    if ranks > 1:  # ranks go through their packs in lock-step, so each round costs its fullest pack
+        bins = spread_evenly(lengths, capacity, count) or bins + [[] for _ in range(count - len(bins))]
+    bins.sort(key=lambda members: -sum(lengths[item] for item in members))
+    plan: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for start in range(0, count, ranks):
+        lightest_first = sorted(plan, key=lambda packs: sum(lengths[item] for pack in packs for item in pack))
+        for packs, members in zip(lightest_first, bins[start : start + ranks], strict=True):
+            packs.append(members)
+    return plan
+
+
+@dataclass
+class Pack:
+    """Samples laid end to end. The hidden state at `rows[i]` predicts `targets[i]`."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    query_bounds: Tensor  # [segments + 1]
+    key_bounds: Tensor  # [segments + 1]
+    rows: Tensor  # this and all below: [chosen tokens]
+    targets: Tensor
+    advantages: Tensor
+    sampled: Tensor
+    previous: Tensor | None = None
+    reference: Tensor | None = None
+
+    @classmethod
+    def build(cls, samples: Sequence[Sample], device: torch.device, multiple: int = 1) -> Pack:
+        """A filler segment rounds the length up to `multiple`, and is all that an empty pack holds."""
+        inputs = [sample.token_ids[:-1] for sample in samples]  # nothing is predicted from the last token
+        if filler := -sum(map(len, inputs)) % multiple if samples else multiple:
+            inputs.append(np.zeros(filler, np.int32))
+        bounds = np.cumsum([0, *map(len, inputs)])
+
+        def join(arrays: Iterable[np.ndarray], dtype: torch.dtype) -> Tensor:
+            return torch.from_numpy(np.concatenate([np.zeros(0, np.int32), *arrays])).to(device, dtype)
+
+        return cls(
+            token_ids=join(inputs, torch.int64),
+            positions=join((np.arange(len(ids)) for ids in inputs), torch.int64),
+            query_bounds=join([bounds], torch.int32),
+            key_bounds=join([bounds], torch.int32),
+            rows=join((at + np.flatnonzero(s.chosen) - 1 for at, s in zip(bounds, samples, strict=False)), torch.int64),
+            targets=join((s.token_ids[s.chosen] for s in samples), torch.int64),
+            advantages=join((np.full(s.length, s.advantage) for s in samples), torch.float32),
+            sampled=join((s.logprobs[s.chosen] for s in samples), torch.float32),
+        )
+
+    def losses(
+        self, logprobs: Tensor, config: LossConfig, span: slice = slice(None)
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        previous, reference = (None if values is None else values[span] for values in (self.previous, self.reference))
+        return token_losses(logprobs, self.advantages[span], self.sampled[span], previous, reference, config)
+
+
+# ============================================================ Memory
+
+HEAD_CHUNK_LOGITS = 1 << 28  # logits that exist at once
+BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: int
+    largest_tensor: int
+    layers: int
+    hidden: int
+    attention: int  # the width of the queries
+    kv: int  # the width of the keys
+    feed_forward: int  # the width that a token passes through, over all its experts
+    vocabulary: int
+    bytes_per_value: int
+
+    @classmethod
+    def of(cls, model: Any, dtype: torch.dtype) -> ModelShape:
+        """From a transformers model, which may be on the meta device."""
+        config, sizes = model.config, [parameter.numel() for parameter in model.parameters()]
+
+        def first(*names: str) -> int:
+            return next(filter(None, (getattr(config, name, None) for name in names)), 0)
+
+        head = first("head_dim") or config.hidden_size // config.num_attention_heads
+        width = first("moe_intermediate_size", "intermediate_size") or 4 * config.hidden_size
+        return cls(
+            sum(sizes), max(sizes), config.num_hidden_layers, config.hidden_size, head * config.num_attention_heads,
+            head * first("num_key_value_heads", "num_attention_heads"), width * (first("num_experts_per_tok") or 1),
+            config.vocab_size, dtype.itemsize,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    pack_tokens: int
+    activation_checkpointing: bool
+    keep_gathered: bool  # the whole policy stays on each rank between micro-batches
+    sleep: bool
+    kv_cache_bytes: int
+    max_sequences: int
+    max_length: int  # of prompt and completion together
+
+    def __str__(self) -> str:
+        return (
+            f"packing.tokens={self.pack_tokens} model.activation_checkpointing={self.activation_checkpointing} "
+            f"vllm.sleep={self.sleep} vllm.kv_cache_gib={self.kv_cache_bytes / GIB:.2f}"
+        )
+
+
+def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int | None, max_length: int) -> MemoryPlan:
+    """Settle every `auto` from estimates of what each phase needs. `free_bytes` is None on a CPU."""
+
+    def chosen(value: Any, automatic: T) -> T:
+        return automatic if value == "auto" else value
+
+    size, grpo = shape.bytes_per_value, config.grpo
+    rollout = math.ceil(grpo.num_prompts_per_step / ranks) * grpo.num_generations_per_prompt
+    sequences = min(max(rollout, 256), 1024) if free_bytes else 64
+    kv_per_sequence = 2 * shape.layers * shape.kv * size * (max_length + 256)  # with slack for part-filled blocks
+    kv_asked = None if config.vllm.kv_cache_gib == "auto" else int(config.vllm.kv_cache_gib * GIB)
+    kv_wanted = kv_asked or sequences * kv_per_sequence  # no request is ever pre-empted
+    if free_bytes is None:
+        kv_cache = kv_asked or max(min(kv_wanted, 2 * GIB), 2 * kv_per_sequence)
+        checkpointing = chosen(config.model.activation_checkpointing, False)
+        pack = chosen(config.packing.tokens, 1024)
+        return MemoryPlan(pack, checkpointing, True, chosen(config.vllm.sleep, False), kv_cache, sequences, max_length)
+
+    weights = shape.parameters * size
+    # The weights, and in float32 their master copy, their gradient and Adam's two moments.
+    sharded = weights + 16 * shape.parameters + (weights if config.loss.reference_policy_kl_penalty else 0)
+    # vLLM's graphs and sampler do not sleep. The margin is for fragmentation and the CUDA libraries.
+    room = 0.92 * free_bytes - sharded / ranks - 2 * GIB - 12 * sequences * shape.vocabulary
+    keep_gathered = ranks == 1 or weights < 0.25 * room
+    room -= weights if keep_gathered and ranks > 1 else 0
+    if room < weights + 2 * kv_per_sequence:
+        raise ConfigError(
+            f"The model does not fit: of {free_bytes / GIB:.0f} GiB free on each of {ranks} GPU(s), the trainer's state takes "
+            f"{sharded / ranks / GIB:.0f} and the engine at least {(weights + 2 * kv_per_sequence) / GIB:.0f}, plus "
+            "working space. Use more GPUs, a shorter generation.max_new_tokens or a smaller model."
+        )
+    head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * max(shape.largest_tensor, BUCKET_ELEMENTS)
+    layer = size * (4 * shape.hidden + 2 * shape.attention + 2 * shape.kv + 3 * shape.feed_forward)
+    layer = layer if config.model.compile else int(1.6 * layer)
+
+    def tokens_that_fit(available: float, checkpointing: bool) -> int:
+        kept = size * shape.hidden if checkpointing else layer
+        return int((available - head) / (shape.layers * kept + 2 * layer))
+
+    # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
+    good_pack = max(max_length, chosen(config.packing.tokens, 16384))
+    beside_engine = tokens_that_fit(room - weights - kv_wanted, config.model.activation_checkpointing is True)
+    sleep = chosen(config.vllm.sleep, beside_engine < good_pack)
+    engine_room = room - weights if sleep or beside_engine >= good_pack else (room - weights) / 3
+    kv_cache = kv_asked or int(max(min(kv_wanted, engine_room), 2 * kv_per_sequence))
+    room -= 0 if sleep else weights + kv_cache
+    # Without checkpointing autograd holds on to every gathered weight, so that needs a model that can stay gathered.
+    least_pack = max(max_length, chosen(config.packing.tokens, 4096))
+    checkpointing = not keep_gathered or tokens_that_fit(room, False) < least_pack
+    checkpointing = chosen(config.model.activation_checkpointing, checkpointing)
+    pack = chosen(config.packing.tokens, min(max(tokens_that_fit(room, checkpointing) // 1024, 1) * 1024, 32768))
+    return MemoryPlan(pack, checkpointing, keep_gathered, sleep, kv_cache, sequences, max_length)
+
+
+# ============================================================ Policy
+
+ChunkLoss = Callable[[Tensor, slice], Tensor]
+PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
+
+
+def packed_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *,
+    query_bounds: Tensor, key_bounds: Tensor, longest: int,
+    scaling: float | None = None, sliding_window: int | None = None, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size]."""
+    if query.is_cuda and query.dtype != torch.float32:
+        from torch.nn.attention.varlen import varlen_attn
+
+        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+        window = (sliding_window - 1 if sliding_window else -1, 0)
+        output: Any = varlen_attn(
+            query, key, value, query_bounds, key_bounds, longest, longest, scale=scaling, window_size=window
+        )
+        return output[None], None
+    outputs = []
+    queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
+    for q, k, v in zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True):
+        offset = k.shape[2] - q.shape[2]
+        mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(offset)
+        mask = mask.triu(offset - sliding_window + 1) if sliding_window else mask
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True))
+    return torch.cat(outputs, 2).transpose(1, 2), None
+
+
+def can_pack(model: Any) -> bool:
+    """Whether tokens meet only in attention that `packed_attention` can compute. If not, a pack is one sample."""
+    layer_types = set(getattr(model.config, "layer_types", None) or [])
+    return bool(
+        model._supports_attention_backend
+        and model._supports_sdpa  # models with attention sinks do not
+        and not model._is_stateful
+        and layer_types <= {"full_attention", "sliding_attention"}
+        and not getattr(model.config, "attn_logit_softcapping", None)
+    )
+
+
+def compile_for_any_length(function: Callable[..., T], token_dimension: int) -> Callable[..., T]:
+    """Compile once for all numbers of tokens and segments, with every other size fixed."""
+    compiled = torch.compile(function)
+
+    def call(*args: Any, **kwargs: Any) -> T:
+        for tensor in torch.utils._pytree.tree_leaves((args, kwargs)):
+            if isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter):
+                torch._dynamo.maybe_mark_dynamic(tensor, min(token_dimension, tensor.ndim - 1))
+        return compiled(*args, **kwargs)
+
+    return call
+
+
+class KnownGradients(torch.autograd.Function):
+    """Joins gradients that were worked out chunk by chunk to the graph of their tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.gradients = [gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, tensors, strict=True)]
+        return tensors[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Any) -> Any:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, *(gradient.mul_(scale) for gradient in gradients)
+
+
+class ChunkedHead(nn.Module):
+    """Stands in for the output layer, under its names, and never holds the logits of a whole pack."""
+
+    def __init__(self, linear: Any, model_config: Any, temperature: float, compiled: bool) -> None:
+        super().__init__()
+        self.weight = linear.weight
+        self.register_parameter("bias", linear.bias)
+        self.chunk = max(1, HEAD_CHUNK_LOGITS // model_config.vocab_size // (1 if torch.cuda.is_available() else 16))
+        scale = (getattr(model_config, "logit_scale", None) or 1) / (getattr(model_config, "logits_scaling", None) or 1)
+        cap = getattr(model_config, "final_logit_softcapping", None)
+
+        def score(hidden: Tensor, targets: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+            logits = F.linear(hidden, *parameters).float()
+            logits = (logits * (scale / cap)).tanh() * (cap / temperature) if cap else logits * (scale / temperature)
+            total = logits.logsumexp(1)
+            with torch.no_grad():
+                entropy = total - ((logits - total[:, None]).exp() * logits).sum(1)
+            # A comparison, not a gather, so that the backward pass fuses and needs no scatter into zeros.
+            is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+            return torch.where(is_target, logits, 0).sum(1) - total, entropy
+
+        self.score = compile_for_any_length(score, 0) if compiled else score
+
+    def forward(self, hidden: Tensor, targets: Tensor, loss: ChunkLoss | None) -> tuple[Tensor, Tensor, Tensor]:
+        """From hidden [rows, width] and targets [rows]: a scalar with the gradient of `loss`, logprobs, entropies."""
+        parameters = list(self.parameters())
+        leaves = [nn.Parameter(parameter.data, requires_grad=loss is not None) for parameter in parameters]
+        logprobs, entropies = hidden.new_empty((2, len(targets)), dtype=torch.float32)
+        hidden_gradient = torch.empty_like(hidden)
+        totals = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in leaves if loss]
+        edges = np.linspace(0, len(targets), math.ceil(len(targets) / self.chunk) + 1).astype(int).tolist()
+        for span in itertools.starmap(slice, itertools.pairwise(edges)):
+            part = hidden[span].detach().clone().requires_grad_(loss is not None)
+            values, entropy = self.score(part, targets[span].clone(), *leaves)
+            logprobs[span], entropies[span] = values.detach(), entropy.detach()
+            if loss:
+                hidden_gradient[span], *gradients = torch.autograd.grad(loss(values, span), [part, *leaves])
+                for total, gradient in zip(totals, gradients, strict=True):
+                    total += gradient
+        carrier = (
+            KnownGradients.apply([hidden_gradient, *totals], hidden, *parameters) if loss else hidden.new_zeros(())
+        )
+        return carrier, logprobs, entropies
+
+
+class PackedModel(nn.Module):
+    """A transformers model that takes a pack."""
+
+    def __init__(self, lm: Any, packed: bool, longest: int) -> None:
+        super().__init__()
+        self.lm, self.packed, self.longest = lm, packed, longest
+
+    def forward(self, pack: Pack, loss: ChunkLoss | None) -> tuple[Tensor, Tensor, Tensor]:
+        segments = {"query_bounds": pack.query_bounds, "key_bounds": pack.key_bounds, "longest": self.longest}
+        hidden = self.lm.base_model(
+            input_ids=pack.token_ids[None], position_ids=pack.positions[None], use_cache=False,
+            **(segments if self.packed else {}),
+        ).last_hidden_state[0]  # fmt: skip
+        return self.lm.get_output_embeddings()(hidden[pack.rows], pack.targets, loss)
+
+
+def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = None) -> Any:
+    """The architecture, with weights that are not yet filled."""
+    from transformers import AttentionInterface, AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
+
+    AttentionInterface.register("packed", packed_attention)
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(files.config), dtype=dtype, attn_implementation=attention,
+            trust_remote_code=files.trust_remote_code,
+        )  # fmt: skip
+    model.tie_weights()
+    return model
+
+
+def skip_deepspeed_cpu_build() -> None:
+    """On a CPU, DeepSpeed would compile its shared-memory collectives at every first start. Gloo does the job."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ranks) -> dict[str, Any]:
+    zero = {"stage": 3, "overlap_comm": False, "reduce_bucket_size": BUCKET_ELEMENTS, "sub_group_size": BUCKET_ELEMENTS}
+    if plan.keep_gathered:
+        limits = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
+        zero |= {f"stage3_{limit}": 1 << 50 for limit in limits}
+    generated = {
+        "zero_optimization": zero,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "gradient_clipping": config.optimizer.max_grad_norm or 0.0,
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # any number of packs may make an update
+        **({"communication_data_type": "fp32"} if ranks.size > 1 else {}),
+    }
+    return merge(generated, config.deepspeed)
+
+
+class Policy:
+    """A model in ZeRO-3. A frozen one serves as the reference. Every method is collective."""
+
+    def __init__(
+        self, config: Config, files: ModelFiles, outline: Any, plan: MemoryPlan, ranks: Ranks, frozen: bool = False
+    ) -> None:
+        """`outline` is the same model on the meta device."""
+        import deepspeed
+
+        skip_deepspeed_cpu_build()
+        deepspeed.init_distributed(dist.get_backend())
+        self.files, self.ranks, self.plan, self.packed = files, ranks, plan, can_pack(outline)
+        self.version = 0  # optimizer steps so far
+        dtype = outline.dtype
+        settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, dtype, ranks)
+        plain = (
+            "sdpa" if outline._supports_sdpa and not getattr(files.config, "attn_logit_softcapping", None) else "eager"
+        )
+        with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype, mem_efficient_linear=False):
+            self.lm = build_model(files, dtype, "packed" if self.packed else plain)
+        for buffer in self.lm.buffers():
+            buffer.data = buffer.data.to(ranks.device)
+        self.load()
+
+        compiled = config.model.compile and ranks.gpu
+        head = ChunkedHead(self.lm.get_output_embeddings(), files.config, config.generation.temperature, compiled)
+        self.lm.set_output_embeddings(head)
+        model = PackedModel(self.lm, self.packed, max(plan.max_length, PACK_MULTIPLE)).requires_grad_(not frozen)
+        layers = [module for module in self.lm.modules() if type(module).__name__ in (self.lm._no_split_modules or [])]
+        for layer in layers:
+            if compiled and self.packed and dtype != torch.float32:
+                layer.forward = compile_for_any_length(layer.forward, 1)
+            if plan.activation_checkpointing and not frozen:  # below ZeRO's hooks, so recomputing gathers nothing
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        if (
+            layers
+        ):  # one gather a layer: fewer hooks, none inside compiled code, and no hang when experts differ by rank
+            deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in layers}))
+        adam = config.optimizer.model_dump(include={"lr", "betas", "eps", "weight_decay"})
+        optimizer = None if frozen else torch.optim.AdamW(model.parameters(), fused=True, **adam)
+        self.zero = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        model.eval()  # the engine has no dropout
+
+    def buckets(self, modifier_rank: int | None = None) -> Iterator[dict[str, Tensor]]:
+        """Whole parameters, a bounded number at a time, then the persistent buffers. Tied ones come once."""
+        from deepspeed.runtime.zero import GatheredParameters
+
+        buckets: list[dict[str, Any]] = [{}]
+        for name, parameter in self.lm.named_parameters():
+            if buckets[-1] and sum(p.ds_numel for p in [parameter, *buckets[-1].values()]) > BUCKET_ELEMENTS:
+                buckets.append({})
+            buckets[-1][name] = parameter
+        for bucket in buckets:
+            with GatheredParameters(list(bucket.values()), modifier_rank=modifier_rank):
+                yield {name: parameter.data for name, parameter in bucket.items()}
+        persistent = self.lm.state_dict().keys()
+        buffers = {name: buffer for name, buffer in self.lm.named_buffers() if name in persistent}
+        yield buffers
+        for buffer in buffers.values() if modifier_rank is not None else []:
+            dist.broadcast(buffer, modifier_rank)
+
+    def load(self) -> None:
+        """Fill the shards from safetensors. Only the first rank reads, and only a bucket at a time."""
+        stored = open_checkpoint(self.files) if self.ranks.first else {}
+        for bucket in self.buckets(modifier_rank=0):
+            for name, tensor in bucket.items() if self.ranks.first else []:
+                self.fill(name, tensor, stored)
+
+    def fill(self, name: str, tensor: Tensor, stored: Mapping[str, Any]) -> None:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        def read(key: str, shape: torch.Size) -> Tensor:
+            key = key if key in stored else key.removeprefix(f"{self.lm.base_model_prefix}.")
+            value = stored[key].get_tensor(key) if key in stored else None
+            if value is None or value.shape != shape:
+                raise ConfigError(f"model.name: {self.files.name} has no tensor {key} of shape {list(shape)}")
+            return value.to(tensor)
+
+        if name in stored:
+            tensor.copy_(read(name, tensor.shape))
+            return
+        # transformers renames some tensors and fuses experts. Undoing that on indices shows where each part goes.
+        indices = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+        for key, places in revert_weight_conversion(self.lm, {name: indices}).items():
+            tensor.view(-1)[places] = read(key, places.shape)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their checkpoint names, for sync and export. Every rank must drain this."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        for bucket in self.buckets():
+            yield from revert_weight_conversion(self.lm, bucket).items()
+
+    def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
+        """This rank's share of samples that all ranks hold."""
+        lengths = [len(sample.token_ids) - 1 for sample in samples]
+        multiple = PACK_MULTIPLE if self.packed and self.ranks.gpu else 1
+        mine = plan_packs(lengths, self.plan.pack_tokens if self.packed else 0, self.ranks.size)[self.ranks.rank]
+        return [Pack.build([samples[item] for item in members], self.ranks.device, multiple) for members in mine]
+
+    @torch.no_grad()
+    def logprobs(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Logprobs and entropies [chosen tokens], at the run's temperature."""
+        return self.zero(pack, None)[1:]
+
+    def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> tuple[Tensor, Tensor]:
+        """Add the pack's share of the gradient of a mean over `batch_tokens`. Returns what `logprobs` does."""
+        scale = self.ranks.size / batch_tokens  # DeepSpeed averages over ranks, where a sum is wanted
+        carrier, logprobs, entropies = self.zero(
+            pack, lambda values, span: pack.losses(values, config, span)[0].sum() * scale
+        )
+        self.zero.backward(carrier, scale_wrt_gas=False)
+        return logprobs, entropies
+
+    def step(self, lr: float) -> float:
+        """Apply the accumulated gradient. Returns its norm before clipping."""
+        for group in self.zero.optimizer.param_groups:
+            group["lr"] = lr
+        self.zero.step()
+        if not self.zero.was_step_applied():  # DeepSpeed skips such a step in silence
+            raise GuardError(
+                "The gradient is not finite, and was not applied. Check the rewards' scale and optimizer.lr."
+            )
+        self.version += 1
+        return float(self.zero.get_global_grad_norm())
+
+
+def open_checkpoint(files: ModelFiles) -> dict[str, Any]:
+    """For each tensor's name, the open safetensors file that holds it."""
+    from safetensors import SafetensorError, safe_open
+
+    folder = files.fetch("model*.safetensors")
+    try:
+        index = folder / "model.safetensors.index.json"
+        names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        opened = [safe_open(folder / name, "pt") for name in names]
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"model.name: cannot read the safetensors weights of {files.name}: {error}") from error
+    return {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+
+
+# ============================================================ Engine
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    max_new_tokens: int
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """The sum of a hash of each value: exact, and the same however a tensor is fused, split or transposed."""
+    total = tensor.new_zeros((), dtype=torch.int64)
+    for part in tensor.detach().reshape(-1).split(1 << (26 if tensor.is_cuda else 18)):
+        bits = part.float().view(torch.int32)
+        bits = (bits >> 16).bitwise_xor_(bits).mul_(0x45D9F3B)
+        total += (
+            (bits >> 15).bitwise_xor_(bits).sum(dtype=torch.int64)
+        )  # mixed, or +1 and -1 in two values would cancel
+    return total
+
+
+def find_stale(sent: Mapping[str, tuple[int, int]], held: Mapping[str, tuple[int, int]]) -> list[str]:
+    """Compare the trainer's and the engine's tensors, each given as (elements, fingerprint) by name.
+
+    vLLM fuses and renames tensors. Those without a namesake are compared together, under the deepest module
+    that both sides have: q_proj, k_proj and v_proj meet qkv_proj under self_attn.
+    """
+
+    def modules(name: str) -> list[str]:
+        return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
+
+    shared = {module for name in sent for module in modules(name)} & {
+        module for name in held for module in modules(name)
+    }
+    groups: dict[tuple[str, bool], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((sent, held)):
+        for name in names:
+            home = (
+                name if name in sent and name in held else max(shared.intersection(modules(name)), key=len, default="")
+            )
+            groups[home, name.endswith("bias")][side].append(name)
+    problems = []
+    for sources, targets in groups.values():
+        count, value = (sum(sent[name][part] for name in sources) for part in (0, 1))
+        held_count, held_value = (sum(held[name][part] for name in targets) for part in (0, 1))
+        ours, theirs = (", ".join(names[:4] + ["..."] * (len(names) > 4)) or "nothing" for names in (sources, targets))
+        if count != held_count:
+            problems.append(f"the engine's {theirs} has {held_count:,} elements, but was sent {count:,} ({ours})")
+        elif value != held_value:
+            problems.append(f"the engine's {theirs} differs from the trainer's {ours}")
+    return problems
+
+
+def keep_cpu_weights_unpacked() -> None:
+    """vLLM's CPU kernels compute from private copies of the weights.
+
+    A reload leaves the copy of a tied head stale, and no check could read the others.
+    """
+    from vllm import _custom_ops
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        raise ConfigError("There is no GPU, and this vLLM is not a CPU build. launch/setup.sh installs one.")
+    _custom_ops._supports_onednn = False
+
+
+def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "distributed_executor_backend": "external_launcher",
+        "load_format": "dummy",  # the first sync brings the weights
+        "logprobs_mode": "processed_logprobs",  # after the temperature
+        "generation_config": "vllm",  # not the checkpoint's sampling defaults
+        "trust_remote_code": config.model.trust_remote_code,
+        "seed": 0,  # every request brings its own
+        "max_model_len": plan.max_length,
+        "max_num_seqs": plan.max_sequences,
+    }
+    if "gpu_memory_utilization" not in config.vllm.kwargs:
+        # With the cache's size given, the share is only checked against free memory, much of which the trainer holds.
+        arguments |= {"kv_cache_memory_bytes": plan.kv_cache_bytes, "gpu_memory_utilization": 0.01}
+    if gpu:
+        # A third as many graphs as vLLM's default, for a faster start, and enough to cover every decode step.
+        graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 48, *range(64, plan.max_sequences + 32, 32)]}
+        arguments |= {
+            "max_num_batched_tokens": 8192,
+            "enable_sleep_mode": plan.sleep,
+            "moe_backend": config.vllm.moe_backend,
+            "compilation_config": graphs | ({} if config.vllm.use_inductor else {"backend": "eager"}),
+        }
+    else:  # on a CPU a seeded request crashes in a chunked prefill
+        arguments |= {"enforce_eager": True, "enable_chunked_prefill": False}
+        arguments |= {"max_num_batched_tokens": max(plan.max_length, 2048)}
+    return merge(arguments, config.vllm.kwargs)
+
+
+@contextmanager
+def garbage_collector_paused() -> Iterator[None]:
+    """vLLM's scheduler makes so many small objects that collecting them takes a fifth of generation."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+class Engine:
+    """One vLLM engine on each rank."""
+
+    def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        from vllm import LLM
+
+        if not ranks.gpu:
+            keep_cpu_weights_unpacked()
+        self.files, self.sleeps = files, plan.sleep
+        self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
+        self.version: int | None = None  # of the weights that it holds
+        self.asleep = False
+
+    def sleep(self) -> None:
+        """Give up weights and KV cache until the next sync, if the memory plan says so."""
+        if self.sleeps and not self.asleep:
+            self.llm.sleep(level=2)
+            self.version, self.asleep = None, True
+
+    def sync(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """Take in the trainer's weights, and prove that every value arrived."""
+        from vllm.config import set_current_vllm_config
+
+        sent: dict[str, tuple[int, Tensor]] = {}
+
+        def recorded() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                sent[name] = tensor.numel(), fingerprint(tensor)
+                yield name, tensor
+
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["weights"])
+        stream = recorded()
+        with set_current_vllm_config(self.llm.llm_engine.vllm_config):
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+        for _ in stream:  # the gathers are collective, even if vLLM stops early
+            pass
+        held = {name: (tensor.numel(), fingerprint(tensor)) for name, tensor in self.tensors(sent).items()}
+        if problems := find_stale(
+            *({name: (n, int(value)) for name, (n, value) in side.items()} for side in (sent, held))
+        ):
+            raise GuardError(
+                "\n  ".join([f"The weight sync is incomplete in {len(problems)} place(s):", *problems[:8]])
+            )
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["kv_cache"])
+        if not self.llm.reset_prefix_cache():
+            raise GuardError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
+        self.version, self.asleep = version, False
+
+    def tensors(self, sent: Container[str]) -> dict[str, Tensor]:
+        """What the engine computes with: all parameters, and the buffers that the trainer has too."""
+        (model,) = self.llm.apply_model(lambda model: model)
+        tensors = {name: buffer for name, buffer in model.named_buffers() if name in sent}
+        for name, parameter in model.named_parameters():
+            unpadded = getattr(model.get_submodule(name.rpartition(".")[0]), "org_vocab_size", None)
+            tensors[name] = parameter.data if unpadded is None else parameter.data[:unpadded]
+        return tensors
+
+    def generate(self, groups: Sequence[list[Sample]], sampling: Sampling, seed: int) -> Iterator[list[Sample]]:
+        """Extend every sample to its end, and yield each group as soon as it is complete."""
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        if self.version is None:
+            raise GuardError("The engine has no weights: it must be synced before it generates.")
+        engine, requests = self.llm.llm_engine, {}
+        with garbage_collector_paused():
+            for group in groups:
+                for sample in group:
+                    name, tokens = f"{sample.group}.{sample.index}", sample.token_ids.tolist()
+                    parameters = SamplingParams(
+                        temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
+                        max_tokens=sampling.max_new_tokens - sample.length, stop_token_ids=list(self.files.stop_ids),
+                        seed=stable_hash(seed, sample.group, sample.index, tokens),  # never the rank
+                        logprobs=0, flat_logprobs=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY,
+                    )  # fmt: skip
+                    engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
+                    requests[name] = sample, group
+            while requests:
+                for output in engine.step():
+                    sample, group = requests.pop(output.request_id)
+                    self.record(sample, output.outputs[0], self.version)
+                    if all(member.finish_reason for member in group):
+                        yield group
+
+    def record(self, sample: Sample, output: Any, version: int) -> None:
+        flat = output.logprobs  # the sampled token comes first at each position
+        sample.extend(output.token_ids, [flat.logprobs[at] for at in flat.start_indices], version)
+        sample.completion, sample.finish_reason = self.files.decode(sample.completion_ids), output.finish_reason
+        if sample.finish_reason not in ("stop", "length"):
+            raise GuardError(f"The engine ended a request with {sample.finish_reason!r}: {sample.place}")
+        if not np.isfinite(sample.logprobs).all():
+            raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
+
+
+# ============================================================ Run
+
+EXPORT_SHARD_BYTES = 4 * GIB
+
+
+def mean_metrics(values: Mapping[str, Iterable[float | None]]) -> Metrics:
+    """The mean of each series without its Nones. A series with nothing else is left out."""
+    present = {name: [value for value in series if value is not None] for name, series in values.items()}
+    return {name: fmean(series) for name, series in present.items() if series}
+
+
+def sample_metrics(samples: Sequence[Sample]) -> Metrics:
+    series: dict[str, list[float | None]] = defaultdict(list)
+    for sample in samples:
+        series["reward"].append(sample.reward)
+        series["completion_length"].append(sample.length)
+        series["truncation_rate"].append(sample.finish_reason == "length")
+        series["unscored_rate"].append(sample.reward is None)
+        for title, score in sample.rewards.items():
+            series[f"rewards/{title}"].append(score)
+            series[f"reward_failure_rate/{title}"].append(title in sample.failures)
+        for name, value in sample.logged_metrics:
+            series[f"logged/{name}"].append(value)
+    return mean_metrics(series)
+
+
+def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
+    lengths, groups = [sample.length for sample in samples], by_group(samples)
+    return sample_metrics(samples) | {
+        "reward_std": pstdev([sample.reward for sample in samples if sample.reward is not None] or [0.0]),
+        "tied_group_rate": fmean(not any(sample.advantage for sample in group) for group in groups),
+        "min_completion_length": min(lengths),
+        "max_completion_length": max(lengths),
+        "completion_tokens": sum(lengths),
+        "prompt_tokens": sum(len(sample.prompt.token_ids) for sample in samples),
+        "approx_entropy": -sum(float(sample.logprobs.sum()) for sample in samples) / sum(lengths),
+    }
+
+
+def validation_metrics(samples: Sequence[Sample], rewards: Iterable[RewardConfig]) -> Metrics:
+    groups, series = by_group(samples), {}
+    k = len(groups[0])
+    for reward in rewards:
+        scores = [[score for s in group if (score := s.rewards[reward.title]) is not None] for group in groups]
+        series[f"{reward.title}/avg@{k}"] = [fmean(group) for group in scores if group]
+        series[f"{reward.title}/pass@{k}"] = [float(max(group) >= reward.pass_threshold) for group in scores if group]
+    return sample_metrics(samples) | mean_metrics(series)
+
+
+def sample_record(sample: Sample) -> dict[str, Any]:
+    return {
+        "row": sample.prompt.row,
+        "group": sample.group,
+        "prompt": sample.prompt.content,
+        "answer": sample.prompt.columns.get("answer"),
+        "completion": sample.completion,
+        "completion_ids": sample.completion_ids,
+        "rewards": sample.rewards,
+        "reward": sample.reward,
+        "advantage": sample.advantage,
+        "finish_reason": sample.finish_reason,
+        **({"failures": sample.failures} if sample.failures else {}),
+        **({"extra": sample.logged_columns} if sample.logged_columns else {}),
+    }
+
+
+def divert_output(log: Path) -> TextIO:
+    """Send all that libraries print, from Python or from C, to a file. Returns the console."""
+    console = os.fdopen(os.dup(1), "w", buffering=1, errors="backslashreplace")
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(file.fileno(), stream.fileno())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    return console
+
+
+class Run:
+    """The output folder and the console. Only the first rank writes to them."""
+
+    STEP_LINE = (
+        ("reward", "train/reward", ".3f"), ("length", "train/completion_length", ".0f"),
+        ("truncated", "train/truncation_rate", ".0%"), ("tied", "train/tied_group_rate", ".0%"),
+        ("entropy", "train/entropy", ".2f"), ("kl", "train/kl", ".4f"), ("grad", "train/grad_norm", ".2f"),
+        ("error", "train/token_mult_prob_error", ".4f"), ("tok/s", "performance/tokens_per_second", ",.0f"),
+        ("secs", "time/step", ".1f"),
+    )  # fmt: skip
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.folder = config, Path(config.output_dir).expanduser().absolute()
+        rank = int(os.environ.get("RANK", "0"))
+        self.first = rank == 0
+        if (self.folder / "metrics.jsonl").exists() or (self.folder / "final").exists():
+            raise ConfigError(
+                f"output_dir: {self.folder} already holds a run. Choose another folder, or remove that one."
+            )
+        try:
+            (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"output_dir: cannot write to {self.folder}: {error}") from error
+        self.console = sys.stdout if config.logger.verbose else divert_output(self.folder / "logs" / f"rank_{rank}.log")
+        self.bar = tqdm(
+            total=config.grpo.max_num_steps, file=self.console, unit="step", leave=False, dynamic_ncols=True,
+            disable=None if self.first else True,  # None: only on a terminal
+        )  # fmt: skip
+
+    @functools.cached_property
+    def tensorboard(self) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(str(self.folder / "tensorboard"))
+
+    def say(self, text: str) -> None:
+        if self.first:
+            tqdm.write(text, file=self.console)
+            self.console.flush()
+
+    def save_settings(self, plan: MemoryPlan) -> None:
+        self.say(f"Memory: {plan}")
+        if self.first:
+            resolved = yaml.safe_dump(self.config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+            (self.folder / "config.yaml").write_text(resolved, encoding="utf-8")
+            (self.folder / "memory_plan.json").write_text(json.dumps(asdict(plan), indent=2) + "\n")
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        if not self.first:
+            return
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            print(json.dumps({"step": step} | finite), file=file)
+        for name, value in metrics.items():
+            self.tensorboard.add_scalar(name, value, step)
+        self.tensorboard.flush()
+        title = f"step {step:>{len(str(self.config.grpo.max_num_steps))}}/{self.config.grpo.max_num_steps}"
+        if step:
+            self.bar.update()
+            self.say(
+                "  ".join(
+                    [title, *(f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics)]
+                )
+            )
+        if scores := [f"{name[4:]} {value:.4f}" for name, value in metrics.items() if re.match(r"val/.*@\d+$", name)]:
+            self.say("  ".join([title, "validation", *scores]))
+
+    def log_samples(self, step: int, samples: Sequence[Sample], validation_set: str | None = None) -> None:
+        if not self.first or not samples:
+            return
+        prefix = f"val_{validation_set}_" if validation_set else ""
+        (self.folder / "samples").mkdir(exist_ok=True)
+        # backslashreplace writes a lone surrogate as its JSON escape.
+        with (self.folder / "samples" / f"{prefix}step_{step}.jsonl").open(
+            "w", encoding="utf-8", errors="backslashreplace"
+        ) as file:
+            for sample in samples:
+                print(json.dumps(sample_record(sample), ensure_ascii=False, default=str), file=file)
+        shown = "\n\n".join(
+            f"[row {s.prompt.row}, reward {s.reward}]\n{s.prompt.text}{s.completion}" for s in samples[:4]
+        )
+        as_code_block = textwrap.indent(shown, "    ")  # TensorBoard reads Markdown
+        self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
+
+    def export(self, weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype) -> None:
+        """Write final/ in Hugging Face format, a shard at a time. It appears only when it is complete."""
+        from safetensors.torch import save_file
+
+        if not self.first:
+            for _ in weights:
+                pass
+            return
+        partial = self.folder / "final.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        homes: dict[str, str] = {}
+        size = 0
+
+        def shard_of(item: tuple[str, Tensor]) -> str:
+            nonlocal size
+            size += item[1].nbytes
+            return f"model-{size // EXPORT_SHARD_BYTES + 1:05}.safetensors"
+
+        for file, items in itertools.groupby(weights, shard_of):
+            shard = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in items}
+            save_file(shard, partial / file, metadata={"format": "pt"})
+            homes |= dict.fromkeys(shard, file)
+        if len(set(homes.values())) == 1:
+            (partial / file).rename(partial / "model.safetensors")
+        else:
+            index = {"metadata": {"total_size": size}, "weight_map": homes}
+            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        files.config.dtype = dtype
+        files.config.save_pretrained(partial)
+        files.tokenizer.save_pretrained(partial)
+        for extra in [*files.folder.glob("generation_config.json"), *files.folder.glob("*.py")]:
+            shutil.copyfile(extra, partial / extra.name)
+        partial.rename(self.folder / "final")
+        self.say(f"Saved the model to {self.folder / 'final'}")
+
+
+# ============================================================ Loop
+
+WARN_ABOVE_ERROR = 1.1
+PROBE_SAMPLES = 8  # checked against the engine when a rollout gives no gradient
+
+
+class Trainer:
+    def __init__(self, config: Config, run: Run) -> None:
+        """Everything that can be wrong with the rewards or the data shows before any weight is loaded."""
+        self.config, self.run, self.ranks = config, run, Ranks()
+        self.times: Metrics = defaultdict(float)
+        self.peak_bytes = 0
+        self.scorer = Scorer(config.rewards)
+        ranks, generation = self.ranks, config.generation
+        run.say(
+            f"Training {config.model.name} on {ranks.size} {'GPU' if ranks.gpu else 'CPU'} rank(s), into {run.folder}"
+        )
+        self.files = ModelFiles(config.model)
+        self.sampling = Sampling(generation.temperature, generation.max_new_tokens)
+        self.prompts = ranks.from_first(lambda: self.load_source("train", config.data.train, self.sampling))
+        self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
+        for name, source in config.data.validation.items():
+            temperature = generation.temperature if source.temperature is None else source.temperature
+            sampling = Sampling(
+                temperature, source.max_new_tokens or generation.max_new_tokens, source.top_p, source.top_k
+            )
+            prompts = ranks.from_first(functools.partial(self.load_source, f"validation {name}", source, sampling))
+            self.validation_sets[name] = prompts, sampling
+        sources = [(self.prompts, self.sampling), *self.validation_sets.values()]
+        max_length = max(len(p.token_ids) + sampling.max_new_tokens for prompts, sampling in sources for p in prompts)
+
+        automatic = "bfloat16" if ranks.gpu else "float32"
+        self.dtype = getattr(torch, automatic if config.model.dtype == "auto" else config.model.dtype)
+        with torch.device("meta"):
+            outline = build_model(self.files, self.dtype)
+        free_bytes = min(ranks.gather(torch.cuda.mem_get_info()[0])) if ranks.gpu else None
+        plan = plan_memory(config, ModelShape.of(outline, self.dtype), ranks.size, free_bytes, max_length)
+        run.save_settings(plan)
+        run.say("Loading the policy and starting vLLM")
+        self.policy = Policy(config, self.files, outline, plan, ranks)
+        self.reference = None
+        if config.loss.reference_policy_kl_penalty:
+            self.reference = Policy(config, self.files, outline, plan, ranks, frozen=True)
+        self.engine = Engine(config, self.files, self.dtype, plan, ranks)
+
+    def load_source(self, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
+        prompts, summary = load_prompts(
+            source, self.config.data, self.files, sampling.max_new_tokens, self.scorer.check_answer
+        )
+        for reward in self.scorer.rewards:
+            reward.check_columns(prompts)
+        self.run.say(f"Data, {title}: {summary}")
+        return prompts
+
+    def train(self) -> None:
+        grpo = self.config.grpo
+        self.sync()
+        if self.validation_sets and grpo.val_at_start:
+            self.run.log_metrics(0, self.validate(0))
+        for step in range(1, grpo.max_num_steps + 1):
+            metrics = self.step(step)
+            due = (grpo.val_period and step % grpo.val_period == 0) or (grpo.val_at_end and step == grpo.max_num_steps)
+            try:
+                metrics |= self.validate(step) if self.validation_sets and due else {}
+            finally:
+                self.run.log_metrics(step, metrics)
+        self.run.export(self.policy.weights(), self.files, self.dtype)
+
+    def step(self, step: int) -> Metrics:
+        config, count = self.config, self.config.grpo.num_prompts_per_step
+        self.times.clear()
+        with self.timed("step"):
+            draws = range((step - 1) * count, step * count)
+            prompts = {draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle) for draw in draws}
+            samples = self.roll_out(
+                prompts, config.grpo.num_generations_per_prompt, self.sampling, config.seed, step - 1
+            )
+            for group in by_group(samples):
+                for sample, advantage in zip(group, group_advantages([s.reward for s in group]), strict=True):
+                    sample.advantage = advantage
+            self.run.log_samples(step, samples[: config.logger.max_samples])  # first, so a tripped guard leaves them
+            with self.timed("train"):
+                trained = self.update(samples, learning_rate(config.optimizer, step, config.grpo.max_num_steps))
+            self.sync()
+            trained |= rollout_metrics(samples) | {"epoch": draws.stop / len(self.prompts)}
+        metrics = {f"train/{name}": value for name, value in trained.items()}
+        metrics |= {f"time/{name}": seconds for name, seconds in self.times.items()}
+        metrics["performance/tokens_per_second"] = trained["completion_tokens"] / self.times["step"]
+        if self.ranks.gpu:
+            metrics["memory/peak_gib"] = max(self.ranks.gather(self.peak_bytes)) / GIB
+            self.peak_bytes = 0
+        return metrics
+
+    def roll_out(
+        self, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
+    ) -> list[Sample]:
+        """Generate and score a group for each numbered prompt. Every rank gets all samples, in order."""
+        from transformers import TrainerState
+
+        grpo, ranks = self.config.grpo, self.ranks
+        epoch = steps_done * grpo.num_prompts_per_step / len(self.prompts)
+        state = TrainerState(global_step=steps_done, max_steps=grpo.max_num_steps, epoch=epoch)
+        mine = list(prompts.items())[ranks.rank :: ranks.size]
+        groups = [[Sample.start(prompt, number, index) for index in range(size)] for number, prompt in mine]
+        with self.timed("generate"):
+            for group in self.engine.generate(groups, sampling, seed):
+                self.scorer.submit(group, state)
+        with self.timed("reward"):
+            self.scorer.finish(itertools.chain(*groups))
+        everyone = (sample for share in ranks.gather(groups) for group in share for sample in group)
+        samples = list(itertools.chain(*by_group(everyone)))
+        for warning in self.scorer.check_failures(samples):
+            self.run.say(f"Warning: {warning}")
+        return samples
+
+    def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
+        """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
+        config, policy = self.config, self.policy
+        if any((sample.versions[sample.chosen] != policy.version).any() for sample in samples):
+            raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
+        self.engine.sleep()
+        batches = self.make_batches(samples)
+        statistics, agreement = TokenStatistics(), TokenStatistics()
+
+        def compare(pack: Pack, logprobs: Tensor) -> None:
+            agreement.add(mismatch(logprobs, pack.sampled))
+
+        if not batches:  # a broken engine gives tied rewards, so some tokens are checked all the same
+            for pack in policy.make_packs(samples[:: max(1, len(samples) // PROBE_SAMPLES)]):
+                logprobs, entropies = policy.logprobs(pack)
+                compare(pack, logprobs)
+                statistics.add({"entropy": entropies})
+            idle = {"loss": 0.0, "grad_norm": 0.0, "clip_fraction": 0.0, "lr": lr, "updates": 0, "trained_tokens": 0}
+            return idle | self.check_agreement(agreement) | statistics.reduce(self.ranks)
+
+        keeps_previous = not config.loss.force_on_policy_ratio
+        for number, (packs, _) in enumerate(batches):
+            for pack in packs:
+                if self.reference:
+                    pack.reference = self.reference.logprobs(pack)[0]
+                if keeps_previous and number > 0:  # the first batch gets them from its own training pass
+                    pack.previous = policy.logprobs(pack)[0]
+                    compare(pack, pack.previous)
+        metrics: Metrics = {}
+        norms, losses = [], []
+        for packs, tokens in batches * config.grpo.num_epochs:
+            for pack in packs:
+                logprobs, entropies = policy.accumulate(pack, config.loss, tokens)
+                token_loss, token_statistics = pack.losses(logprobs, config.loss)
+                losses.append(token_loss.sum() / tokens)
+                statistics.add(token_statistics | {"entropy": entropies})
+                if not norms:
+                    compare(pack, logprobs)
+                    pack.previous = logprobs if keeps_previous else None
+            if not norms:
+                metrics = self.check_agreement(agreement)
+            norms.append(policy.step(lr))
+        loss = sum(self.ranks.gather(torch.stack(losses).sum().item())) / len(norms)
+        trained_tokens = sum(self.ranks.gather(sum(len(pack.rows) for packs, _ in batches for pack in packs)))
+        metrics |= {
+            "loss": loss,
+            "grad_norm": fmean(norms),
+            "lr": lr,
+            "updates": len(norms),
+            "trained_tokens": trained_tokens,
+        }
+        return metrics | statistics.reduce(self.ranks)
+
+    def make_batches(self, samples: Sequence[Sample]) -> list[tuple[list[Pack], int]]:
+        """For each mini-batch that has a gradient: this rank's packs, and the tokens that the loss is divided by."""
+        size, batches = self.config.grpo.train_global_batch_size or len(samples), []
+        for start in range(0, len(samples), size):
+            scored = [sample for sample in samples[start : start + size] if sample.reward is not None]
+            if active := [sample for sample in scored if sample.advantage or self.reference]:
+                batches.append((self.policy.make_packs(active), sum(sample.length for sample in scored)))
+        return batches
+
+    def check_agreement(self, agreement: TokenStatistics) -> Metrics:
+        metrics, limit = agreement.reduce(self.ranks), self.config.guard.max_token_mult_prob_error
+        error, capped = metrics["token_mult_prob_error"], metrics["token_mult_prob_error_capped"]
+        figures = f"token_mult_prob_error is {error:.4g}, and the largest logprob gap {metrics['max_logprob_gap']:.3g}"
+        if not math.isfinite(metrics["max_logprob_gap"]):
+            raise GuardError("The trainer's logprobs are NaN or infinite. The update was not applied.")
+        if capped > limit:
+            raise GuardError(
+                f"Trainer and engine disagree: {figures}. Capped, the error is {capped:.4g}, above "
+                f"guard.max_token_mult_prob_error={limit}. The update was not applied. To rule out compiled kernels, "
+                "try vllm.use_inductor=false or model.compile=false."
+            )
+        if error > WARN_ABOVE_ERROR:
+            self.run.say(f"Warning: {figures}.")
+        return metrics
+
+    def sync(self) -> None:
+        with self.timed("sync"):
+            if self.engine.version != self.policy.version:
+                self.engine.sync(self.policy.weights(), self.policy.version)
+
+    def validate(self, step: int) -> Metrics:
+        """Each set is sampled with the same seeds every time, so that a change comes from the weights."""
+        metrics, start = {}, time.perf_counter()
+        for name, (prompts, sampling) in self.validation_sets.items():
+            size, seed = self.config.data.validation[name].samples, stable_hash(self.config.seed, name)
+            samples = self.roll_out(dict(enumerate(prompts)), size, sampling, seed, step)
+            self.run.log_samples(step, samples, name)
+            metrics |= {
+                f"val/{name}/{key}": value for key, value in validation_metrics(samples, self.config.rewards).items()
+            }
+        metrics |= mean_metrics({"val/reward": [metrics.get(f"val/{name}/reward") for name in self.validation_sets]})
+        return metrics | {"time/validation": time.perf_counter() - start}
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        self.run.bar.set_postfix_str(phase)
+        start = time.perf_counter()
+        yield
+        if self.ranks.gpu:
+            torch.cuda.synchronize()
+            free, total = torch.cuda.mem_get_info()  # the allocator's own count includes a sleeping engine
+            self.peak_bytes = max(self.peak_bytes, total - free)
+        self.times[phase] += time.perf_counter() - start
+
+
+def end_with(error: BaseException, console: TextIO) -> NoReturn:
+    """Report the job's first error, once, and leave at once. The launcher then ends the other ranks."""
+    if isinstance(error, RunError):
+        message, code = f"Error: {error}", error.exit_code
+    elif isinstance(error, KeyboardInterrupt):
+        message, code = "Interrupted.", 130
+    else:
+        message, code = "".join(traceback.format_exception(error)).rstrip(), 1
+    if isinstance(error, torch.OutOfMemoryError):
+        message += "\nOut of GPU memory. Lower packing.tokens or vllm.kv_cache_gib, or set model.activation_checkpointing=true."
+    own = cause = message
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        own, cause = f"[rank {dist.get_rank()}] {message}", "Another rank ended first."
+        with suppress(dist.DistError):  # the other ranks' broken connections are consequences
+            cause = dist.distributed_c10d._get_default_store().compare_set("first_error", "", own).decode()
+    if cause == own:
+        print(f"\r\033[K{own}" if console.isatty() else own, file=console, flush=True)
+    if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this last of all
+        Path(report).write_text(json.dumps({"message": cause, "timestamp": int(time.time()) + (cause != own)}))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # a normal exit would wait for collectives and reward threads
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    console = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    try:
+        config = parse_arguments(arguments)
+        run = Run(config)
+        Trainer(config, run).train()
+        run.bar.close()
+        dist.barrier()  # the first rank may still be writing
+        dist.destroy_process_group()
+    except (Exception, KeyboardInterrupt) as error:
+        end_with(error, console)
+
+
+if __name__ == "__main__":
+    main()
