@@ -1816,6 +1816,7 @@ def skip_deepspeed_cpu_build() -> None:
 
 def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ranks) -> dict[str, Any]:
     zero = {"stage": 3, "overlap_comm": False, "reduce_bucket_size": BUCKET_ELEMENTS, "sub_group_size": BUCKET_ELEMENTS}
+    zero["memory_efficient_linear"] = False  # it replaces F.linear in the whole process, with one that does not compile
     if plan.keep_gathered:
         limits = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
         zero |= {f"stage3_{limit}": 1 << 50 for limit in limits}
@@ -1849,7 +1850,7 @@ class Policy:
         plain = (
             "sdpa" if outline._supports_sdpa and not getattr(files.config, "attn_logit_softcapping", None) else "eager"
         )
-        with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype, mem_efficient_linear=False):
+        with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype):
             self.lm = build_model(files, dtype, "packed" if self.packed else plain)
         for buffer in self.lm.buffers():
             buffer.data = buffer.data.to(ranks.device)

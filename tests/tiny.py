@@ -38,7 +38,7 @@ ARCHITECTURES = {
     "gemma2": {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **WINDOWED},
     "gemma3": {"model_type": "gemma3_text", **WINDOWED},
     "granite": {"model_type": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.1},
-    "phi": {"model_type": "phi", "num_key_value_heads": 4},  # its head has a bias
+    "phi": {"model_type": "phi", "num_key_value_heads": 4, "intermediate_size": 512},  # its head has a bias
     "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
 }
 

@@ -1,0 +1,104 @@
+"""Train with TRL on the benchmark's workload, and write metrics.jsonl under this trainer's names.
+
+compare.py starts it under torchrun, with the workload as JSON.
+"""
+
+import functools
+import json
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from workload import LEARNING_RATE, length_parity
+
+GPU = torch.cuda.is_available()
+
+
+class Recorder(TrainerCallback):
+    def __init__(self, path):
+        self.path, self.step = path, Counter()
+
+    def now(self):
+        if GPU:
+            torch.cuda.synchronize()
+            free, total = torch.cuda.mem_get_info()
+            self.step["memory/peak_gib"] = max(self.step["memory/peak_gib"], (total - free) / 2**30)
+        return time.perf_counter()
+
+    def timing(self, phase, function):
+        @functools.wraps(function)
+        def timed(*args, **kwargs):
+            start = self.now()
+            result = function(*args, **kwargs)
+            self.step[f"time/{phase}"] += self.now() - start
+            return result
+
+        return timed
+
+    def reward(self, completion_ids, **_):
+        self.step["train/completion_tokens"] += sum(map(len, completion_ids))
+        return length_parity(completion_ids)
+
+    def on_step_begin(self, *_, **__):
+        self.step.clear()
+        self.start = self.now()
+
+    def on_step_end(self, _, state, *__, **___):
+        step = self.step
+        step["time/step"] = self.now() - self.start
+        step["time/train"] = step["time/step"] - step["time/sync"] - step["time/generate"]
+        with self.path.open("a") as file:
+            print(json.dumps({"step": state.global_step, **step}), file=file)
+
+
+def main(work):
+    rollout = work["prompts"] * work["group"]
+    keep_gathered = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
+    deepspeed = {
+        "zero_optimization": {"stage": 3} | {f"stage3_{limit}": 10**10 for limit in keep_gathered},
+        "bf16": {"enabled": GPU},
+    } | dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
+    settings = {
+        "output_dir": work["folder"],
+        "max_steps": work["steps"],
+        "num_generations": work["group"],
+        "max_completion_length": work["max_new_tokens"],
+        "learning_rate": LEARNING_RATE,
+        "shuffle_dataset": False,
+        "report_to": "none",
+        "save_strategy": "no",
+        # The fastest settings known on an 80 GB card. Without checkpointing, even 8 samples at once run out of memory.
+        "per_device_train_batch_size": work["trl_micro_batch"],
+        "gradient_accumulation_steps": rollout // work["trl_micro_batch"],
+        "gradient_checkpointing": True,
+        "use_liger_kernel": GPU,
+        "bf16": GPU,
+        "model_init_kwargs": {"dtype": "bfloat16" if GPU else "float32"},
+        "deepspeed": deepspeed,
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_gpu_memory_utilization": 0.3,
+        "vllm_max_model_length": work["max_new_tokens"] + 1024,
+    }
+    questions = [json.loads(line)["question"] for line in Path(work["data"]).read_text().split("\n") if line]
+    recorder = Recorder(Path(work["folder"], "metrics.jsonl"))
+    trainer = GRPOTrainer(
+        work["model"],
+        reward_funcs=recorder.reward,
+        args=GRPOConfig(**settings | work["trl_settings"]),
+        train_dataset=Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in questions]}),
+        callbacks=[recorder],
+    )
+    engine = trainer.vllm_generation
+    engine.sync_weights = recorder.timing("sync", engine.sync_weights)
+    engine.generate = recorder.timing("generate", engine.generate)
+    trainer.train()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,8 @@
+"""What the two trainers share."""
+
+LEARNING_RATE = 1e-12  # any real update would change the lengths, and so the work
+
+
+def length_parity(completion_ids, **_):
+    """Next to no group ties under this reward, so every sample is trained on."""
+    return [float(len(ids) % 2) for ids in completion_ids]

@@ -1,0 +1,34 @@
+import functools
+import os
+
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
+    GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo",
+)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model, by architecture."""
+    from tiny import make_model
+
+    @functools.cache
+    def folder(architecture="llama", **changes):
+        return make_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return folder

@@ -1,0 +1,69 @@
+"""Run several trainings in one launch, and record what the oracle needs: `driver.py JOBS.json`.
+
+Each job's folder gets updates.pt, with the weights and the gradient at every optimizer step, and passes.json.
+A job with `faults` then has each fault of faults.py planted in turn.
+"""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import faults  # noqa: E402
+
+import train_grpo  # noqa: E402
+
+
+def observe(trainer):
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
+
+    updates, passes, policy = [], Counter(), trainer.policy
+    step = policy.step
+
+    def recording_step(lr):
+        named = dict(policy.lm.named_parameters())
+        weights = {name: safe_get_full_fp32_param(p).to("cpu", copy=True) for name, p in named.items()}
+        gradient = {name: safe_get_full_grad(p).to("cpu", copy=True) for name, p in named.items()}
+        updates.append({"weights": weights, "gradient": gradient, "lr": lr})
+        return step(lr)
+
+    def count(name, method):
+        def counted(*args):
+            passes[name] += 1
+            return method(*args)
+
+        return counted
+
+    policy.step = recording_step
+    policy.logprobs = count("previous", policy.logprobs)
+    policy.accumulate = count("train", policy.accumulate)
+    if trainer.reference:
+        trainer.reference.logprobs = count("reference", trainer.reference.logprobs)
+    passes["models"] = 2 if trainer.reference else 1
+    return updates, passes
+
+
+def main(jobs):
+    train_grpo.BUCKET_ELEMENTS = 50_000  # so that a tiny model takes many buckets, chunks and shards
+    train_grpo.HEAD_CHUNK_LOGITS = 300 * 16 * 20
+    train_grpo.EXPORT_SHARD_BYTES = 500_000
+    for job in jobs:
+        config = train_grpo.load_config(job["config"], ["logger.verbose=true", *job["overrides"]])
+        run = train_grpo.Run(config)
+        trainer = train_grpo.Trainer(config, run)
+        updates, passes = observe(trainer)
+        trainer.train()
+        if run.first:
+            torch.save(updates, run.folder / "updates.pt")
+            (run.folder / "passes.json").write_text(json.dumps(passes))
+        if job.get("faults"):
+            (run.folder / "faults.json").write_text(json.dumps(faults.plant_each(trainer)))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[-1]).read_text()))

@@ -1,0 +1,127 @@
+"""Faults planted in a live trainer. Each reports the error that it caused, and whether the weights moved."""
+
+from unittest.mock import patch
+
+import torch
+
+import train_grpo
+
+K_PROJ = "model.layers.1.self_attn.k_proj.weight"
+NORM = "model.layers.0.input_layernorm.weight"
+
+
+def snapshot(trainer):
+    return {name: tensor.clone() for name, tensor in trainer.policy.weights()}
+
+
+def sync_through(trainer, tamper):
+    """Sync, with `tamper` between the trainer's stream and vLLM's own loader."""
+    (model,) = trainer.engine.llm.apply_model(lambda model: model)
+    load = model.load_weights
+    with patch.object(model, "load_weights", lambda weights: load(tamper(weights))):
+        trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
+
+
+def healthy(trainer):
+    trainer.step(50)
+
+
+def stale_tensor(trainer):
+    old = snapshot(trainer)[K_PROJ]
+    trainer.step(50)
+    trainer.before = snapshot(trainer)
+    sync_through(trainer, lambda weights: ((n, old if n == K_PROJ else t) for n, t in weights))
+
+
+def two_values_off_by_one_bit(trainer):
+    def nudge(tensor):
+        bits = tensor.clone().view(torch.int32 if tensor.dtype == torch.float32 else torch.int16)
+        bits[3] += 1
+        bits[4] -= 1
+        return bits.view(tensor.dtype)
+
+    sync_through(trainer, lambda weights: ((n, nudge(t) if n == NORM else t) for n, t in weights))
+
+
+def engine_drops_a_layer(trainer):
+    with patch.object(trainer.engine, "sync"):
+        trainer.step(50)
+    trainer.before = snapshot(trainer)
+    sync_through(trainer, lambda weights: ((n, t) for n, t in weights if n != NORM))
+
+
+def trainer_omits_part_of_a_fused_tensor(trainer):
+    trainer.engine.sync(((n, t) for n, t in trainer.policy.weights() if n != K_PROJ), trainer.policy.version)
+
+
+def missed_sync(trainer):
+    with patch.object(trainer, "sync"):
+        trainer.step(50)
+        trainer.before = snapshot(trainer)
+        trainer.step(51)
+
+
+def prefix_cache_kept(trainer):
+    with patch.object(trainer.engine.llm, "reset_prefix_cache", return_value=False):
+        trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
+
+
+def wrong_temperature(trainer):
+    with patch.object(trainer, "sampling", train_grpo.Sampling(2.0, trainer.sampling.max_new_tokens)):
+        trainer.step(50)
+
+
+def wrong_temperature_with_tied_rewards(trainer):
+    with patch.object(train_grpo, "group_advantages", lambda rewards: [0.0] * len(rewards)):
+        wrong_temperature(trainer)
+
+
+def nan_in_the_engine(trainer):
+    trainer.engine.tensors([])[NORM].fill_(torch.nan)
+    trainer.step(50)
+
+
+def nan_in_the_trainer(trainer):
+    with trainer.policy.lm.model.norm.register_forward_hook(lambda _, __, hidden: hidden * torch.nan):
+        trainer.step(50)
+
+
+def infinite_gradient(trainer):
+    def poison(_, __, hidden):
+        hidden.register_hook(lambda gradient: gradient * torch.inf)
+
+    with trainer.policy.lm.model.norm.register_forward_hook(poison):
+        trainer.step(50)
+
+
+FAULTS = [
+    healthy,
+    stale_tensor,
+    two_values_off_by_one_bit,
+    engine_drops_a_layer,
+    trainer_omits_part_of_a_fused_tensor,
+    missed_sync,
+    prefix_cache_kept,
+    wrong_temperature,
+    wrong_temperature_with_tied_rewards,
+    nan_in_the_trainer,
+    infinite_gradient,
+    nan_in_the_engine,  # last, since it leaves requests in the engine
+]
+
+
+@patch.object(train_grpo, "group_advantages", lambda rewards: [(-1.0) ** n for n in range(len(rewards))])
+def plant_each(trainer):
+    """Advantages are fixed, so that every step has a gradient to stop."""
+    outcomes = {}
+    for fault in FAULTS:
+        trainer.policy.zero.optimizer.zero_grad()
+        trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
+        trainer.before, message = snapshot(trainer), None
+        try:
+            fault(trainer)
+        except train_grpo.GuardError as error:
+            message = str(error)
+        moved = any(not torch.equal(tensor, trainer.before[name]) for name, tensor in snapshot(trainer).items())
+        outcomes[fault.__name__] = {"error": message, "moved": moved}
+    return outcomes

@@ -1,0 +1,197 @@
+"""Real vLLM and real ZeRO-3 on the CPU, in float32, against the oracle. Three launches serve every test."""
+
+import json
+
+import oracle
+import pytest
+import torch
+from launching import TESTS, deepspeed, drive, torchrun
+from tiny import ARCHITECTURES, STOP_IDS, read_jsonl
+
+pytestmark = pytest.mark.slow
+
+KL = ["loss.reference_policy_kl_penalty=0.5"]
+SEVERAL = ["grpo.train_global_batch_size=5", "grpo.num_epochs=2", "loss.ratio_clip_max=0.28", "optimizer.lr=5e-4"]
+SCHEDULE = ["optimizer.warmup_steps=1", "optimizer.decay=linear", "optimizer.weight_decay=0.1"]
+VARIANTS = {
+    "kl": KL,
+    "several": [*SEVERAL, *SCHEDULE, "model.activation_checkpointing=true"],
+    "several+kl": SEVERAL + KL,
+    "forced": [*SEVERAL, "loss.force_on_policy_ratio=true", "loss.truncated_importance_sampling_ratio=1.5"],
+    "skip": [f'rewards=[{{name: "{TESTS}/example_rewards.py:flaky", on_error: skip, max_failure_rate: 0.9}}]'],
+    "tied": [f"rewards={TESTS}/example_rewards.py:constant"],
+    "one-prompt": ["grpo.num_prompts_per_step=1", "grpo.num_generations_per_prompt=3", "packing.tokens=1000"],
+}
+ON_TWO_RANKS = ["llama-tied", "gemma2", "qwen3-moe", "several+kl", "skip", "tied", "one-prompt"]
+UNDER_DEEPSPEED = ["llama", "qwen2", "qwen3", "gemma3"]
+RELEASE_AT_ONCE = [
+    f"deepspeed.zero_optimization.stage3_{limit}=0" for limit in ("param_persistence_threshold", "max_reuse_distance")
+]
+
+
+@pytest.fixture(scope="module")
+def jobs(model):
+    by_architecture = {name: [f"model.name={model(name)}"] for name in ARCHITECTURES}
+    return by_architecture | {name: by_architecture["llama"] + overrides for name, overrides in VARIANTS.items()}
+
+
+@pytest.fixture(scope="module")
+def one_rank(jobs, tmp_path_factory):
+    extra = {"faults": jobs["qwen2"], "other-seed": [*jobs["llama"], "seed=1", "data.shuffle=false"]}
+    extra["unshuffled"] = [*jobs["llama"], "data.shuffle=false"]
+    return drive(torchrun(1), tmp_path_factory.mktemp("one"), jobs | extra)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(jobs, tmp_path_factory):
+    chosen = {name: [*jobs[name], "packing.tokens=100"] for name in ON_TWO_RANKS}
+    chosen["one-prompt"] = jobs["one-prompt"]
+    chosen["several"] = jobs["several"] + RELEASE_AT_ONCE  # as for a model too large to stay gathered
+    return drive(torchrun(2), tmp_path_factory.mktemp("two"), chosen)
+
+
+@pytest.fixture(scope="module")
+def under_deepspeed(jobs, tmp_path_factory):
+    return drive(deepspeed(2), tmp_path_factory.mktemp("deepspeed"), {name: jobs[name] for name in UNDER_DEEPSPEED})
+
+
+SHARDED = [("two_ranks", name) for name in [*ON_TWO_RANKS, "several"]]
+SHARDED += [("under_deepspeed", name) for name in UNDER_DEEPSPEED]
+RUNS = [("one_rank", name) for name in [*ARCHITECTURES, *VARIANTS]] + SHARDED
+LEARNING_RUNS = [run for run in RUNS if run[1] != "tied"]
+
+
+@pytest.fixture
+def folder(request):
+    launch, name = request.param
+    return request.getfixturevalue(launch)[name]
+
+
+def runs(selection):
+    return pytest.mark.parametrize("folder", selection, indirect=True, ids="-".join)
+
+
+def metrics(folder):
+    return read_jsonl(folder / "metrics.jsonl")
+
+
+@runs(RUNS)
+def test_trainer_and_engine_agree_at_every_step(folder):
+    errors = [line["train/token_mult_prob_error"] for line in metrics(folder)]
+    assert len(errors) == 3
+    assert all(1 <= error < 1.001 for error in errors)
+
+
+@runs(LEARNING_RUNS)
+def test_loss_and_gradient_match_the_padded_oracle(folder):
+    replayed = list(oracle.replay(folder))
+    assert len(replayed) >= 2
+    for expected, seen in replayed:
+        assert oracle.relative_error(seen["gradient"], expected.gradient) < 2e-4
+    for line in metrics(folder):
+        updates = [expected for expected, _ in replayed if expected.step == line["step"]]
+        assert line["train/updates"] == len(updates)
+        if updates:
+            assert line["train/loss"] == pytest.approx(sum(u.loss for u in updates) / len(updates), abs=1e-4)
+        if len(updates) == 1:
+            assert line["train/entropy"] == pytest.approx(updates[0].entropy, abs=1e-4)
+            assert line["train/grad_norm"] == pytest.approx(oracle.flatten(updates[0].gradient).norm().item(), rel=1e-3)
+
+
+@runs(SHARDED)
+def test_two_ranks_give_the_samples_and_gradient_of_one(folder, one_rank):
+    alone = one_rank[folder.name]
+    for step in (1, 2, 3):
+        assert read_jsonl(folder / f"samples/step_{step}.jsonl") == read_jsonl(alone / f"samples/step_{step}.jsonl")
+    ours, theirs = torch.load(folder / "updates.pt"), torch.load(alone / "updates.pt")
+    assert len(ours) == len(theirs)
+    if ours:
+        assert oracle.relative_error(ours[0]["gradient"], theirs[0]["gradient"]) < 1e-5
+
+
+@runs([("one_rank", "several"), ("two_ranks", "several"), ("one_rank", "qwen2"), ("one_rank", "qwen3-moe")])
+def test_the_export_holds_what_plain_adamw_makes_of_the_gradients(folder, model):
+    scheduled = folder.name == "several"
+    reference = oracle.load_model(model("llama" if scheduled else folder.name))
+    optimizer = torch.optim.AdamW(reference.parameters(), weight_decay=0.1 if scheduled else 0)
+    for expected, seen in oracle.replay(folder):
+        optimizer.param_groups[0]["lr"] = [5e-4, 5e-4, 5e-5][expected.step - 1] if scheduled else 3e-3
+        for name, parameter in reference.named_parameters():
+            parameter.grad = seen["gradient"][name]
+        assert torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0) > 0
+        optimizer.step()
+    torch.testing.assert_close(oracle.load_model(folder / "final").state_dict(), reference.state_dict())
+
+
+def test_the_runs_exercise_what_they_are_meant_to(one_rank):
+    assert max(line["train/clip_fraction"] for line in metrics(one_rank["several"])) > 0.05
+    assert max(line["train/truncated_importance_fraction"] for line in metrics(one_rank["forced"])) > 0.01
+    assert metrics(one_rank["kl"])[-1]["train/kl"] > 0.01
+    assert max(line["train/grad_norm"] for line in metrics(one_rank["qwen2"])) > 1, "clipping must bite"
+    assert any(line["train/unscored_rate"] for line in metrics(one_rank["skip"]))
+    samples = [s for step in (1, 2, 3) for s in read_jsonl(one_rank["llama"] / f"samples/step_{step}.jsonl")]
+    assert any(token >= 261 for sample in samples for token in sample["completion_ids"]), "beyond the tokenizer"
+
+
+@pytest.mark.parametrize(
+    ("name", "previous", "reference"),
+    [("llama", False, False), ("kl", False, True), ("several", True, False), ("several+kl", True, True), ("forced", False, False)],
+)
+def test_previous_and_reference_passes_are_skipped_independently(one_rank, name, previous, reference):
+    passes = json.loads((one_rank[name] / "passes.json").read_text())
+    assert ("previous" in passes, "reference" in passes, passes["models"]) == (previous, reference, 1 + reference)
+
+
+def test_samples_without_an_advantage_are_not_trained_on(one_rank):
+    skipped = 0
+    for line in metrics(one_rank["llama"]):
+        samples = read_jsonl(one_rank["llama"] / f"samples/step_{line['step']}.jsonl")
+        assert line["train/completion_tokens"] == sum(len(s["completion_ids"]) for s in samples)
+        assert line["train/trained_tokens"] == sum(len(s["completion_ids"]) for s in samples if s["advantage"])
+        skipped += line["train/completion_tokens"] - line["train/trained_tokens"]
+    assert skipped
+
+
+@runs([("one_rank", "tied"), ("two_ranks", "tied")])
+def test_a_rollout_of_ties_makes_no_optimizer_step(folder):
+    assert torch.load(folder / "updates.pt") == []
+    assert [(line["train/tied_group_rate"], line["train/updates"]) for line in metrics(folder)] == [(1, 0)] * 3
+
+
+def test_every_end_token_of_the_checkpoint_stops_a_completion(one_rank):
+    samples = [s for step in (1, 2, 3) for s in read_jsonl(one_rank["llama"] / f"samples/step_{step}.jsonl")]
+    for sample in samples:
+        *body, last = sample["completion_ids"]
+        assert not set(body) & set(STOP_IDS)
+        assert sample["finish_reason"] == ("stop" if last in STOP_IDS else "length")
+    assert len({s["completion_ids"][-1] for s in samples if s["finish_reason"] == "stop"}) > 1
+
+
+def test_another_seed_draws_other_samples(one_rank):
+    first, second = (read_jsonl(one_rank[name] / "samples/step_1.jsonl") for name in ("unshuffled", "other-seed"))
+    assert [sample["row"] for sample in first] == [sample["row"] for sample in second]
+    assert len({tuple(sample["completion_ids"]) for sample in first + second}) >= 22
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("stale_tensor", ["model.layers.1.self_attn.qkv_proj.weight differs", "k_proj"]),
+        ("two_values_off_by_one_bit", ["1 place", "model.layers.0.input_layernorm.weight differs"]),
+        ("engine_drops_a_layer", ["1 place", "model.layers.0.input_layernorm.weight differs"]),
+        ("trainer_omits_part_of_a_fused_tensor", ["model.layers.1.self_attn.qkv_proj.weight has 32,768 elements"]),
+        ("missed_sync", ["a sync was missed"]),
+        ("prefix_cache_kept", ["prefix cache"]),
+        ("wrong_temperature", ["Trainer and engine disagree"]),
+        ("wrong_temperature_with_tied_rewards", ["Trainer and engine disagree"]),
+        ("nan_in_the_trainer", ["trainer's logprobs are NaN"]),
+        ("infinite_gradient", ["gradient is not finite"]),
+        ("nan_in_the_engine", ["engine returned logprobs that are NaN", "row"]),
+    ],
+)
+def test_a_planted_fault_stops_the_run_before_the_optimizer(one_rank, fault, words):
+    outcomes = json.loads((one_rank["faults"] / "faults.json").read_text())
+    assert outcomes["healthy"] == {"error": None, "moved": True}
+    assert not outcomes[fault]["moved"]
+    for word in words:
+        assert word in outcomes[fault]["error"]
