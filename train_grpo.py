@@ -244,7 +244,7 @@ class DataConfig(Section):
     answer_key: str | None = setting("answer", "The column that rewards receive as `answer`. May be nested.")
     prompt_template: Template | None = setting(None, "Text around {prompt}; in a chat, around the last user turn.")
     system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
-    map: Function | None = setting(None, "FILE.py:FUNCTION, from row to row, applied first.")
+    map: Function | None = setting(None, "FILE.py:FUNCTION, from row to row, applied first. None drops the row.")
     use_chat_template: bool = setting(True, "false sends plain text even if the tokenizer has a template.")
     chat_template_kwargs: Kwargs = setting({}, "Passed to the chat template, such as enable_thinking.")
     max_prompt_tokens: PositiveInt | None = setting(
@@ -838,18 +838,21 @@ def check_chat(messages: list[Any]) -> None:
         raise InvalidRow("the prompt is empty")
 
 
-def read_prompt(row: Any, source: SourceConfig, needs_answer: bool) -> tuple[Any, dict[str, Any]]:
-    """A row's prompt, in its template, and the columns that rewards receive."""
+def map_row(row: Any, mapper: Callable[[dict[str, Any]], Any]) -> dict[str, Any] | None:
+    """The row with the columns that the user's function gives, or None if it drops the row."""
     if isinstance(row, InvalidRow):
         raise row
-    if source.map and isinstance(row, Mapping):
-        mapper = load_function(source.map)
-        try:
-            row = {**row, **mapper(dict(row))}
-        except Exception as error:
-            raise InvalidRow(f"data.map must return a row, but gave {excerpt(error)}") from error
     if not isinstance(row, Mapping):
         raise InvalidRow(f"a row must be an object with named columns, not {excerpt(row, 80)}")
+    try:
+        changes = mapper(dict(row))
+        return None if changes is None else {**row, **changes}
+    except Exception as error:
+        raise InvalidRow(f"data.map failed with {excerpt(error)}") from error
+
+
+def read_prompt(row: dict[str, Any], source: SourceConfig, needs_answer: bool) -> tuple[Any, dict[str, Any]]:
+    """A row's prompt, in its template, and the columns that rewards receive."""
 
     def column(key: str | None, setting_name: str) -> Any:
         try:
@@ -890,12 +893,16 @@ def load_prompts(
     prompts: list[Prompt] = []
     invalid: list[tuple[int, str]] = []
     seen: set[int] = set()
-    too_long = repeated = 0
+    too_long = repeated = filtered = 0
+    mapper = load_function(source.map) if source.map else dict
     for number, row in enumerate(read_rows(source), start=1):
         if isinstance(row, Mapping) and all(map(is_blank, row.values())):
             continue
         try:
-            content, columns = read_prompt(row, source, needs_answer=check_answer is not None)
+            if (mapped := map_row(row, mapper)) is None:
+                filtered += 1
+                continue
+            content, columns = read_prompt(mapped, source, needs_answer=check_answer is not None)
             identity = stable_hash(content, columns.get("answer"))
             repeated += identity in seen
             if identity in seen and data.drop_duplicates:
@@ -926,6 +933,7 @@ def load_prompts(
     counts = {
         f"dropped as longer than {longest:,} tokens": too_long,
         "dropped as invalid": len(invalid),
+        "dropped by data.map": filtered,
         "dropped as repeats" if data.drop_duplicates else "are repeats (see data.drop_duplicates)": repeated,
     }
     summary = ", ".join([f"{len(prompts):,} prompts", *(f"{n:,} {what}" for what, n in counts.items() if n)])
@@ -1634,7 +1642,7 @@ def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int |
     room -= weights if keep_gathered and ranks > 1 else 0
     if room < weights + 2 * kv_per_sequence:
         raise ConfigError(
-            f"The model does not fit: of {free_bytes / GIB:.0f} GiB free on each of {ranks} GPU(s), the trainer's state takes "
+            f"The model does not fit. Of {free_bytes / GIB:.0f} GiB free on each of {ranks} GPU(s), the trainer takes "
             f"{sharded / ranks / GIB:.0f} and the engine at least {(weights + 2 * kv_per_sequence) / GIB:.0f}, plus "
             "working space. Use more GPUs, a shorter generation.max_new_tokens or a smaller model."
         )
@@ -1706,7 +1714,8 @@ def can_pack(model: Any) -> bool:
 
 def compile_for_any_length(function: Callable[..., T], token_dimension: int) -> Callable[..., T]:
     """Compile once for all numbers of tokens and segments, with every other size fixed."""
-    compiled = torch.compile(function)
+    # That fusion is chosen by the number of tokens, which would compile again at the first small pack.
+    compiled = torch.compile(function, options={"triton.mix_order_reduction": False})
 
     def call(*args: Any, **kwargs: Any) -> T:
         for tensor in torch.utils._pytree.tree_leaves((args, kwargs)):
@@ -2610,7 +2619,7 @@ def end_with(error: BaseException, console: TextIO) -> NoReturn:
     else:
         message, code = "".join(traceback.format_exception(error)).rstrip(), 1
     if isinstance(error, torch.OutOfMemoryError):
-        message += "\nOut of GPU memory. Lower packing.tokens or vllm.kv_cache_gib, or set model.activation_checkpointing=true."
+        message += "\nOut of GPU memory. Lower packing.tokens or vllm.kv_cache_gib."
     own = cause = message
     if dist.is_initialized() and dist.get_world_size() > 1:
         own, cause = f"[rank {dist.get_rank()}] {message}", "Another rank ended first."
