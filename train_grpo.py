@@ -331,6 +331,7 @@ class OptimizerConfig(Section):
 
 class PackingConfig(Section):
     tokens: PositiveInt | Auto = setting("auto", "Tokens per micro-batch. A longer sample gets one to itself.")
+    share_prompts: bool = setting(True, "Samples of a group in one pack pass their prompt through the model once.")
 
 
 class VllmConfig(Section):
@@ -1519,14 +1520,35 @@ def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[l
     return plan
 
 
+def bundle_tokens(bundle: Sequence[Sample]) -> int:
+    """What samples that share a prompt cost in a pack. A copy of its keys and values counts as an eighth of it."""
+    shared = len(bundle[0].prompt.token_ids) - 1
+    return sum(len(sample.token_ids) - 1 for sample in bundle) - (len(bundle) - 1) * (shared - shared // 8)
+
+
+def bundle_samples(samples: Sequence[Sample], limit: int) -> list[list[Sample]]:
+    """Cut each group into runs of at most `limit` tokens, or of one sample. These are what gets packed."""
+    bundles: list[list[Sample]] = []
+    for sample in samples:
+        if bundles and bundles[-1][0].group == sample.group and bundle_tokens([*bundles[-1], sample]) <= limit:
+            bundles[-1].append(sample)
+        else:
+            bundles.append([sample])
+    return bundles
+
+
 @dataclass
 class Pack:
-    """Samples laid end to end. The hidden state at `rows[i]` predicts `targets[i]`."""
+    """Segments laid end to end. The hidden state at `rows[i]` predicts `targets[i]`.
+
+    A shared prompt is a segment of its own. The keys of each of its samples are the prompt's, then the sample's.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     query_bounds: Tensor  # [segments + 1]
-    key_bounds: Tensor  # [segments + 1]
+    key_bounds: Tensor  # [segments + 1], into key_tokens
+    key_tokens: Tensor  # [keys]
     rows: Tensor  # this and all below: [chosen tokens]
     targets: Tensor
     advantages: Tensor
@@ -1535,22 +1557,40 @@ class Pack:
     reference: Tensor | None = None
 
     @classmethod
-    def build(cls, samples: Sequence[Sample], device: torch.device, multiple: int = 1) -> Pack:
+    def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
         """A filler segment rounds the length up to `multiple`, and is all that an empty pack holds."""
-        inputs = [sample.token_ids[:-1] for sample in samples]  # nothing is predicted from the last token
-        if filler := -sum(map(len, inputs)) % multiple if samples else multiple:
-            inputs.append(np.zeros(filler, np.int32))
-        bounds = np.cumsum([0, *map(len, inputs)])
+        inputs, positions, keys, rows = [], [], [], []
+        length = 0
+
+        def add_segment(token_ids: np.ndarray, context: np.ndarray) -> np.ndarray:
+            nonlocal length
+            places = np.arange(length, length := length + len(token_ids))
+            inputs.append(token_ids)
+            positions.append(len(context) + np.arange(len(token_ids)))
+            keys.append(np.concatenate([context, places]))
+            return places
+
+        nothing = np.zeros(0, np.int64)
+        for bundle in bundles:
+            # Each sample keeps the prompt's last token, which predicts its first. Its own last token predicts nothing.
+            shared = len(bundle[0].prompt.token_ids) - 1 if len(bundle) > 1 else 0
+            prompt = add_segment(bundle[0].token_ids[:shared], nothing) if shared else nothing
+            for sample in bundle:
+                rows.append(add_segment(sample.token_ids[shared:-1], prompt)[sample.chosen[shared + 1 :]])
+        if filler := -length % multiple if bundles else multiple:
+            add_segment(np.zeros(filler, np.int64), nothing)
+        samples = list(itertools.chain(*bundles))
 
         def join(arrays: Iterable[np.ndarray], dtype: torch.dtype) -> Tensor:
-            return torch.from_numpy(np.concatenate([np.zeros(0, np.int32), *arrays])).to(device, dtype)
+            return torch.from_numpy(np.concatenate([nothing, *arrays])).to(device, dtype)
 
         return cls(
             token_ids=join(inputs, torch.int64),
-            positions=join((np.arange(len(ids)) for ids in inputs), torch.int64),
-            query_bounds=join([bounds], torch.int32),
-            key_bounds=join([bounds], torch.int32),
-            rows=join((at + np.flatnonzero(s.chosen) - 1 for at, s in zip(bounds, samples, strict=False)), torch.int64),
+            positions=join(positions, torch.int64),
+            query_bounds=join([np.cumsum([0, *map(len, inputs)])], torch.int32),
+            key_bounds=join([np.cumsum([0, *map(len, keys)])], torch.int32),
+            key_tokens=join(keys, torch.int64),
+            rows=join(rows, torch.int64),
             targets=join((s.token_ids[s.chosen] for s in samples), torch.int64),
             advantages=join((np.full(s.length, s.advantage) for s in samples), torch.float32),
             sampled=join((s.logprobs[s.chosen] for s in samples), torch.float32),
@@ -1677,20 +1717,26 @@ PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
 
 def packed_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *,
-    query_bounds: Tensor, key_bounds: Tensor, longest: int,
+    query_bounds: Tensor, key_bounds: Tensor, key_tokens: Tensor, longest: int,
     scaling: float | None = None, sliding_window: int | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size]."""
+    """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size].
+
+    A segment's queries line up with the last of its keys.
+    """
+    # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
+    key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
     if query.is_cuda and query.dtype != torch.float32:
         from torch.nn.attention.varlen import varlen_attn
 
-        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+        query = query[0].transpose(0, 1)
         window = (sliding_window - 1 if sliding_window else -1, 0)
         output: Any = varlen_attn(
             query, key, value, query_bounds, key_bounds, longest, longest, scale=scaling, window_size=window
         )
         return output[None], None
     outputs = []
+    key, value = (x.transpose(0, 1)[None] for x in (key, value))
     queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
     for q, k, v in zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True):
         offset = k.shape[2] - q.shape[2]
@@ -1793,10 +1839,10 @@ class PackedModel(nn.Module):
         self.lm, self.packed, self.longest = lm, packed, longest
 
     def forward(self, pack: Pack, loss: ChunkLoss | None) -> tuple[Tensor, Tensor, Tensor]:
-        segments = {"query_bounds": pack.query_bounds, "key_bounds": pack.key_bounds, "longest": self.longest}
+        segments = {name: getattr(pack, name) for name in ("query_bounds", "key_bounds", "key_tokens")}
         hidden = self.lm.base_model(
             input_ids=pack.token_ids[None], position_ids=pack.positions[None], use_cache=False,
-            **(segments if self.packed else {}),
+            **(segments | {"longest": self.longest} if self.packed else {}),
         ).last_hidden_state[0]  # fmt: skip
         return self.lm.get_output_embeddings()(hidden[pack.rows], pack.targets, loss)
 
@@ -1853,6 +1899,7 @@ class Policy:
         skip_deepspeed_cpu_build()
         deepspeed.init_distributed(dist.get_backend())
         self.files, self.ranks, self.plan, self.packed = files, ranks, plan, can_pack(outline)
+        self.share_prompts = config.packing.share_prompts
         self.version = 0  # optimizer steps so far
         dtype = outline.dtype
         settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, dtype, ranks)
@@ -1936,10 +1983,12 @@ class Policy:
 
     def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
         """This rank's share of samples that all ranks hold."""
-        lengths = [len(sample.token_ids) - 1 for sample in samples]
-        multiple = PACK_MULTIPLE if self.packed and self.ranks.gpu else 1
-        mine = plan_packs(lengths, self.plan.pack_tokens if self.packed else 0, self.ranks.size)[self.ranks.rank]
-        return [Pack.build([samples[item] for item in members], self.ranks.device, multiple) for members in mine]
+        ranks, capacity = self.ranks, self.plan.pack_tokens if self.packed else 0
+        balanced = sum(len(sample.token_ids) for sample in samples) // (4 * ranks.size)  # several bundles a rank
+        bundles = bundle_samples(samples, min(capacity, balanced) if self.share_prompts else 0)
+        mine = plan_packs(list(map(bundle_tokens, bundles)), capacity, ranks.size)[ranks.rank]
+        multiple = PACK_MULTIPLE if self.packed and ranks.gpu else 1
+        return [Pack.build([bundles[item] for item in members], ranks.device, multiple) for members in mine]
 
     @torch.no_grad()
     def logprobs(self, pack: Pack) -> tuple[Tensor, Tensor]:
@@ -1983,6 +2032,9 @@ def open_checkpoint(files: ModelFiles) -> dict[str, Any]:
 
 
 # ============================================================ Engine
+
+
+Drawn = dict[str, tuple[list[int], list[float]]]  # for each running request, its tokens and logprobs so far
 
 
 @dataclass(frozen=True)
@@ -2155,38 +2207,52 @@ class Engine:
     def generate(self, groups: Sequence[list[Sample]], sampling: Sampling, seed: int) -> Iterator[list[Sample]]:
         """Extend every sample to its end, and yield each group as soon as it is complete."""
         from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
 
         if self.version is None:
             raise GuardError("The engine has no weights: it must be synced before it generates.")
         engine, requests = self.llm.llm_engine, {}
+        drawn: Drawn = defaultdict(lambda: ([], []))
         with garbage_collector_paused():
             for group in groups:
                 for sample in group:
-                    name, tokens = f"{sample.group}.{sample.index}", sample.token_ids.tolist()
+                    tokens = sample.token_ids.tolist()
                     parameters = SamplingParams(
                         temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
                         max_tokens=sampling.max_new_tokens - sample.length, stop_token_ids=list(self.files.stop_ids),
                         seed=stable_hash(seed, sample.group, sample.index, tokens),  # never the rank
-                        logprobs=0, flat_logprobs=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY,
+                        logprobs=0, detokenize=False,
                     )  # fmt: skip
-                    engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
+                    name = engine.add_request(
+                        f"{sample.group}.{sample.index}", {"prompt_token_ids": tokens}, parameters
+                    )
                     requests[name] = sample, group
             while requests:
-                for output in engine.step():
-                    sample, group = requests.pop(output.request_id)
-                    self.record(sample, output.outputs[0], self.version)
+                for name, token_ids, logprobs, finish_reason in self.step(drawn):
+                    sample, group = requests.pop(name)
+                    sample.extend(token_ids, logprobs, self.version)
+                    sample.completion, sample.finish_reason = self.files.decode(sample.completion_ids), finish_reason
+                    if finish_reason not in ("stop", "length"):
+                        raise GuardError(f"The engine ended a request with {finish_reason!r}: {sample.place}")
+                    if not np.isfinite(logprobs).all():
+                        raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
                     if all(member.finish_reason for member in group):
                         yield group
 
-    def record(self, sample: Sample, output: Any, version: int) -> None:
-        flat = output.logprobs  # the sampled token comes first at each position
-        sample.extend(output.token_ids, [flat.logprobs[at] for at in flat.start_indices], version)
-        sample.completion, sample.finish_reason = self.files.decode(sample.completion_ids), output.finish_reason
-        if sample.finish_reason not in ("stop", "length"):
-            raise GuardError(f"The engine ended a request with {sample.finish_reason!r}: {sample.place}")
-        if not np.isfinite(sample.logprobs).all():
-            raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
+    def step(self, drawn: Drawn) -> Iterator[tuple[str, list[int], list[float], str]]:
+        """Run the engine once, add its tokens to `drawn`, and yield the requests that ended.
+
+        This is `LLMEngine.step` without its output processor, whose work per token slows generation and is
+        only needed for text. It relies on vLLM's private interface.
+        """
+        engine = self.llm.llm_engine
+        for output in engine.engine_core.get_output().outputs:
+            token_ids, logprobs = drawn[output.request_id]
+            for position, token in enumerate(output.new_token_ids):
+                token_ids.append(token)
+                logprobs.append(output.new_logprobs.logprobs.item(position, 0))  # the sampled token comes first
+            if output.finish_reason is not None:
+                engine.output_processor.abort_requests([output.request_id], internal=True)  # only forgets it
+                yield output.request_id, *drawn.pop(output.request_id), str(output.finish_reason)
 
 
 # ============================================================ Run

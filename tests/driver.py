@@ -31,9 +31,9 @@ def observe(trainer):
         return step(lr)
 
     def count(name, method):
-        def counted(*args):
-            passes[name] += 1
-            return method(*args)
+        def counted(pack, *args):
+            passes.update({name: 1, "tokens": len(pack.token_ids)})
+            return method(pack, *args)
 
         return counted
 
@@ -56,6 +56,7 @@ def main(jobs):
         trainer = train_grpo.Trainer(config, run)
         updates, passes = observe(trainer)
         trainer.train()
+        assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
         if run.first:
             torch.save(updates, run.folder / "updates.pt")
             (run.folder / "passes.json").write_text(json.dumps(passes))

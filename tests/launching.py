@@ -37,7 +37,12 @@ def deepspeed(ranks):
 def execute(*command, env=CPU, cwd=None):
     """Run to the end. stdout holds both streams."""
     with subprocess.Popen(
-        list(map(str, command)), env=os.environ | env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        list(map(str, command)),
+        env=os.environ | env,
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     ) as process:
         try:
             output = process.communicate(timeout=1500)[0]

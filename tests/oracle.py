@@ -56,7 +56,11 @@ def replay(folder):
     config = yaml.safe_load((folder / "config.yaml").read_text())
     name, grpo, loss = config["model"]["name"], config["grpo"], config["loss"]
     temperature, penalty = config["generation"]["temperature"], loss["reference_policy_kl_penalty"]
-    tokenizer, original, recorded = AutoTokenizer.from_pretrained(name), load_model(name), torch.load(folder / "updates.pt")
+    tokenizer, original, recorded = (
+        AutoTokenizer.from_pretrained(name),
+        load_model(name),
+        torch.load(folder / "updates.pt"),
+    )
     for step in range(1, grpo["max_num_steps"] + 1):
         rollout = read_rollout(folder, step, tokenizer, grpo["num_generations_per_prompt"])
         size, sampler = grpo["train_global_batch_size"] or len(rollout), None

@@ -4,8 +4,12 @@ import json
 
 import oracle
 import pytest
+import torch
 from launching import drive, torchrun
+from samples import make_group
 from tiny import read_jsonl
+
+import train_grpo
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 CASES = {
@@ -17,6 +21,40 @@ CASES = {
     "plain_path": ("gemma2", ["model.compile=false", "vllm.use_inductor=false"]),
 }
 SHAPE = {"head_dim": 64, "initializer_range": 0.04}
+
+
+@pytest.mark.parametrize(("window", "compiled"), [(None, False), (100, False), (None, True)])
+def test_flash_attention_over_shared_prompts_equals_attention_over_each_sample(window, compiled):
+    bundles = [make_group(0, 270, [1, 500, 33, 140]), make_group(1, 40, [300]), make_group(2, 129, [2, 700])]
+    pack = train_grpo.Pack.build(bundles, torch.device("cuda"), 256)
+    torch.manual_seed(0)
+    shapes = [(1, len(pack.token_ids), heads, 128) for heads in (12, 2, 2, 12)]
+    *states, upstream = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
+    segments = {name: getattr(pack, name) for name in ("query_bounds", "key_bounds", "key_tokens")}
+
+    def flash(*inputs, **segments):
+        heads_first = (x.transpose(1, 2) for x in inputs)
+        return train_grpo.packed_attention(None, *heads_first, None, longest=1024, sliding_window=window, **segments)[0]
+
+    def dense(query, key, value, **_):
+        visible = torch.zeros(len(pack.token_ids), len(pack.token_ids), dtype=torch.bool, device="cuda")
+        for n in range(len(pack.query_bounds) - 1):
+            queries, keys = (slice(*bounds[n : n + 2].tolist()) for bounds in (pack.query_bounds, pack.key_bounds))
+            visible[queries, pack.key_tokens[keys]] = True
+        distance = pack.positions[:, None] - pack.positions
+        visible &= (distance >= 0) & (distance < (window or 1024))
+        scores = torch.einsum("bqhd,bkhd->bhqk", query, key.repeat_interleave(6, 2)) / 128**0.5
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("bhqk,bkhd->bqhd", weights, value.repeat_interleave(6, 2))
+
+    def output_and_gradients(attention, dtype):
+        inputs = [x.to(dtype).detach().requires_grad_() for x in states]
+        output = attention(*inputs, **segments)
+        return [output, *torch.autograd.grad(output, inputs, upstream.to(dtype))]
+
+    ours = output_and_gradients(train_grpo.compile_for_any_length(flash, 1) if compiled else flash, torch.bfloat16)
+    for actual, expected in zip(ours, output_and_gradients(dense, torch.float32), strict=True):
+        assert (actual - expected).norm() / expected.norm() < 0.01
 
 
 @pytest.mark.parametrize("case", CASES)

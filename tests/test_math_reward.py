@@ -64,7 +64,11 @@ def test_wrong_and_missing_answers_score_zero(completion):
         ("1 250", r"1{,}250", "250"),
         (r"3\sqrt{13}", r"\sqrt{117}", r"\sqrt{13}"),
         ("x^2 + 2x + 1", "(x+1)^2", "x^2+1"),
-        (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix}1\\2\end{pmatrix}", r"\begin{pmatrix}2\\1\end{pmatrix}"),
+        (
+            r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}",
+            r"\begin{pmatrix}1\\2\end{pmatrix}",
+            r"\begin{pmatrix}2\\1\end{pmatrix}",
+        ),
         (r"864 \mbox{ inches}^2", "864", "2"),
         (r"\{1, 2\}", r"\{2,1\}", r"\{1\}"),
         ("-3", "-3.0", "3"),

@@ -15,6 +15,7 @@ SEVERAL = ["grpo.train_global_batch_size=5", "grpo.num_epochs=2", "loss.ratio_cl
 SCHEDULE = ["optimizer.warmup_steps=1", "optimizer.decay=linear", "optimizer.weight_decay=0.1"]
 VARIANTS = {
     "kl": KL,
+    "unshared": ["packing.share_prompts=false"],
     "several": [*SEVERAL, *SCHEDULE, "model.activation_checkpointing=true"],
     "several+kl": SEVERAL + KL,
     "forced": [*SEVERAL, "loss.force_on_policy_ratio=true", "loss.truncated_importance_sampling_ratio=1.5"],
@@ -123,6 +124,13 @@ def test_the_export_holds_what_plain_adamw_makes_of_the_gradients(folder, model)
     torch.testing.assert_close(oracle.load_model(folder / "final").state_dict(), reference.state_dict())
 
 
+def test_sharing_prompts_saves_tokens_and_keeps_the_gradient(one_rank):
+    runs = [one_rank["llama"], one_rank["unshared"]]
+    shared, plain = (json.loads((run / "passes.json").read_text())["tokens"] for run in runs)
+    assert shared < 0.8 * plain
+    assert oracle.relative_error(*(torch.load(run / "updates.pt")[0]["gradient"] for run in runs)) < 1e-5
+
+
 def test_the_runs_exercise_what_they_are_meant_to(one_rank):
     assert max(line["train/clip_fraction"] for line in metrics(one_rank["several"])) > 0.05
     assert max(line["train/truncated_importance_fraction"] for line in metrics(one_rank["forced"])) > 0.01
@@ -135,7 +143,13 @@ def test_the_runs_exercise_what_they_are_meant_to(one_rank):
 
 @pytest.mark.parametrize(
     ("name", "previous", "reference"),
-    [("llama", False, False), ("kl", False, True), ("several", True, False), ("several+kl", True, True), ("forced", False, False)],
+    [
+        ("llama", False, False),
+        ("kl", False, True),
+        ("several", True, False),
+        ("several+kl", True, True),
+        ("forced", False, False),
+    ],
 )
 def test_previous_and_reference_passes_are_skipped_independently(one_rank, name, previous, reference):
     passes = json.loads((one_rank[name] / "passes.json").read_text())

@@ -81,7 +81,10 @@ def main():
     speeds = {}
     for name in [options.only] if options.only else trainers:
         summary = summarise(measure(trainers[name](options, output / name), output / name))
-        print(f"{name:<11}" + "  ".join(f"{key} {value:,.{0 if value > 999 else 2}f}" for key, value in summary.items()), flush=True)
+        print(
+            f"{name:<11}" + "  ".join(f"{key} {value:,.{0 if value > 999 else 2}f}" for key, value in summary.items()),
+            flush=True,
+        )
         speeds[name] = summary["tokens/s"]
     if not options.only:
         print(f"train_grpo / trl = {speeds['train_grpo'] / speeds['trl']:.2f}")
