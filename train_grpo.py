@@ -25,6 +25,7 @@ import csv
 import difflib
 import functools
 import gc
+import glob
 import hashlib
 import importlib.util
 import inspect
@@ -481,7 +482,8 @@ def read_config_file(path: Path, folders: list[Path], heirs: tuple[Path, ...] = 
     if not isinstance(own, dict):
         raise ConfigError(f"{path} must hold a mapping of keys to values")
     folders.append(path.parent)
-    parents, inherited = own.pop("defaults", None) or [], {}
+    parents = own.pop("defaults", None) or []
+    inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         inherited = merge(inherited, read_config_file(path.parent / str(parent), folders, (*heirs, path)))
     # A section whose lines are all commented out reads as null.
@@ -651,8 +653,8 @@ class Sample:
 
     @classmethod
     def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
-        ids = prompt.token_ids
-        return cls(prompt, group, index, ids, *(np.zeros(len(ids), kind) for kind in (bool, np.float32, np.int32)))
+        chosen, logprobs, versions = (np.zeros(len(prompt.token_ids), kind) for kind in (bool, np.float32, np.int32))
+        return cls(prompt, group, index, prompt.token_ids, chosen, logprobs, versions)
 
     def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
         self.token_ids = np.append(self.token_ids, np.array(token_ids, np.int32))
@@ -789,8 +791,8 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterable[Any]:
     # Prompts and answers stay text, or pandas would turn 007 into 7.
     verbatim = {n: str for n in names if same_name(n, source.prompt_key) or same_name(n, source.answer_key)}
     table = Dataset.from_csv(
-        str(path), sep=separator, skiprows=at, encoding="utf-8-sig", converters=verbatim, chunksize=1 << 30,
-        keep_default_na=False, na_values=[""], skip_blank_lines=False, keep_in_memory=True,
+        glob.escape(str(path)), sep=separator, skiprows=at, encoding="utf-8-sig", converters=verbatim,
+        keep_default_na=False, na_values=[""], skip_blank_lines=False, keep_in_memory=True, chunksize=1 << 30,
     )  # fmt: skip
     if any(name.startswith("__index_level_") for name in table.column_names):
         raise ValueError(f"row 1 has more fields than the header; put text that contains {separator!r} in quotes")
@@ -812,7 +814,7 @@ def read_rows(source: SourceConfig) -> Iterator[Any]:
         elif not path.stat().st_size:
             raise ValueError("the file is empty")
         elif kind == ".parquet":
-            yield from datasets.Dataset.from_parquet(str(path))
+            yield from datasets.Dataset.from_parquet(glob.escape(str(path)))
         elif kind in (".csv", ".tsv"):
             yield from read_csv_rows(path, source)
         else:
@@ -2597,7 +2599,8 @@ class Trainer:
                     pack.previous = policy.logprobs(pack)[0]
                     compare(pack, pack.previous)
         metrics: Metrics = {}
-        norms, losses = [], []
+        norms: list[float] = []
+        losses = []
         for packs, tokens in batches * config.grpo.num_epochs:
             for pack in packs:
                 logprobs, entropies = policy.accumulate(pack, config.loss, tokens)
@@ -2653,7 +2656,8 @@ class Trainer:
 
     def validate(self, step: int) -> Metrics:
         """Each set is sampled with the same seeds every time, so that a change comes from the weights."""
-        metrics, start = {}, time.perf_counter()
+        metrics: Metrics = {}
+        start = time.perf_counter()
         for name, (prompts, sampling) in self.validation_sets.items():
             size, seed = self.config.data.validation[name].samples, stable_hash(self.config.seed, name)
             samples = self.roll_out(dict(enumerate(prompts)), size, sampling, seed, step)

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import faults  # noqa: E402
+import faults
 
-import train_grpo  # noqa: E402
+import train_grpo
 
 
 def observe(trainer):

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Create .venv in the checkout, for this machine's GPU or CPU. Does nothing if it is up to date.
+# PYTHON names the interpreter to build it from (3.11 to 3.13).
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+inputs=(--requirement requirements.txt --requirement tests/requirements.txt)
+if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
+  device=GPU
+else
+  device=CPU
+  inputs+=(--requirement launch/cpu-requirements.txt --override launch/cpu-overrides.txt)
+fi
+stamp="$device $(cat requirements.txt tests/requirements.txt launch/cpu-*.txt | sha256sum)"
+
+exec 9<launch/setup.sh
+flock 9 # two first runs at once would install over each other
+built="$(cat .venv/setup-stamp 2>/dev/null || true)"
+[[ "$built" == "$stamp" ]] && exit 0
+
+echo "Setting up .venv for a $device. This downloads a few GB, once." >&2
+if [[ "${built%% *}" != "$device" ]]; then # vLLM's two builds cannot share an environment
+  python="${PYTHON:-$(command -v python3.12 python3.11 python3.13 python3 | while read -r candidate; do
+    "$candidate" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null && echo "$candidate"
+  done | sed -n 1p || true)}"
+  if [[ -z "$python" ]]; then
+    echo "Python 3.11 to 3.13 is needed. Install one, or name it in PYTHON." >&2
+    exit 1
+  fi
+  "$python" -m venv --clear .venv
+fi
+.venv/bin/python -m pip install --quiet --disable-pip-version-check uv
+.venv/bin/uv pip install --quiet --python .venv/bin/python --compile-bytecode "${inputs[@]}"
+echo "$stamp" >.venv/setup-stamp

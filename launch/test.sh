@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Run the tests. Arguments go to pytest: launch/test.sh -m "not slow" is the fast part.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+launch/setup.sh
+export PATH="$PWD/.venv/bin:$PATH"
+exec python -m pytest "$@"

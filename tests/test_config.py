@@ -1,0 +1,143 @@
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from launching import ROOT
+
+import train_grpo
+from train_grpo import ConfigError, load_config
+
+REQUIRED = ["model.name=some/model", "data.train=some/data"]
+
+
+def configured(*overrides):
+    return load_config(None, [*REQUIRED, *overrides])
+
+
+def test_defaults_are_inherited_in_order_and_relative_to_each_file(tmp_path):
+    (tmp_path / "bases").mkdir()
+    (tmp_path / "bases/root.yaml").write_text("model: {name: a/b}\ndata: {train: rows.jsonl}\nseed: 1\nloss:\n")
+    (tmp_path / "bases/rows.jsonl").touch()
+    (tmp_path / "bases/one.yaml").write_text("defaults: root.yaml\noptimizer: {lr: 1e-5, warmup_steps: 3}\nseed: 2")
+    (tmp_path / "two.yaml").write_bytes("\ufeffseed: 3\r\ndeepspeed: {a: {b: 1e6}}".encode())
+    (tmp_path / "run.yaml").write_text("defaults: [bases/one.yaml, two.yaml]\noptimizer: {warmup_steps: 4}")
+    config = load_config(tmp_path / "run.yaml", ["+grpo.num_epochs=2", "++deepspeed.a.c=False"])
+    assert (config.seed, config.optimizer.lr, config.optimizer.warmup_steps, config.grpo.num_epochs) == (3, 1e-5, 4, 2)
+    assert config.data.train.path == str(tmp_path / "bases/rows.jsonl")
+    assert config.deepspeed == {"a": {"b": 1e6, "c": False}}
+
+
+@pytest.mark.parametrize("spelling", ["False", "false", "FALSE", '"False"', "no", "0"])
+def test_false_is_false(spelling):
+    config = configured(f"vllm.use_inductor={spelling}", f"vllm.sleep={spelling}")
+    assert config.vllm.use_inductor is False
+    assert config.vllm.sleep is False
+
+
+def test_false_is_false_in_free_form_mappings():
+    config = configured('data.chat_template_kwargs={enable_thinking: "False"}')
+    assert config.data.chat_template_kwargs == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    "text", ["Q: {prompt}", "{prompt}", r"{prompt} Put it after #### or in \boxed{}", "a={prompt}"]
+)
+def test_text_in_an_override_stays_as_typed(text):
+    assert configured(f"data.prompt_template={text}").data.prompt_template == text
+
+
+@given(st.floats(min_value=0, allow_infinity=False))
+def test_any_number_survives_an_override(lr):
+    assert configured(f"optimizer.lr={lr!r}").optimizer.lr == lr
+
+
+def test_overrides_reach_into_shorthands():
+    config = configured("data.train.split=dev", "rewards=[math, exact_match]", "rewards.1.weight=0.5")
+    assert (config.data.train.path, config.data.train.split) == ("some/data", "dev")
+    assert [(reward.name, reward.weight) for reward in config.rewards] == [("math", 1), ("exact_match", 0.5)]
+    assert configured("rewards.0.kwargs.after_think=true").rewards[0].kwargs == {"after_think": True}
+
+
+def test_sources_inherit_from_data_unless_they_say_otherwise():
+    sets = "{a: x/a, b: {path: x/b, prompt_key: problem, system_prompt: null}}"
+    data = configured("data.prompt_key=q", "data.system_prompt=Hi", f"data.validation={sets}").data
+    assert [(s.prompt_key, s.system_prompt) for s in data.validation.values()] == [("q", "Hi"), ("problem", None)]
+    assert list(configured("data.validation=x/a").data.validation) == ["default"]
+    assert configured("data.validation=x/a", "data.validation.samples=4").data.validation["default"].samples == 4
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("grpo.max_steps=3", "grpo.max_steps: unknown key. Did you mean 'max_num_steps'"),
+        ("optimiser.lr=1", "Did you mean 'optimizer'"),
+        ("lr=1", "Did you mean 'optimizer.lr'"),
+        ("grpo.temperature=1", "Did you mean 'generation.temperature'"),
+        ("optimizer.step_size=1", "The keys here are .*lr"),
+        ("data.validation={a: {path: x, sample: 2}}", "Did you mean 'samples'"),
+        ("rewards=maths", "Did you mean 'math'"),
+        ("rewards=[math, math]", "give each its own label"),
+        ("rewards=[]", "rewards"),
+        ("rewards.3.weight=1", "position from 0 to 0"),
+        ("rewards=missing.py:score", "missing.py is neither"),
+        ("generation.top_p=0.9", "top-p is not supported"),
+        ("generation.top_k=20", "top-k is not supported"),
+        ("generation.temperature=0", "generation.temperature"),
+        ("vllm.tensor_parallel_size=2", "not supported"),
+        ("checkpoint.save_period=5", "not supported"),
+        ("model.lora={r: 8}", "not supported"),
+        ("vllm.kwargs.logprobs_mode=raw_logprobs", "decides logprobs_mode itself"),
+        ("deepspeed.zero_optimization.stage=2", "must be 3"),
+        ("grpo.num_generations_per_prompt=1", "greater than or equal to 2"),
+        ("grpo.train_global_batch_size=513", "larger than a rollout of 512"),
+        ("packing.tokens=big", r"packing.tokens: .*integer.*'auto'"),
+        ("vllm.use_inductor=maybe", "boolean"),
+        ("optimizer.lr=nan", "finite"),
+        ("data.prompt_template=Solve", "must contain {prompt}"),
+        ("run.yaml", "after --config"),
+    ],
+)
+def test_a_mistake_is_named(override, message):
+    with pytest.raises(ConfigError, match=message):
+        configured(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "model.name: is required"),
+        ("defaults: run.yaml", "inherits from itself"),
+        ("defaults: gone.yaml", "gone.yaml"),
+        ("seed: 1\nseed: 2", "'seed' appears twice"),
+        ("a: [", "line 1"),
+        ("- 1", "must hold a mapping"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_a_saved_config_means_the_same_from_any_folder(recipe, tmp_path, monkeypatch):
+    config = load_config(recipe)
+    (tmp_path / "saved.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
+    monkeypatch.chdir(tmp_path)
+    assert repr(load_config("saved.yaml")) == repr(config)
+    assert load_config("saved.yaml", ["data.prompt_key=other"]).data.train.prompt_key == "other"
+
+
+def test_help_lists_every_key(capsys):
+    with pytest.raises(SystemExit):
+        train_grpo.parse_arguments(["--help"])
+    shown = capsys.readouterr().out
+
+    def leaves(tree, prefix=""):
+        for key, value in tree.items():
+            value = {"N": value[0]} if key == "rewards" else value
+            yield from leaves(value, f"{prefix}{key}.") if value and isinstance(value, dict) else [prefix + key]
+
+    keys = list(leaves(configured("data.validation.NAME=x").model_dump()))
+    assert len(keys) > 70
+    assert [key for key in keys if f"  {key} = " not in shown] == []

@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from train_grpo import GIB, ConfigError, ModelShape, engine_arguments, load_config, plan_memory
+
+SMALL = ModelShape(361_821_120, 47_185_920, 32, 960, 960, 320, 2560, 49152, 2)  # SmolLM2-360M
+MEDIUM = ModelShape(1_543_714_304, 233_373_696, 28, 1536, 1536, 256, 8960, 151936, 2)  # Qwen2.5-1.5B
+LARGE = ModelShape(7_615_616_512, 544_997_376, 28, 3584, 3584, 512, 18944, 152064, 2)  # Qwen2.5-7B
+CARD = 78 * GIB
+
+
+def configured(*overrides):
+    return load_config(None, ["model.name=a/b", "data.train=c/d", *overrides])
+
+
+def test_the_engine_sleeps_and_layers_are_recomputed_only_when_memory_calls_for_it():
+    plans = [
+        plan_memory(configured(), *case)
+        for case in [(SMALL, 1, CARD, 512), (MEDIUM, 1, CARD, 3072), (MEDIUM, 1, CARD, 25000)]
+    ]
+    assert [(plan.sleep, plan.activation_checkpointing) for plan in plans] == [
+        (False, False),
+        (True, False),
+        (True, True),
+    ]
+
+
+def test_a_model_that_cannot_fit_is_refused_and_fits_on_more_ranks():
+    with pytest.raises(ConfigError, match="does not fit"):
+        plan_memory(configured(), LARGE, 1, CARD, 2048)
+    assert plan_memory(configured(), LARGE, 8, CARD, 2048).pack_tokens >= 4096
+
+
+def test_settings_win_over_the_plan():
+    config = configured(
+        "packing.tokens=777", "vllm.sleep=true", "vllm.kv_cache_gib=3", "model.activation_checkpointing=true"
+    )
+    plan = plan_memory(config, SMALL, 1, CARD, 512)
+    assert (plan.pack_tokens, plan.sleep, plan.kv_cache_bytes, plan.activation_checkpointing) == (
+        777,
+        True,
+        3 * GIB,
+        True,
+    )
+
+
+@given(st.sampled_from([SMALL, MEDIUM]), st.integers(1, 64), st.integers(40, 180), st.integers(64, 32768))
+def test_the_cache_holds_the_longest_sample_and_fits_beside_the_trainer(shape, ranks, gib, length):
+    plan = plan_memory(configured(), shape, ranks, gib * GIB, length)
+    assert plan.kv_cache_bytes >= length * shape.layers * 2 * shape.kv * 2
+    assert plan.kv_cache_bytes + shape.parameters * (2 + 18 / ranks) < gib * GIB
+
+
+def test_without_inductor_cuda_graphs_stay():
+    config = configured("vllm.use_inductor=false")
+    arguments = engine_arguments(config, plan_memory(config, SMALL, 1, CARD, 512), gpu=True)
+    assert arguments["compilation_config"]["backend"] == "eager"
+    assert max(arguments["compilation_config"]["cudagraph_capture_sizes"]) >= arguments["max_num_seqs"]
+    assert "enforce_eager" not in arguments

@@ -1,0 +1,52 @@
+import itertools
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import make_group
+
+from train_grpo import Pack, bundle_samples, bundle_tokens, first_fit_decreasing, plan_packs
+
+groups = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 9), min_size=1, max_size=5)), max_size=4)
+
+
+def test_first_fit_decreasing():
+    assert first_fit_decreasing([2, 5, 4, 7, 1, 3, 8, 12], 10) == [[7], [6, 0], [3, 5], [1, 2, 4]]
+
+
+@given(st.lists(st.integers(1, 120), max_size=60), st.integers(0, 300), st.integers(1, 8))
+def test_every_item_is_packed_once_and_ranks_are_even(lengths, capacity, ranks):
+    plan = plan_packs(lengths, capacity, ranks)
+    packs = list(itertools.chain(*plan))
+    assert sorted(itertools.chain(*packs)) == list(range(len(lengths)))
+    assert len(plan) == ranks and len({len(mine) for mine in plan}) == 1
+    assert all(len(pack) <= 1 or sum(lengths[item] for item in pack) <= capacity for pack in packs)
+    loads = [sum(lengths[item] for pack in mine for item in pack) for mine in plan]
+    assert max(loads) - min(loads) <= max([capacity, *lengths])
+
+
+def test_a_small_batch_is_spread_over_all_ranks():
+    assert [len(pack) for (pack,) in plan_packs([10] * 8, 1000, 4)] == [2] * 4
+
+
+@given(groups, st.integers(0, 60), st.sampled_from([1, 16]))
+def test_each_target_sees_exactly_the_tokens_before_it(shapes, limit, multiple):
+    samples = [sample for number, shape in enumerate(shapes) for sample in make_group(number, *shape)]
+    bundles = bundle_samples(samples, limit)
+    assert all(len(bundle) == 1 or bundle_tokens(bundle) <= limit for bundle in bundles)
+    pack = Pack.build(bundles, torch.device("cpu"), multiple)
+    assert len(pack.token_ids) % multiple == 0 and pack.query_bounds.diff().min() > 0
+
+    def context(row):
+        segment = int(torch.searchsorted(pack.query_bounds, row, right=True))
+        keys = pack.key_tokens[
+            pack.key_bounds[segment - 1] : pack.key_bounds[segment] - pack.query_bounds[segment] + row + 1
+        ]
+        assert pack.positions[keys].tolist() == list(range(len(keys)))
+        return pack.token_ids[keys].tolist()
+
+    chosen = [(sample, at) for sample in samples for at in sample.chosen.nonzero()[0]]
+    assert list(map(context, pack.rows.tolist())) == [sample.token_ids[:at].tolist() for sample, at in chosen]
+    assert pack.targets.tolist() == [sample.token_ids[at] for sample, at in chosen]
+    assert pack.sampled.tolist() == [sample.logprobs[at] for sample, at in chosen]
+    assert torch.equal(pack.advantages, torch.tensor([sample.advantage for sample, _ in chosen]))

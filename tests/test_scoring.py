@@ -1,0 +1,140 @@
+"""Calling users' rewards."""
+
+import textwrap
+
+import pytest
+from samples import make_group
+
+import train_grpo
+from train_grpo import ConfigError, RewardError
+
+
+@pytest.fixture
+def scorer(tmp_path):
+    def make(source, *others, **options):
+        (tmp_path / "mine.py").write_text(textwrap.dedent(source))
+        entries = [{"name": f"{tmp_path}/mine.py:score", **options}, *others]
+        return train_grpo.Scorer([train_grpo.RewardConfig(**entry) for entry in entries])
+
+    return make
+
+
+def scored(scorer, **columns):
+    group = make_group(6, 5, [1, 2, 3, 4], **columns)
+    scorer.submit(group, state="the state")
+    scorer.finish(group)
+    return group
+
+
+@pytest.mark.parametrize("content", ["Q", [{"role": "user", "content": "Q"}]])
+def test_a_reward_gets_what_trl_passes(scorer, content):
+    source = """
+    def score(prompts, completions, completion_ids, trainer_state, log_metric, log_extra, level, bonus, **more):
+        log_metric("calls", 1)
+        log_extra("got", zip(prompts, completions, level, more["finish_reason"], [trainer_state] * 4))
+        return [len(ids) + bonus for ids in completion_ids]
+    """
+    group = scored(scorer(source, kwargs={"bonus": 10}), content=content, level=3)
+    completion = "text 1" if content == "Q" else [{"role": "assistant", "content": "text 1"}]
+    assert group[1].logged_columns["got"] == (content, completion, 3, "stop", "the state")
+    assert [sample.reward for sample in group] == [11, 12, 13, 14]
+    assert train_grpo.sample_metrics(group)["logged/calls"] == 1
+
+
+def test_weights_none_and_separate_logging(scorer):
+    source = "async def score(completions): return [None, 2.0, 4.0, None]"
+    pattern = {"name": "format", "weight": -1, "kwargs": {"pattern": "[01]$"}}
+    group = scored(scorer(source, pattern, weight=0.25))
+    assert [sample.reward for sample in group] == [-1, -0.5, 1, 0]
+    metrics = train_grpo.sample_metrics(group)
+    assert (metrics["rewards/score"], metrics["rewards/format"]) == (3, 0.5)
+    assert [sample.reward for sample in scored(scorer(source))] == [None, 2, 4, None]
+
+
+def test_a_reward_that_calls_math_verify_itself_works_unchanged(scorer):
+    source = """
+    from math_verify import parse, verify
+    def score(completions, answer, **_):
+        return [float(verify(parse(a), parse(c))) for c, a in zip(completions, answer)]
+    """
+    assert [sample.reward for sample in scored(scorer(source), answer="2")] == [0, 0, 1, 0]
+
+
+HANG = "import time\ndef score(completions): return [time.sleep(30) if c == 'text 2' else 1 for c in completions]"
+FAILURES = {
+    "raises": (
+        "def score(completions): return [1 / (c != 'text 2') for c in completions]",
+        "ZeroDivisionError.*mine.py:1",
+    ),
+    "exits": ("def score(completions): return [exit() if c == 'text 2' else 1 for c in completions]", "SystemExit"),
+    "nan": ("def score(completions): return [1, 1, float('nan'), 1]", "returned nan"),
+    "text": ("def score(completions): return [c if c == 'text 2' else 1 for c in completions]", "to float"),
+    "hangs": (HANG, "timed out after 1 s"),
+    "hangs on the main thread": ("import signal\n" + HANG, "timed out after 1 s"),
+    "hangs in a coroutine": (
+        "import asyncio\nasync def score(completions):\n"
+        "    await asyncio.sleep(30 * ('text 2' in completions))\n    return [1] * len(completions)",
+        "timed out after 1 s",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FAILURES)
+def test_a_failure_names_reward_and_sample_or_is_skipped(scorer, kind):
+    source, cause = FAILURES[kind]
+    with pytest.raises(RewardError, match=f"'score' .*{cause}.* on rows.jsonl, row 7, sample 2, completion 'text 2'"):
+        scored(scorer(source, timeout=1))
+    skipping = scorer(source, timeout=1, on_error="skip")
+    group = scored(skipping)
+    assert [sample.reward for sample in group] == [1, 1, None, 1]
+    assert "1 of 4 samples" in skipping.check_failures(group)[0]
+
+
+def test_the_others_are_scored_together_after_a_failure(scorer):
+    source = "def score(completions): return [len(completions) / (c != 'text 0') for c in completions]"
+    assert [sample.reward for sample in scored(scorer(source, on_error="skip"))] == [None, 3, 3, 3]
+
+
+@pytest.mark.parametrize("result", ["[1.0]", "1.0", "None", "'abcd'"])
+def test_a_wrong_count_fails_the_group_and_passes_the_ceiling(scorer, result):
+    source = f"def score(completions): return {result}"
+    with pytest.raises(RewardError, match="for 4 completions.*row 7"):
+        scored(scorer(source))
+    skipping = scorer(source, on_error="skip")
+    with pytest.raises(RewardError, match="4 of 4 samples, more than its max_failure_rate"):
+        skipping.check_failures(scored(skipping))
+
+
+def test_a_completion_cannot_control_the_terminal():
+    (sample,) = make_group(0, 2, [2])
+    sample.completion = "\x1b[2J\r" + "x" * 10_000
+    assert "\x1b" not in sample.place and len(sample.place) < 300
+
+
+@pytest.mark.parametrize(
+    ("source", "other", "message"),
+    [
+        ("def scor(): pass", {"name": "math"}, "no function 'score'. Did you mean 'scor'"),
+        ("import not_installed", {"name": "math"}, "not_installed"),
+        ("def score(): pass", {"name": "format"}, "kwargs.pattern"),
+        ("def score(): pass", {"name": "format", "kwargs": {"pattern": "("}}, "kwargs.pattern"),
+        ("def score(): pass", {"name": "math", "kwargs": {"after_thnk": True}}, "Did you mean 'after_think'"),
+    ],
+)
+def test_a_reward_that_cannot_work_is_refused_at_the_start(scorer, source, other, message):
+    with pytest.raises(ConfigError, match=message):
+        scorer(source, other)
+
+
+def test_a_column_that_a_reward_needs_is_checked_at_the_start(scorer):
+    (reward,) = scorer("def score(completions, level, **_): pass").rewards
+    with pytest.raises(ConfigError, match="row 1: the reward 'score' takes 'level'"):
+        reward.check_columns([make_group(0, 2, [2], answer=1)[0].prompt])
+
+
+def test_avg_and_pass_at_k():
+    samples = make_group(0, 2, [1] * 4) + make_group(1, 2, [1] * 4) + make_group(2, 2, [1] * 4)
+    for sample, score in zip(samples, [1, 0, 0, 0, 0.5, 0.5, None, 0.5, None, None, None, None], strict=True):
+        sample.rewards, sample.reward = {"math": score}, score
+    metrics = train_grpo.validation_metrics(samples, [train_grpo.RewardConfig(name="math")])
+    assert (metrics["math/avg@4"], metrics["math/pass@4"]) == (0.375, 0.5)
