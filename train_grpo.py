@@ -1382,12 +1382,13 @@ GUARD_GAP_CAP = 5.0  # so that a stray token cannot trip the guard, while a brok
 
 
 def group_advantages(rewards: Sequence[float | None]) -> list[float]:
-    """Rewards standardised within a group. None takes no part, and a tie up to rounding gives exactly 0."""
+    """Rewards standardised within a group. None takes no part, and the mean up to rounding gives exactly 0."""
     scored = np.array([reward for reward in rewards if reward is not None], np.float64)
-    if len(scored) < 2 or np.ptp(scored) <= 2.0**-22 * np.abs(scored).max() + 1e-12:
+    if len(scored) < 2:
         return [0.0] * len(rewards)
     mean, scale = scored.mean(), scored.std(ddof=1) + 1e-6
-    return [0.0 if reward is None else float((reward - mean) / scale) for reward in rewards]
+    rounding = 2.0**-22 * np.abs(scored).max() + 1e-12  # of float32, in which a reward may have been computed
+    return [0.0 if r is None or abs(r - mean) <= rounding else float((r - mean) / scale) for r in rewards]
 
 
 def bounded(log_ratio: Tensor) -> Tensor:

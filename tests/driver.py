@@ -46,6 +46,13 @@ def observe(trainer):
     return updates, passes
 
 
+def forget_vllm_groups():
+    """The next model may need others, such as one for experts."""
+    from vllm.distributed import destroy_model_parallel
+
+    destroy_model_parallel()
+
+
 def main(jobs):
     train_grpo.BUCKET_ELEMENTS = 50_000  # so that a tiny model takes many buckets, chunks and shards
     train_grpo.HEAD_CHUNK_LOGITS = 300 * 16 * 20
@@ -62,6 +69,7 @@ def main(jobs):
             (run.folder / "passes.json").write_text(json.dumps(passes))
         if job.get("faults"):
             (run.folder / "faults.json").write_text(json.dumps(faults.plant_each(trainer)))
+        forget_vllm_groups()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 

@@ -45,9 +45,8 @@ def read_rollout(folder, step, tokenizer, group_size):
         for sample in scored:
             chat = [{"role": "user", "content": sample["prompt"]}]
             sample["prompt_ids"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            tied = len(set(rewards)) == 1
             centred = sample["reward"] - statistics.mean(rewards)
-            sample["expected_advantage"] = 0.0 if tied else centred / (statistics.stdev(rewards) + 1e-6)
+            sample["expected_advantage"] = centred / (statistics.stdev(rewards) + 1e-6) if abs(centred) > 1e-9 else 0.0
     return samples
 
 

@@ -1,0 +1,20 @@
+# SmolLM2-135M-Instruct learns to give a sum within eight tokens. Small enough for two CPU cores.
+# launch/run.sh runs it when it gets no arguments. By hand, first: python configs/tasks/demo.py runs/demo/data
+output_dir: runs/demo
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: runs/demo/data/train.jsonl
+  validation:
+    demo: {path: runs/demo/data/validation.jsonl, samples: 4}
+  system_prompt: Be brief.
+rewards: [math]
+grpo:
+  num_prompts_per_step: 4
+  num_generations_per_prompt: 8
+  max_num_steps: 12
+  val_period: 0
+generation:
+  max_new_tokens: 8
+optimizer:
+  lr: 3.0e-5
