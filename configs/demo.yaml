@@ -12,7 +12,7 @@ rewards: [math]
 grpo:
   num_prompts_per_step: 4
   num_generations_per_prompt: 8
-  max_num_steps: 12
+  max_num_steps: 8
   val_period: 0
 generation:
   max_new_tokens: 8
