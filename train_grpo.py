@@ -772,7 +772,7 @@ def read_json_rows(path: Path) -> Iterator[Any]:
         yield from whole if isinstance(whole, list) else [whole]
 
 
-def read_csv_rows(path: Path, source: SourceConfig) -> Iterable[Any]:
+def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
     """The header is the first line that names the prompt's column, which also gives the separator."""
     from datasets import Dataset
 
@@ -788,6 +788,8 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterable[Any]:
     for name, count in Counter(name.strip() for name in names if name.strip()).items():
         if count > 1:
             raise ValueError(f"{count} columns are called {name!r}")
+    if not "".join(top[at + 1 :]).strip() and len(top) < 20:
+        raise ValueError("there are no rows under the header")
     # Prompts and answers stay text, or pandas would turn 007 into 7.
     verbatim = {n: str for n in names if same_name(n, source.prompt_key) or same_name(n, source.answer_key)}
     table = Dataset.from_csv(
@@ -796,7 +798,12 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterable[Any]:
     )  # fmt: skip
     if any(name.startswith("__index_level_") for name in table.column_names):
         raise ValueError(f"row 1 has more fields than the header; put text that contains {separator!r} in quotes")
-    return ({name.strip(): value for name, value in row.items()} for row in table)
+    for row in table:
+        answer = next((row[name] for name in row if same_name(name, source.answer_key)), "")
+        if separator == ";" and re.fullmatch(r"\s*-?\d[\d.\s]*,\d+\s*", answer):  # the mark of a decimal-comma locale
+            yield InvalidRow(f"the answer {answer!r} may have a decimal comma; use a point, or ', ' in a list")
+        else:  # one empty cell makes pandas read a whole column of integers as floats
+            yield {n.strip(): int(v) if isinstance(v, float) and v.is_integer() else v for n, v in row.items()}
 
 
 def read_rows(source: SourceConfig) -> Iterator[Any]:
@@ -994,8 +1001,9 @@ def marked_answer(text: str) -> str | None:
 def for_math_verify(answer: str) -> str:
     """A short answer in the form that math-verify reads best: boxed, and without dressing or a unit."""
     answer = re.sub(r"^(\*\*|\\\(|\s)+|(\*\*|\\[)\]]|[\s.])+$", "", re.sub(r"\\?\$", "", answer[-1000:]))
-    if amount := re.match(r"(-?\d+(?:[, ]\d{3})*(?:\.\d+)?)(?:$|[.,]? +[^\W\d_]{3})", answer):
-        return rf"\boxed{{{re.sub('[, ]', '', amount[1])}}}"
+    if amount := re.match(r"(-?\d+(?:[,\s]\d{3})*(?:\.\d+)?(?:[eE][-+]\d\d)?)(?:$|[.,]? +[^\W\d_]{3})", answer):
+        number = Decimal(re.sub(r"[,\s]", "", amount[1]))
+        return rf"\boxed{{{number:f}}}"
     return answer if has_prose(answer) else rf"\boxed{{{answer}}}"
 
 
@@ -1011,7 +1019,7 @@ def final_answer(completion: str) -> str:
 
 def as_text(answer: Any) -> str:
     """18.0 from a numeric column is "18", and 1e-05 is not e minus five."""
-    return format(Decimal(repr(answer)).normalize(), "f") if isinstance(answer, float) else str(answer).strip()
+    return format(Decimal(str(answer)).normalize(), "f") if isinstance(answer, float) else str(answer).strip()
 
 
 def reference_answer(answer: Any) -> str:
@@ -1250,9 +1258,14 @@ class Reward:
             return False
         return bool(re.search(rb"(?m)^\s*(from|import) .*\b(math_verify|signal)\b", Path(file).read_bytes()))
 
+    def columns(self, prompt: Prompt) -> dict[str, Any]:
+        """The row, and its columns again under the letter case in which the function names them."""
+        respelled = {name: v for name in self.named for key, v in prompt.columns.items() if same_name(key, name)}
+        return respelled | prompt.columns
+
     def check_columns(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:
-            for name in self.needed_columns - prompt.columns.keys():
+            for name in self.needed_columns - self.columns(prompt).keys():
                 raise ConfigError(
                     f"{prompt.place}: the reward {self.title!r} takes {name!r}, which is neither in its kwargs "
                     f"nor among the columns {excerpt(list(prompt.columns))}"
@@ -1268,7 +1281,7 @@ class Reward:
 
         prompt = samples[0].prompt
         chat = not isinstance(prompt.content, str)
-        shared = prompt.columns | {"prompts": prompt.content, "prompt_text": prompt.text}
+        shared = self.columns(prompt) | {"prompts": prompt.content, "prompt_text": prompt.text}
         arguments = {name: [copy.deepcopy(value) for _ in samples] for name, value in shared.items()} | {
             "completions": [
                 [{"role": "assistant", "content": s.completion}] if chat else s.completion for s in samples

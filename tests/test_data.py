@@ -50,7 +50,7 @@ def essentials(prompts):
 )
 def test_files_as_people_save_them(load, tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    assert essentials(load(tmp_path / name)[0]) == EXPECTED
+    assert repr(essentials(load(tmp_path / name)[0])) == repr(EXPECTED)
 
 
 def test_parquet_and_a_data_set_with_subsets_and_splits(load, tmp_path):
@@ -164,6 +164,8 @@ def test_a_bad_row_is_named_or_dropped_and_counted(load, tmp_path, line, message
         ("a.csv", b"prompt,answer\nAdd 3, 4,7\n", "more fields than the header"),
         ("a.csv", b"prompt,answer,answer\nQ,1,2\n", "2 columns are called 'answer'"),
         ("a.csv", b"question;answer\nQ;1\n", r"no column 'prompt' among \['question', 'answer'\]"),
+        ("a.csv", b"prompt;answer\nQ;2,5\n", "row 1: the answer '2,5' may have a decimal comma"),
+        ("a.csv", b"prompt,answer\n", "no rows under the header"),
         ("a.jsonl", b"", "empty"),
         ("a.json", b'[{"prompt": "Q",]', "not valid JSON"),
         ("a.parquet", b"text", "Cannot read"),

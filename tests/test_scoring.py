@@ -132,6 +132,10 @@ def test_a_column_that_a_reward_needs_is_checked_at_the_start(scorer):
         reward.check_columns([make_group(0, 2, [2], answer=1)[0].prompt])
 
 
+def test_a_column_reaches_a_reward_in_any_letter_case(scorer):
+    assert scored(scorer("def score(level): return level"), Level=3)[0].reward == 3
+
+
 def test_avg_and_pass_at_k():
     samples = make_group(0, 2, [1] * 4) + make_group(1, 2, [1] * 4) + make_group(2, 2, [1] * 4)
     for sample, score in zip(samples, [1, 0, 0, 0, 0.5, 0.5, None, 0.5, None, None, None, None], strict=True):
