@@ -113,11 +113,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 # ============================================================ Config
 
 BUILT_IN_REWARDS = ("math", "exact_match", "format")
-# The proof that trainer and engine agree rests on these, so vllm.kwargs may not change them.
+# The memory plan and the agreement of trainer and engine rest on these, so vllm.kwargs may not change them.
 RESERVED_VLLM_KWARGS = {
     "model", "dtype", "distributed_executor_backend", "logprobs_mode", "generation_config", "quantization",
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel",
-    "enable_sleep_mode", "max_model_len",
+    "enable_sleep_mode", "max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes",
 }  # fmt: skip
 
 
@@ -349,7 +349,7 @@ class VllmConfig(Section):
     @classmethod
     def keep_reserved(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
         if reserved := sorted(RESERVED_VLLM_KWARGS & kwargs.keys()):
-            raise ValueError(f"the trainer decides {', '.join(reserved)} itself")
+            raise ValueError(f"the trainer decides {', '.join(reserved)} itself; for memory, see vllm.kv_cache_gib")
         return kwargs
 
 
@@ -397,8 +397,11 @@ class Config(Section):
         rollout = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
         if (self.grpo.train_global_batch_size or 0) > rollout:
             raise ValueError(f"grpo.train_global_batch_size: is larger than a rollout of {rollout} samples")
-        if self.deepspeed.get("zero_optimization", {}).get("stage", 3) != 3:
-            raise ValueError("deepspeed.zero_optimization.stage: must be 3")
+        zero = self.deepspeed.get("zero_optimization", {})
+        if not isinstance(zero, dict) or zero.get("stage", 3) != 3:
+            raise ValueError("deepspeed.zero_optimization: must be a mapping, and its stage must be 3")
+        if any(key.startswith("offload_") and value not in (None, {"device": "none"}) for key, value in zero.items()):
+            raise ValueError("deepspeed.zero_optimization: offloading is not supported yet")
         return self
 
 
@@ -642,6 +645,7 @@ class Sample:
     chosen: np.ndarray  # by the policy, and so trained on
     logprobs: np.ndarray  # that the engine drew it with
     versions: np.ndarray  # of the weights that it was drawn from
+    engine: int = 0  # that drew it
     completion: str = ""
     finish_reason: str = ""
     rewards: dict[str, float | None] = field(default_factory=dict)
@@ -799,7 +803,7 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
     if any(name.startswith("__index_level_") for name in table.column_names):
         raise ValueError(f"row 1 has more fields than the header; put text that contains {separator!r} in quotes")
     for row in table:
-        answer = next((row[name] for name in row if same_name(name, source.answer_key)), "")
+        answer = next((row[name] for name in row if same_name(name, source.answer_key)), None) or ""
         if separator == ";" and re.fullmatch(r"\s*-?\d[\d.\s]*,\d+\s*", answer):  # the mark of a decimal-comma locale
             yield InvalidRow(f"the answer {answer!r} may have a decimal comma; use a point, or ', ' in a list")
         else:  # one empty cell makes pandas read a whole column of integers as floats
@@ -967,6 +971,9 @@ def draw_prompt(prompts: Sequence[T], draw: int, seed: int, shuffle: bool) -> T:
 
 NUMBER = r"-?\d+(?:\.\d+)?"
 ANSWER_MARKER = re.compile(r"(?i)####|\banswer\**(?: ?:| is\b:?)\**")
+AMOUNT = re.compile(r"(?P<number>-?\d+(?:[,\s]\d{3})*(?:\.\d+)?(?:[eE][-+]\d\d)?)(?P<words>[.,]? +[^\W\d_]{3}.*)?")
+# Words after a number that change it: a second answer, a scale, a second unit, a function or a calculation.
+NOT_A_UNIT = re.compile(r"\b(and|or) +\W?\d|^ +(hundred|thousand|[a-z]+illion)|^ +\w+( +\d|\()|=")
 CHECKED_TAIL = 20_000  # characters; a final answer is at the end, and the patterns below stay quick
 
 
@@ -992,8 +999,8 @@ def marked_answer(text: str) -> str | None:
         return boxed
     for marker in [*ANSWER_MARKER.finditer(text)][-1:]:
         line, _, later = re.sub(r"^(\s|\$\$|\\\[)+", "", text[marker.end() :]).partition("\n")
-        bare = re.fullmatch(rf"[\s*$]*{NUMBER}[\s*$.]*", line)
-        if line and (bare or not re.search(r"\d", later)):  # else it is a heading, with the working below it
+        is_amount = re.match(r"[\s*$]*(?!\d+[.):] )-?(\d|\\d?frac)[^=]*$", line)
+        if line and (is_amount or not re.search(r"\d", later)):  # else it is a heading, with the working below it
             return line
     return None
 
@@ -1001,9 +1008,12 @@ def marked_answer(text: str) -> str | None:
 def for_math_verify(answer: str) -> str:
     """A short answer in the form that math-verify reads best: boxed, and without dressing or a unit."""
     answer = re.sub(r"^(\*\*|\\\(|\s)+|(\*\*|\\[)\]]|[\s.])+$", "", re.sub(r"\\?\$", "", answer[-1000:]))
-    if amount := re.match(r"(-?\d+(?:[,\s]\d{3})*(?:\.\d+)?(?:[eE][-+]\d\d)?)(?:$|[.,]? +[^\W\d_]{3})", answer):
-        number = Decimal(re.sub(r"[,\s]", "", amount[1]))
-        return rf"\boxed{{{number:f}}}"
+    if amount := AMOUNT.fullmatch(answer):
+        if not NOT_A_UNIT.search(amount["words"] or ""):
+            number = Decimal(re.sub(r"[,\s]", "", amount["number"]))
+            return rf"\boxed{{{number:f}}}"
+        if "=" not in answer:
+            return rf"\boxed{{{answer}}}"
     return answer if has_prose(answer) else rf"\boxed{{{answer}}}"
 
 
@@ -1031,12 +1041,14 @@ def reference_answer(answer: Any) -> str:
 def serve_math_checks() -> None:
     """The whole program of a checker process, so it imports what it needs: one JSON request and reply a line."""
     import json
+    import logging
     import resource
     import signal
     import sys
 
     from math_verify import parse, verify
 
+    logging.disable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     verify(parse(r"\boxed{\frac{1}{2}}"), parse("$x + 1$"))  # the first call builds the parser, off the clock
@@ -1057,6 +1069,8 @@ class MathCheckers:
 
     def __init__(self) -> None:
         self.idle: queue.LifoQueue[subprocess.Popen[str] | None] = queue.LifoQueue()
+        # Read now: the file may have been edited by the time that a process is replaced.
+        self.program = inspect.getsource(serve_math_checks) + "\nserve_math_checks()"
         for _ in range(MATH_WORKERS):
             self.idle.put(None)
 
@@ -1065,9 +1079,8 @@ class MathCheckers:
         process: Any = self.idle.get()
         try:
             if process is None or process.poll() is not None:
-                program = inspect.getsource(serve_math_checks) + "\nserve_math_checks()"
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-W", "ignore", "-c", "import logging; logging.disable()\n" + program],
+                    [sys.executable, "-P", "-W", "ignore", "-c", self.program],
                     stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"},
                 )  # fmt: skip
             print(json.dumps([reference, candidate, seconds]), file=process.stdin, flush=True)
@@ -1244,6 +1257,9 @@ class Reward:
     def check_kwargs(self, strict: bool) -> None:
         for name in self.config.kwargs.keys() - self.named.keys() if strict else []:
             raise ConfigError(f"The reward {self.title!r} has no argument {name!r}.{did_you_mean(name, self.named)}")
+        for name, value in self.config.kwargs.items():
+            if name in self.named and isinstance(self.named[name].default, bool) and isinstance(value, str):
+                raise ConfigError(f"The reward {self.title!r} needs true or false for {name!r}, not {value!r}")
         if self.function is format_reward:
             try:
                 re.compile(self.config.kwargs["pattern"])
@@ -1663,6 +1679,7 @@ class MemoryPlan:
     kv_cache_bytes: int
     max_sequences: int
     max_length: int  # of prompt and completion together
+    tokens_that_fit: int | None = None  # in one pack, by the estimate
 
     def __str__(self) -> str:
         return (
@@ -1702,6 +1719,8 @@ def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int |
             f"{sharded / ranks / GIB:.0f} and the engine at least {(weights + 2 * kv_per_sequence) / GIB:.0f}, plus "
             "working space. Use more GPUs, a shorter generation.max_new_tokens or a smaller model."
         )
+    if kv_asked and kv_asked > room - weights:
+        raise ConfigError(f"vllm.kv_cache_gib: only about {(room - weights) / GIB:.0f} GiB are left for the cache")
     head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * max(shape.largest_tensor, BUCKET_ELEMENTS)
     layer = size * (4 * shape.hidden + 2 * shape.attention + 2 * shape.kv + 3 * shape.feed_forward)
     layer = layer if config.model.compile else int(1.6 * layer)
@@ -1721,8 +1740,9 @@ def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int |
     least_pack = max(max_length, chosen(config.packing.tokens, 4096))
     checkpointing = not keep_gathered or tokens_that_fit(room, False) < least_pack
     checkpointing = chosen(config.model.activation_checkpointing, checkpointing)
-    pack = chosen(config.packing.tokens, min(max(tokens_that_fit(room, checkpointing) // 1024, 1) * 1024, 32768))
-    return MemoryPlan(pack, checkpointing, keep_gathered, sleep, kv_cache, sequences, max_length)
+    fit = max(tokens_that_fit(room, checkpointing), 0)
+    pack = chosen(config.packing.tokens, min(max(fit // 1024, 1) * 1024, 32768))
+    return MemoryPlan(pack, checkpointing, keep_gathered, sleep, kv_cache, sequences, max_length, fit)
 
 
 # ============================================================ Policy
@@ -1740,6 +1760,7 @@ def packed_attention(
 
     A segment's queries line up with the last of its keys.
     """
+    sliding_window = getattr(module, "packed_window", sliding_window)
     # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
     key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
     if query.is_cuda and query.dtype != torch.float32:
@@ -1771,7 +1792,18 @@ def can_pack(model: Any) -> bool:
         and not model._is_stateful
         and layer_types <= {"full_attention", "sliding_attention"}
         and not getattr(model.config, "attn_logit_softcapping", None)
+        and getattr(model.config, "qk_head_dim", None) == getattr(model.config, "v_head_dim", None)  # for flash
+        and model.config.model_type != "nemotron"  # its layers do not pass the bounds on
     )
+
+
+def mark_sliding_windows(model: Any) -> None:
+    """Some models put their window only into the mask, which packed attention does not read."""
+    layer_types = getattr(model.config, "layer_types", None)
+    for module in model.modules():
+        if getattr(module, "is_causal", False) and hasattr(module, "layer_idx"):
+            slides = not layer_types or layer_types[module.layer_idx] == "sliding_attention"
+            module.packed_window = getattr(model.config, "sliding_window", None) if slides else None
 
 
 def compile_for_any_length(function: Callable[..., T], token_dimension: int) -> Callable[..., T]:
@@ -1875,6 +1907,7 @@ def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = N
             trust_remote_code=files.trust_remote_code,
         )  # fmt: skip
     model.tie_weights()
+    mark_sliding_windows(model)
     return model
 
 
@@ -2105,16 +2138,25 @@ def find_stale(sent: Mapping[str, tuple[int, int]], held: Mapping[str, tuple[int
     return problems
 
 
+def check_vllm_build(gpu: bool) -> None:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu() == gpu:
+        raise ConfigError(
+            "PyTorch sees a GPU, but this vLLM is a CPU build. Remove .venv and run launch/setup.sh."
+            if gpu
+            else "PyTorch sees no GPU, and this vLLM needs one. Check the driver (CUDA 13) and CUDA_VISIBLE_DEVICES. "
+            "On a machine without a GPU, launch/setup.sh installs a CPU build."
+        )
+
+
 def keep_cpu_weights_unpacked() -> None:
     """vLLM's CPU kernels compute from private copies of the weights.
 
     A reload leaves the copy of a tied head stale, and no check could read the others.
     """
     from vllm import _custom_ops
-    from vllm.platforms import current_platform
 
-    if not current_platform.is_cpu():
-        raise ConfigError("There is no GPU, and this vLLM is not a CPU build. launch/setup.sh installs one.")
     _custom_ops._supports_onednn = False
 
 
@@ -2128,10 +2170,9 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         "seed": 0,  # every request brings its own
         "max_model_len": plan.max_length,
         "max_num_seqs": plan.max_sequences,
+        "kv_cache_memory_bytes": plan.kv_cache_bytes,
+        "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
     }
-    if "gpu_memory_utilization" not in config.vllm.kwargs:
-        # With the cache's size given, the share is only checked against free memory, much of which the trainer holds.
-        arguments |= {"kv_cache_memory_bytes": plan.kv_cache_bytes, "gpu_memory_utilization": 0.01}
     if gpu:
         # A third as many graphs as vLLM's default, for a faster start, and enough to cover every decode step.
         graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 48, *range(64, plan.max_sequences + 32, 32)]}
@@ -2167,7 +2208,7 @@ class Engine:
 
         if not ranks.gpu:
             keep_cpu_weights_unpacked()
-        self.files, self.sleeps = files, plan.sleep
+        self.files, self.sleeps, self.number = files, plan.sleep, ranks.rank
         self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
         self.version: int | None = None  # of the weights that it holds
         self.asleep = False
@@ -2246,6 +2287,7 @@ class Engine:
                 for name, token_ids, logprobs, finish_reason in self.step(drawn):
                     sample, group = requests.pop(name)
                     sample.extend(token_ids, logprobs, self.version)
+                    sample.engine = self.number
                     sample.completion, sample.finish_reason = self.files.decode(sample.completion_ids), finish_reason
                     if finish_reason not in ("stop", "length"):
                         raise GuardError(f"The engine ended a request with {finish_reason!r}: {sample.place}")
@@ -2354,7 +2396,7 @@ class Run:
     STEP_LINE = (
         ("reward", "train/reward", ".3f"), ("length", "train/completion_length", ".0f"),
         ("truncated", "train/truncation_rate", ".0%"), ("tied", "train/tied_group_rate", ".0%"),
-        ("entropy", "train/entropy", ".2f"), ("kl", "train/kl", ".4f"), ("grad", "train/grad_norm", ".2f"),
+        ("entropy", "train/approx_entropy", ".2f"), ("kl", "train/kl", ".4f"), ("grad", "train/grad_norm", ".2f"),
         ("error", "train/token_mult_prob_error", ".4f"), ("tok/s", "performance/tokens_per_second", ",.0f"),
         ("secs", "time/step", ".1f"),
     )  # fmt: skip
@@ -2390,6 +2432,11 @@ class Run:
 
     def save_settings(self, plan: MemoryPlan) -> None:
         self.say(f"Memory: {plan}")
+        if plan.tokens_that_fit is not None and plan.tokens_that_fit < plan.max_length:
+            self.say(
+                f"Warning: a sample may reach {plan.max_length:,} tokens, but training has room for about "
+                f"{plan.tokens_that_fit:,}. Lower generation.max_new_tokens or use more GPUs."
+            )
         if self.first:
             resolved = yaml.safe_dump(self.config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             (self.folder / "config.yaml").write_text(resolved, encoding="utf-8")
@@ -2472,7 +2519,16 @@ class Run:
 # ============================================================ Loop
 
 WARN_ABOVE_ERROR = 1.1
-PROBE_SAMPLES = 8  # checked against the engine when a rollout gives no gradient
+PROBE_SAMPLES = 8  # checked for each engine whose samples the update does not reach
+
+
+@dataclass
+class Batch:
+    """What one optimizer step trains on."""
+
+    samples: list[Sample]  # of all ranks
+    packs: list[Pack]  # of this rank
+    tokens: int  # that the loss is divided by, with those of samples that have no gradient
 
 
 class Trainer:
@@ -2508,6 +2564,7 @@ class Trainer:
         plan = plan_memory(config, ModelShape.of(outline, self.dtype), ranks.size, free_bytes, max_length)
         run.save_settings(plan)
         run.say("Loading the policy and starting vLLM")
+        check_vllm_build(ranks.gpu)
         self.policy = Policy(config, self.files, outline, plan, ranks)
         self.reference = None
         if config.loss.reference_policy_kl_penalty:
@@ -2591,69 +2648,72 @@ class Trainer:
             raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
         self.engine.sleep()
         batches = self.make_batches(samples)
-        statistics, agreement = TokenStatistics(), TokenStatistics()
-
-        def compare(pack: Pack, logprobs: Tensor) -> None:
-            agreement.add(mismatch(logprobs, pack.sampled))
-
-        if not batches:  # a broken engine gives tied rewards, so some tokens are checked all the same
-            for pack in policy.make_packs(samples[:: max(1, len(samples) // PROBE_SAMPLES)]):
-                logprobs, entropies = policy.logprobs(pack)
-                compare(pack, logprobs)
-                statistics.add({"entropy": entropies})
-            idle = {"loss": 0.0, "grad_norm": 0.0, "clip_fraction": 0.0, "lr": lr, "updates": 0, "trained_tokens": 0}
-            return idle | self.check_agreement(agreement) | statistics.reduce(self.ranks)
-
         keeps_previous = not config.loss.force_on_policy_ratio
-        for number, (packs, _) in enumerate(batches):
-            for pack in packs:
+        compared = batches if keeps_previous else batches[:1]  # later passes see other weights
+        metrics = self.probe(samples, {sample.engine for batch in compared for sample in batch.samples}) | {"lr": lr}
+        if not batches:
+            return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
+
+        statistics, agreement = TokenStatistics(), TokenStatistics()
+        for batch in batches:
+            for pack in batch.packs:
                 if self.reference:
                     pack.reference = self.reference.logprobs(pack)[0]
-                if keeps_previous and number > 0:  # the first batch gets them from its own training pass
+                if keeps_previous and batch is not batches[0]:  # the first gets them from its own training pass
                     pack.previous = policy.logprobs(pack)[0]
-                    compare(pack, pack.previous)
-        metrics: Metrics = {}
-        norms: list[float] = []
-        losses = []
-        for packs, tokens in batches * config.grpo.num_epochs:
-            for pack in packs:
-                logprobs, entropies = policy.accumulate(pack, config.loss, tokens)
+                    agreement.add(mismatch(pack.previous, pack.sampled))
+        norms, losses = [], []
+        for number, batch in enumerate(batches * config.grpo.num_epochs):
+            loss = torch.zeros((), device=self.ranks.device)
+            for pack in batch.packs:
+                logprobs, entropies = policy.accumulate(pack, config.loss, batch.tokens)
                 token_loss, token_statistics = pack.losses(logprobs, config.loss)
-                losses.append(token_loss.sum() / tokens)
+                loss += token_loss.sum() / batch.tokens
                 statistics.add(token_statistics | {"entropy": entropies})
-                if not norms:
-                    compare(pack, logprobs)
+                if number == 0:
+                    agreement.add(mismatch(logprobs, pack.sampled))
                     pack.previous = logprobs if keeps_previous else None
-            if not norms:
-                metrics = self.check_agreement(agreement)
+            if number == 0:
+                metrics |= self.check_agreement(agreement, [sample for b in compared for sample in b.samples])
+            losses.append(sum(self.ranks.gather(loss.item())))
+            if not math.isfinite(losses[-1]):
+                raise GuardError("The policy's or the reference's logprobs are NaN. The update was not applied.")
             norms.append(policy.step(lr))
-        loss = sum(self.ranks.gather(torch.stack(losses).sum().item())) / len(norms)
-        trained_tokens = sum(self.ranks.gather(sum(len(pack.rows) for packs, _ in batches for pack in packs)))
-        metrics |= {
-            "loss": loss,
-            "grad_norm": fmean(norms),
-            "lr": lr,
-            "updates": len(norms),
-            "trained_tokens": trained_tokens,
-        }
+        metrics |= {"loss": fmean(losses), "grad_norm": fmean(norms), "updates": len(norms)}
+        metrics["trained_tokens"] = sum(sample.length for batch in batches for sample in batch.samples)
         return metrics | statistics.reduce(self.ranks)
 
-    def make_batches(self, samples: Sequence[Sample]) -> list[tuple[list[Pack], int]]:
-        """For each mini-batch that has a gradient: this rank's packs, and the tokens that the loss is divided by."""
+    def make_batches(self, samples: Sequence[Sample]) -> list[Batch]:
+        """The mini-batches that have a gradient."""
         size, batches = self.config.grpo.train_global_batch_size or len(samples), []
         for start in range(0, len(samples), size):
             scored = [sample for sample in samples[start : start + size] if sample.reward is not None]
             if active := [sample for sample in scored if sample.advantage or self.reference]:
-                batches.append((self.policy.make_packs(active), sum(sample.length for sample in scored)))
+                batches.append(Batch(active, self.policy.make_packs(active), sum(sample.length for sample in scored)))
         return batches
 
-    def check_agreement(self, agreement: TokenStatistics) -> Metrics:
+    def probe(self, samples: Sequence[Sample], covered_engines: set[int]) -> Metrics:
+        """Check the other engines in a pass of their own: a broken one gives tied rewards, and so is not trained on."""
+        chosen: list[Sample] = []
+        for engine in sorted({sample.engine for sample in samples} - covered_engines):
+            drawn = [sample for sample in samples if sample.engine == engine]
+            chosen += drawn[:: math.ceil(len(drawn) / PROBE_SAMPLES)]
+        if not chosen:
+            return {}
+        agreement = TokenStatistics()
+        for pack in self.policy.make_packs(chosen):
+            logprobs, entropies = self.policy.logprobs(pack)
+            agreement.add(mismatch(logprobs, pack.sampled) | {"entropy": entropies})
+        return self.check_agreement(agreement, chosen)
+
+    def check_agreement(self, agreement: TokenStatistics, compared: Iterable[Sample]) -> Metrics:
         metrics, limit = agreement.reduce(self.ranks), self.config.guard.max_token_mult_prob_error
         error, capped = metrics["token_mult_prob_error"], metrics["token_mult_prob_error_capped"]
         figures = f"token_mult_prob_error is {error:.4g}, and the largest logprob gap {metrics['max_logprob_gap']:.3g}"
         if not math.isfinite(metrics["max_logprob_gap"]):
             raise GuardError("The trainer's logprobs are NaN or infinite. The update was not applied.")
-        if capped > limit:
+        # In bfloat16 a single token can be off by more than 1, which must not end a run whose batch has only a few.
+        if capped > limit + 5 / sum(sample.length for sample in compared):
             raise GuardError(
                 f"Trainer and engine disagree: {figures}. Capped, the error is {capped:.4g}, above "
                 f"guard.max_token_mult_prob_error={limit}. The update was not applied. To rule out compiled kernels, "
@@ -2703,7 +2763,7 @@ def end_with(error: BaseException, console: TextIO) -> NoReturn:
     else:
         message, code = "".join(traceback.format_exception(error)).rstrip(), 1
     if isinstance(error, torch.OutOfMemoryError):
-        message += "\nOut of GPU memory. Lower packing.tokens or vllm.kv_cache_gib."
+        message += "\nOut of GPU memory. Lower packing.tokens, vllm.kv_cache_gib or generation.max_new_tokens."
     own = cause = message
     if dist.is_initialized() and dist.get_world_size() > 1:
         own, cause = f"[rank {dist.get_rank()}] {message}", "Another rank ended first."

@@ -67,8 +67,9 @@ def main(jobs):
         if run.first:
             torch.save(updates, run.folder / "updates.pt")
             (run.folder / "passes.json").write_text(json.dumps(passes))
-        if job.get("faults"):
-            (run.folder / "faults.json").write_text(json.dumps(faults.plant_each(trainer)))
+        outcomes = faults.plant_each(trainer) if job["faults"] else {}
+        if run.first:
+            (run.folder / "faults.json").write_text(json.dumps(outcomes))
         forget_vllm_groups()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -76,6 +76,24 @@ def wrong_temperature_with_tied_rewards(trainer):
         wrong_temperature(trainer)
 
 
+def one_engine_broken_and_tied(trainer):
+    broken, update = trainer.ranks.size - 1, trainer.update
+
+    def tie_its_groups(samples, lr):
+        for sample in samples:
+            sample.advantage *= sample.engine != broken
+        return update(samples, lr)
+
+    with patch.object(trainer, "update", tie_its_groups):
+        (wrong_temperature if trainer.ranks.rank == broken else healthy)(trainer)
+
+
+def nan_in_the_reference(trainer):
+    with patch.object(trainer, "reference") as reference:
+        reference.logprobs = lambda pack: [pack.sampled * torch.nan]
+        trainer.step(50)
+
+
 def nan_in_the_engine(trainer):
     trainer.engine.tensors([])[NORM].fill_(torch.nan)
     trainer.step(50)
@@ -104,7 +122,9 @@ FAULTS = [
     prefix_cache_kept,
     wrong_temperature,
     wrong_temperature_with_tied_rewards,
+    one_engine_broken_and_tied,
     nan_in_the_trainer,
+    nan_in_the_reference,
     infinite_gradient,
     nan_in_the_engine,  # last, since it leaves requests in the engine
 ]

@@ -23,7 +23,8 @@ def test_a_config_error_needs_no_slow_library():
 def test_a_bad_row_ends_the_run_before_the_model_loads(model, tmp_path):
     shutil.copytree(model(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Q", "answer": 1}, {"prompt": "", "answer": 1}])
-    result = execute(sys.executable, SCRIPT, "model.name=model", "data.train=rows.jsonl", cwd=tmp_path)
+    settings = ["model.name=model", "data.train=rows.jsonl", "generation.max_new_tokens=8"]
+    result = execute(sys.executable, SCRIPT, *settings, cwd=tmp_path)
     assert result.returncode == 2
     assert f"{rows}, row 2: the prompt is empty" in result.stdout
 

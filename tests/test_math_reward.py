@@ -35,6 +35,9 @@ GSM8K_STYLE = "She has 16 - 7 = <<16-7=9>>9 left, and the answer is 9 * 2 dollar
         "It costs $5 at first and then $18.",
         "She makes 9 * 2 = 18 dollars.",
         "3 boxes of 6 make 18",
+        "The answer is 9 apples + 9 apples = 18 apples.",
+        "Answer: 18 dollars\n\nThis took 3 steps.",
+        "The answer is 36/2\nsince there are 9 pairs",
         "18",
         " 18.0\n",
         "x = 18",
@@ -50,6 +53,15 @@ def test_every_way_to_state_an_answer(completion):
 )
 def test_wrong_and_missing_answers_score_zero(completion):
     assert math_reward(completions=[completion], answer=["18"]) == [0]
+
+
+@pytest.mark.parametrize("answer", ["3 and 4", "3 or 4", "4 or 3", "3 million", "3 sqrt(2)", "3 hours 20 minutes"])
+def test_words_that_change_a_number_are_not_dropped_as_a_unit(answer):
+    assert math_reward([rf"\boxed{{{answer}}}", f"Answer: {answer}"], ["3", "3"]) == [0, 0]
+
+
+def test_a_reference_of_two_values_needs_both():
+    assert math_reward([r"\boxed{1}", r"\boxed{3, 1}"], ["1 and 3"] * 2) == [0, 1]
 
 
 @pytest.mark.parametrize(

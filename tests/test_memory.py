@@ -32,6 +32,12 @@ def test_a_model_that_cannot_fit_is_refused_and_fits_on_more_ranks():
     assert plan_memory(configured(), LARGE, 8, CARD, 2048).pack_tokens >= 4096
 
 
+def test_a_cache_or_a_sample_that_cannot_fit_shows_in_the_plan():
+    with pytest.raises(ConfigError, match="kv_cache_gib"):
+        plan_memory(configured("vllm.kv_cache_gib=200"), SMALL, 1, CARD, 512)
+    assert plan_memory(configured(), MEDIUM, 1, 39 * GIB, 32768).tokens_that_fit < 32768
+
+
 def test_settings_win_over_the_plan():
     config = configured(
         "packing.tokens=777", "vllm.sleep=true", "vllm.kv_cache_gib=3", "model.activation_checkpointing=true"

@@ -1,10 +1,13 @@
 import itertools
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from oracle import distributions, load_model
 from samples import make_group
 
+import train_grpo
 from train_grpo import Pack, bundle_samples, bundle_tokens, first_fit_decreasing, plan_packs
 
 groups = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 9), min_size=1, max_size=5)), max_size=4)
@@ -50,3 +53,25 @@ def test_each_target_sees_exactly_the_tokens_before_it(shapes, limit, multiple):
     assert pack.targets.tolist() == [sample.token_ids[at] for sample, at in chosen]
     assert pack.sampled.tolist() == [sample.logprobs[at] for sample, at in chosen]
     assert torch.equal(pack.advantages, torch.tensor([sample.advantage for sample, _ in chosen]))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "mistral"},
+        {"model_type": "qwen2_moe", "use_sliding_window": True, "max_window_layers": 2, "num_experts": 4},
+        {"model_type": "phimoe", "num_local_experts": 4},
+    ],
+    ids=lambda changes: changes["model_type"],
+)
+def test_packed_attention_keeps_a_window_however_the_model_states_it(model, changes):
+    files = train_grpo.ModelFiles(train_grpo.ModelConfig(name=str(model(sliding_window=4, **changes))))
+    plain, packed = load_model(files.folder), train_grpo.build_model(files, torch.float32, "packed").eval()
+    packed.load_state_dict(plain.state_dict())
+    packed.lm_head = train_grpo.ChunkedHead(packed.lm_head, packed.config, temperature=1, compiled=False)
+    group = make_group(0, 9, [7, 12])
+    with torch.no_grad():
+        actual = train_grpo.PackedModel(packed, True, 64)(Pack.build([group], torch.device("cpu")), None)[1]
+    records = [{"prompt_ids": s.prompt.token_ids.tolist(), "completion_ids": s.completion_ids} for s in group]
+    assert train_grpo.can_pack(packed)
+    torch.testing.assert_close(actual, distributions(plain, records, 1)[1], atol=1e-4, rtol=0)

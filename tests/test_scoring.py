@@ -119,6 +119,7 @@ def test_a_completion_cannot_control_the_terminal():
         ("def score(): pass", {"name": "format"}, "kwargs.pattern"),
         ("def score(): pass", {"name": "format", "kwargs": {"pattern": "("}}, "kwargs.pattern"),
         ("def score(): pass", {"name": "math", "kwargs": {"after_thnk": True}}, "Did you mean 'after_think'"),
+        ("def score(): pass", {"name": "math", "kwargs": {"after_think": "no"}}, "needs true or false"),
     ],
 )
 def test_a_reward_that_cannot_work_is_refused_at_the_start(scorer, source, other, message):

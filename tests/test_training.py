@@ -48,6 +48,7 @@ def two_ranks(jobs, tmp_path_factory):
     chosen = {name: [*jobs[name], "packing.tokens=100"] for name in ON_TWO_RANKS}
     chosen["one-prompt"] = jobs["one-prompt"]
     chosen["several"] = jobs["several"] + RELEASE_AT_ONCE  # as for a model too large to stay gathered
+    chosen["faults"] = jobs["qwen2"]
     return drive(torchrun(2), tmp_path_factory.mktemp("two"), chosen)
 
 
@@ -198,13 +199,16 @@ def test_another_seed_draws_other_samples(one_rank):
         ("prefix_cache_kept", ["prefix cache"]),
         ("wrong_temperature", ["Trainer and engine disagree"]),
         ("wrong_temperature_with_tied_rewards", ["Trainer and engine disagree"]),
+        ("one_engine_broken_and_tied", ["Trainer and engine disagree"]),
+        ("nan_in_the_reference", ["reference's logprobs are NaN"]),
         ("nan_in_the_trainer", ["trainer's logprobs are NaN"]),
         ("infinite_gradient", ["gradient is not finite"]),
         ("nan_in_the_engine", ["engine returned logprobs that are NaN", "row"]),
     ],
 )
-def test_a_planted_fault_stops_the_run_before_the_optimizer(one_rank, fault, words):
-    outcomes = json.loads((one_rank["faults"] / "faults.json").read_text())
+@runs([("one_rank", "faults"), ("two_ranks", "faults")])
+def test_a_planted_fault_stops_the_run_before_the_optimizer(folder, fault, words):
+    outcomes = json.loads((folder / "faults.json").read_text())
     assert outcomes["healthy"] == {"error": None, "moved": True}
     assert not outcomes[fault]["moved"]
     for word in words:
