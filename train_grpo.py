@@ -427,10 +427,11 @@ def explain_unknown_key(key: str) -> str:
     known = [name for name, _ in config_keys()]
     general = re.sub(r"^rewards\.\d+", "rewards.N", re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key))
     parent, _, leaf = general.rpartition(".")
+    leaf = {"learning_rate": "lr", "beta": "kl_penalty"}.get(leaf, leaf)  # TRL's names
     prefix = f"{parent}." if parent else ""
     siblings = sorted({name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)})
-    elsewhere = [name for name in known if name.endswith(f".{leaf}") or name == leaf]
-    if elsewhere:
+    elsewhere = [name for name in known if name.endswith((f".{leaf}", f"_{leaf}")) or name == leaf]
+    if elsewhere and (not difflib.get_close_matches(leaf, siblings, cutoff=0.8) or leaf in siblings):
         return f"unknown key. Did you mean {min(elsewhere, key=len)!r}?"
     return "unknown key." + (did_you_mean(leaf.lower(), siblings) or f" The keys here are {', '.join(siblings)}.")
 
@@ -539,7 +540,9 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
     parser.add_argument("--config", metavar="FILE", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="applied over the file, in order")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
-    parsed = parser.parse_intermixed_args(arguments)
+    parsed, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise ConfigError(f"{unknown[0]} is no option. Give a setting as key.path=value, without dashes.")
     return load_config(parsed.config, parsed.overrides)
 
 
@@ -716,6 +719,8 @@ class ModelFiles:
 
         if Path(self.name).is_dir():
             return Path(self.name)
+        if self.name.startswith((".", "/", "~")):
+            raise FileNotFoundError("no such folder")
         return Path(snapshot_download(self.name, allow_patterns=list(patterns), ignore_patterns="*/*"))
 
     def render(
@@ -816,7 +821,8 @@ def read_rows(source: SourceConfig) -> Iterator[Any]:
     path, kind = Path(source.path), Path(source.path).suffix.lower()
     kinds = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
     if kind in kinds and not path.exists():
-        raise ConfigError(f"{path} is neither in the working directory nor beside the config")
+        neighbours = map(str, path.parent.glob(f"*{path.suffix}"))
+        raise ConfigError(f"data: there is no file {path}.{did_you_mean(str(path), neighbours)}")
     if path.is_file() and kind not in kinds:
         raise ConfigError(f"{path}: a data file must end in one of {', '.join(kinds)}")
     try:
@@ -939,10 +945,11 @@ def load_prompts(
             problems = list(pool.map(check_answer, (prompt.columns["answer"] for prompt in prompts)))
         invalid += [(prompt.row, problem) for prompt, problem in zip(prompts, problems, strict=True) if problem]
         prompts = [prompt for prompt, problem in zip(prompts, problems, strict=True) if not problem]
-    examples = [f"{source.path}, row {number}: {problem}" for number, problem in sorted(invalid)[:5]]
+    first_rows = {problem: number for number, problem in sorted(invalid, reverse=True)}
+    examples = [f"{source.path}, row {first_rows[p]}: {p}" for p in sorted(first_rows, key=first_rows.__getitem__)[:5]]
     if invalid and not data.drop_invalid_rows:
         advice = ["To drop such rows instead, set data.drop_invalid_rows=true."] if prompts else []
-        raise ConfigError("\n".join(examples + ["... and more."] * (len(invalid) > 5) + advice))
+        raise ConfigError("\n".join(examples + ["... and more rows."] * (len(invalid) > len(examples)) + advice))
     prompts = prompts[: source.limit]
     counts = {
         f"dropped as longer than {longest:,} tokens": too_long,
@@ -1042,6 +1049,7 @@ def serve_math_checks() -> None:
     """The whole program of a checker process, so it imports what it needs: one JSON request and reply a line."""
     import json
     import logging
+    import re
     import resource
     import signal
     import sys
@@ -1052,14 +1060,18 @@ def serve_math_checks() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     verify(parse(r"\boxed{\frac{1}{2}}"), parse("$x + 1$"))  # the first call builds the parser, off the clock
+    # math-verify would work out "4 + 7" itself, and so reward a model for repeating the question.
+    operator = r"(?:[-+*×÷]|\\times|\\cdot|\\div| / )"
+    calculation = re.compile(rf"(?=.*[\d)]\s*{operator}[\s(]*-?\d)(?:[-+*×÷/\d\s.,()]|\\times|\\cdot|\\div)+=?\s*")
     for line in sys.stdin:
         reference, candidate, seconds = json.loads(line)
         # The kernel ends this process at the limit, even inside a C routine. CPU time does not depend on the load.
         signal.setitimer(signal.ITIMER_PROF, seconds)
         expected = parse(reference, fallback_mode="no_fallback", parsing_timeout=None)
-        correct = expected and (
-            candidate is None or verify(expected, parse(candidate, parsing_timeout=None), timeout_seconds=None)
-        )
+        found = parse(candidate, parsing_timeout=None) if candidate and expected else []
+        if found and getattr(expected[0], "is_Number", False) and calculation.fullmatch(str(found[-1])[:200]):
+            found = []
+        correct = expected and (candidate is None or verify(expected, found, timeout_seconds=None))
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(bool(correct)), flush=True)
 
@@ -2397,7 +2409,7 @@ class Run:
         ("reward", "train/reward", ".3f"), ("length", "train/completion_length", ".0f"),
         ("truncated", "train/truncation_rate", ".0%"), ("tied", "train/tied_group_rate", ".0%"),
         ("entropy", "train/approx_entropy", ".2f"), ("kl", "train/kl", ".4f"), ("grad", "train/grad_norm", ".2f"),
-        ("error", "train/token_mult_prob_error", ".4f"), ("tok/s", "performance/tokens_per_second", ",.0f"),
+        ("prob_error", "train/token_mult_prob_error", ".4f"), ("tok/s", "performance/tokens_per_second", ",.0f"),
         ("secs", "time/step", ".1f"),
     )  # fmt: skip
 
@@ -2459,8 +2471,11 @@ class Run:
                     [title, *(f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics)]
                 )
             )
-        if scores := [f"{name[4:]} {value:.4f}" for name, value in metrics.items() if re.match(r"val/.*@\d+$", name)]:
-            self.say("  ".join([title, "validation", *scores]))
+        for name, source in self.config.data.validation.items():
+            main = self.config.rewards[0].title
+            keys = ["reward", f"{main}/avg@{source.samples}"] + [f"{main}/pass@{source.samples}"] * (source.samples > 1)
+            if scores := [f"{key} {metrics[full]:.4f}" for key in keys if (full := f"val/{name}/{key}") in metrics]:
+                self.say("  ".join([title, f"validation {name}", *scores]))
 
     def log_samples(self, step: int, samples: Sequence[Sample], validation_set: str | None = None) -> None:
         if not self.first or not samples:
@@ -2509,6 +2524,8 @@ class Run:
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         files.config.dtype = dtype
         files.config.save_pretrained(partial)
+        for shard_file in partial.glob("*.safetensors"):  # safetensors lets only the owner read them
+            shutil.copymode(partial / "config.json", shard_file)
         files.tokenizer.save_pretrained(partial)
         for extra in [*files.folder.glob("generation_config.json"), *files.folder.glob("*.py")]:
             shutil.copyfile(extra, partial / extra.name)
@@ -2585,6 +2602,7 @@ class Trainer:
         self.sync()
         if self.validation_sets and grpo.val_at_start:
             self.run.log_metrics(0, self.validate(0))
+        self.run.bar.reset()  # or the start-up would count as the first step's time
         for step in range(1, grpo.max_num_steps + 1):
             metrics = self.step(step)
             due = (grpo.val_period and step % grpo.val_period == 0) or (grpo.val_at_end and step == grpo.max_num_steps)
@@ -2759,7 +2777,7 @@ def end_with(error: BaseException, console: TextIO) -> NoReturn:
     if isinstance(error, RunError):
         message, code = f"Error: {error}", error.exit_code
     elif isinstance(error, KeyboardInterrupt):
-        message, code = "Interrupted.", 130
+        message, code = "Interrupted. No weights were saved.", 130
     else:
         message, code = "".join(traceback.format_exception(error)).rstrip(), 1
     if isinstance(error, torch.OutOfMemoryError):

@@ -23,8 +23,15 @@ if [[ -z "${NPROC:-}" ]]; then
 fi
 # One node needs no outside address.
 export VLLM_HOST_IP="${VLLM_HOST_IP:-127.0.0.1}" GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-lo}"
-if ((NPROC <= 1)); then
+if ((NPROC <= 1)) || [[ " $* " == *" --help "* || " $* " == *" -h "* ]]; then
   exec python "$root/train_grpo.py" "$@"
 fi
+# Report a config error once and plainly, not from every rank inside torchrun's traceback.
+PYTHONPATH="$root" python -P -c 'import sys, train_grpo
+try:
+    train_grpo.parse_arguments()
+except train_grpo.ConfigError as error:
+    train_grpo.end_with(error, sys.stderr)' "$@"
+export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}" # torchrun's default, without its banner
 exec torchrun --nproc-per-node "$NPROC" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
   -- "$root/train_grpo.py" "$@"

@@ -61,7 +61,7 @@ def finished(model, tmp_path_factory):
 @pytest.mark.slow
 def test_the_console_has_a_line_a_step_and_no_chatter(finished):
     folder, console = finished
-    starts = ["Training", *["Data,"] * 3, "Memory:", "Loading", *["step"] * 6, "Saved"]
+    starts = ["Training", *["Data,"] * 3, "Memory:", "Loading", *["step"] * 9, "Saved"]
     assert [line.split()[0] for line in console.splitlines()] == starts
     assert "a reward's own chatter" in (folder / "logs/rank_0.log").read_text()
 
@@ -108,6 +108,7 @@ def test_final_writes_in_transformers_and_vllm_what_the_last_validation_saw(fini
     ids = AutoTokenizer.from_pretrained(folder / "final").apply_chat_template(
         chat, add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
+    assert len({file.stat().st_mode for file in (folder / "final").iterdir()}) == 1
     model = AutoModelForCausalLM.from_pretrained(folder / "final")
     written = model.generate(ids, do_sample=False, repetition_penalty=1.0, max_new_tokens=24)
     assert written[0, ids.shape[1] :].tolist() == sample["completion_ids"]
@@ -162,3 +163,14 @@ def test_an_error_on_one_rank_ends_all_and_is_printed_last(model, tmp_path):
 def test_run_sh_passes_arguments_intact(tmp_path, ranks):
     result = execute(ROOT / "launch/run.sh", "--config", "it's $(a) b.yaml", env=CPU | {"NPROC": ranks}, cwd=tmp_path)
     assert f"Cannot read the config {tmp_path}/it's $(a) b.yaml" in result.stdout
+    assert result.returncode == 2 and "Traceback" not in result.stdout
+
+
+@pytest.mark.slow
+def test_the_benchmark_reports_this_trainers_warm_steps(model, tmp_path):
+    data = write_jsonl(tmp_path / "questions.jsonl", [{"question": f"Why {n}?"} for n in range(4)])
+    work = ["--prompts", 2, "--group", 4, "--max-new-tokens", 16, "--steps", 2, "--only", "train_grpo"]
+    result = execute(sys.executable, TESTS / "bench/compare.py", model(), data, *work, "--output", tmp_path)
+    assert result.returncode == 0, result.stdout
+    warm = read_jsonl(tmp_path / "train_grpo/metrics.jsonl")[1]
+    assert f"tokens {warm['train/completion_tokens']:.2f}" in result.stdout

@@ -70,6 +70,8 @@ def test_sources_inherit_from_data_unless_they_say_otherwise():
     ("override", "message"),
     [
         ("grpo.max_steps=3", "grpo.max_steps: unknown key. Did you mean 'max_num_steps'"),
+        ("loss.kl_penalty=1", "Did you mean 'loss.reference_policy_kl_penalty'"),
+        ("learning_rate=1", "Did you mean 'optimizer.lr'"),
         ("optimiser.lr=1", "Did you mean 'optimizer'"),
         ("lr=1", "Did you mean 'optimizer.lr'"),
         ("grpo.temperature=1", "Did you mean 'generation.temperature'"),

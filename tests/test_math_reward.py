@@ -49,7 +49,19 @@ def test_every_way_to_state_an_answer(completion):
 
 
 @pytest.mark.parametrize(
-    "completion", ["", "I do not know.", r"18 is wrong: \boxed{17}", r"\boxed{}", "18\n#### 5", "-18", "180", "1.8"]
+    "completion",
+    [
+        "",
+        "I do not know.",
+        r"18 is wrong: \boxed{17}",
+        r"\boxed{}",
+        "18\n#### 5",
+        "9 + 9 is twelve",
+        "Who knows what 9*2 is",
+        "-18",
+        "180",
+        "1.8",
+    ],
 )
 def test_wrong_and_missing_answers_score_zero(completion):
     assert math_reward(completions=[completion], answer=["18"]) == [0]
@@ -58,6 +70,14 @@ def test_wrong_and_missing_answers_score_zero(completion):
 @pytest.mark.parametrize("answer", ["3 and 4", "3 or 4", "4 or 3", "3 million", "3 sqrt(2)", "3 hours 20 minutes"])
 def test_words_that_change_a_number_are_not_dropped_as_a_unit(answer):
     assert math_reward([rf"\boxed{{{answer}}}", f"Answer: {answer}"], ["3", "3"]) == [0, 0]
+
+
+@pytest.mark.parametrize("sum_", ["4 + 7", "4+7", "15 - 4", "(3 + 8) * 1", "22 / 2", r"5.5 \times 2"])
+@pytest.mark.parametrize(
+    "form", ["%s.", "%s = ", "$%s$ is equal to", "I cannot do $%s$, sorry.", r"\boxed{%s}", "%s = 12"]
+)
+def test_repeating_the_calculation_is_no_answer(sum_, form):
+    assert math_reward([form % sum_, f"{sum_} = 11"], ["11"] * 2) == [0, 1]
 
 
 def test_a_reference_of_two_values_needs_both():
