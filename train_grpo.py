@@ -616,6 +616,7 @@ class Ranks:
 
 THINK_TAG = re.compile(r"(?i)[<\[]/?think[>\]]")
 CSV_SEPARATORS = ",;\t|"
+CSV_HEADER_LINES = 20  # searched for the header, which a title may precede
 MATH_WORKERS = min(8, os.cpu_count() or 1)  # answers checked at once on each rank
 
 
@@ -786,7 +787,7 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
     from datasets import Dataset
 
     with path.open(encoding="utf-8-sig") as file:
-        top = [line[:10_000] for line in itertools.islice(file, 20)]
+        top = [line[:10_000] for line in itertools.islice(file, CSV_HEADER_LINES)]
     splits = [
         (at, sep, next(csv.reader([line], delimiter=sep), [])) for at, line in enumerate(top) for sep in CSV_SEPARATORS
     ]
@@ -797,7 +798,7 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
     for name, count in Counter(name.strip() for name in names if name.strip()).items():
         if count > 1:
             raise ValueError(f"{count} columns are called {name!r}")
-    if not "".join(top[at + 1 :]).strip() and len(top) < 20:
+    if not "".join(top[at + 1 :]).strip() and len(top) < CSV_HEADER_LINES:
         raise ValueError("there are no rows under the header")
     # Prompts and answers stay text, or pandas would turn 007 into 7.
     verbatim = {n: str for n in names if same_name(n, source.prompt_key) or same_name(n, source.answer_key)}
@@ -945,8 +946,10 @@ def load_prompts(
             problems = list(pool.map(check_answer, (prompt.columns["answer"] for prompt in prompts)))
         invalid += [(prompt.row, problem) for prompt, problem in zip(prompts, problems, strict=True) if problem]
         prompts = [prompt for prompt, problem in zip(prompts, problems, strict=True) if not problem]
-    first_rows = {problem: number for number, problem in sorted(invalid, reverse=True)}
-    examples = [f"{source.path}, row {first_rows[p]}: {p}" for p in sorted(first_rows, key=first_rows.__getitem__)[:5]]
+    first_reports: dict[str, str] = {}  # one for each kind of problem
+    for number, problem in sorted(invalid):
+        first_reports.setdefault(problem, f"{source.path}, row {number}: {problem}")
+    examples = list(first_reports.values())[:5]
     if invalid and not data.drop_invalid_rows:
         advice = ["To drop such rows instead, set data.drop_invalid_rows=true."] if prompts else []
         raise ConfigError("\n".join(examples + ["... and more rows."] * (len(invalid) > len(examples)) + advice))
@@ -1293,6 +1296,8 @@ class Reward:
 
     def check_columns(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:
+            if self.needed_columns <= prompt.columns.keys():
+                continue
             for name in self.needed_columns - self.columns(prompt).keys():
                 raise ConfigError(
                     f"{prompt.place}: the reward {self.title!r} takes {name!r}, which is neither in its kwargs "
@@ -2299,14 +2304,17 @@ class Engine:
                 for name, token_ids, logprobs, finish_reason in self.step(drawn):
                     sample, group = requests.pop(name)
                     sample.extend(token_ids, logprobs, self.version)
-                    sample.engine = self.number
-                    sample.completion, sample.finish_reason = self.files.decode(sample.completion_ids), finish_reason
-                    if finish_reason not in ("stop", "length"):
-                        raise GuardError(f"The engine ended a request with {finish_reason!r}: {sample.place}")
-                    if not np.isfinite(logprobs).all():
-                        raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
+                    self.finish(sample, finish_reason)
                     if all(member.finish_reason for member in group):
                         yield group
+
+    def finish(self, sample: Sample, reason: str) -> None:
+        sample.engine, sample.finish_reason = self.number, reason
+        sample.completion = self.files.decode(sample.completion_ids)
+        if reason not in ("stop", "length"):
+            raise GuardError(f"The engine ended a request with {reason!r}: {sample.place}")
+        if not np.isfinite(sample.logprobs).all():
+            raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
 
     def step(self, drawn: Drawn) -> Iterator[tuple[str, list[int], list[float], str]]:
         """Run the engine once, add its tokens to `drawn`, and yield the requests that ended.
@@ -2667,8 +2675,9 @@ class Trainer:
         self.engine.sleep()
         batches = self.make_batches(samples)
         keeps_previous = not config.loss.force_on_policy_ratio
-        compared = batches if keeps_previous else batches[:1]  # later passes see other weights
-        metrics = self.probe(samples, {sample.engine for batch in compared for sample in batch.samples}) | {"lr": lr}
+        # Without a previous-policy pass, only the first batch is seen under the weights that drew it.
+        compared = [sample for batch in (batches if keeps_previous else batches[:1]) for sample in batch.samples]
+        metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}
         if not batches:
             return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
 
@@ -2692,7 +2701,7 @@ class Trainer:
                     agreement.add(mismatch(logprobs, pack.sampled))
                     pack.previous = logprobs if keeps_previous else None
             if number == 0:
-                metrics |= self.check_agreement(agreement, [sample for b in compared for sample in b.samples])
+                metrics |= self.check_agreement(agreement, compared)
             losses.append(sum(self.ranks.gather(loss.item())))
             if not math.isfinite(losses[-1]):
                 raise GuardError("The policy's or the reference's logprobs are NaN. The update was not applied.")

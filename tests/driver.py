@@ -27,7 +27,7 @@ def observe(trainer):
         named = dict(policy.lm.named_parameters())
         weights = {name: safe_get_full_fp32_param(p).to("cpu", copy=True) for name, p in named.items()}
         gradient = {name: safe_get_full_grad(p).to("cpu", copy=True) for name, p in named.items()}
-        updates.append({"weights": weights, "gradient": gradient, "lr": lr})
+        updates.append({"weights": weights, "gradient": gradient})
         return step(lr)
 
     def count(name, method):
