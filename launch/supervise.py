@@ -1,0 +1,299 @@
+"""Run this node's ranks for run.sh: pass on a request to stop, restart after a crash, and end with the trainer's code.
+
+Under hostfile.py, TRAIN_GRPO_ATTACHED is set: orders arrive on stdin, and the cause of a failure leaves on fd 3.
+hostfile.py imports this file outside .venv, so only the standard library may be imported at the top.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import logging
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+SELF = Path(__file__).absolute()
+TRAINER = SELF.parent.parent / "train_grpo.py"
+TORCHRUN = "--as-torchrun"
+ATTACHED = bool(os.environ.pop("TRAIN_GRPO_ATTACHED", ""))
+GO_ON, STOP, KILL = b".", b"s", b"k"  # a hostfile's head repeats one of these on each node's stdin
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+HEAD_TIMEOUT = 300  # seconds; a head that loses power or its network closes no connection
+ORPHANED = signal.SIGRTMIN  # fatal, and sent by no scheduler: the one signal that torchrun may act on
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+prctl = ctypes.CDLL(None).prctl
+
+CHECK_CONFIG = """
+import sys
+sys.path[0] = sys.argv.pop(1)
+import train_grpo
+try:
+    train_grpo.parse_arguments()
+except train_grpo.ConfigError as error:
+    print(f"Error: {error}", file=sys.stderr)
+    sys.exit(2)
+"""
+
+
+class LaunchError(Exception):
+    """A setting that cannot work. The exit code is 2."""
+
+
+def say(message: str, descriptor: int = 2) -> None:
+    with suppress(OSError):  # a save must outlive the console
+        os.write(descriptor, f"{message}\n".encode(errors="backslashreplace"))
+
+
+def ignore_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+class StopSignals:
+    """What this process's signals have asked for."""
+
+    def __init__(self) -> None:
+        self.stop = self.kill = self.interrupted = self.resumable = False
+        for number in STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                signal.signal(number, self.receive)
+
+    def receive(self, number: int, _frame: object) -> None:
+        self.resumable = number == signal.SIGUSR1 and (self.resumable or not self.stop)  # nothing but SIGUSR1 so far
+        self.stop = True
+        if number == signal.SIGINT:
+            self.kill, self.interrupted = self.interrupted, True
+
+    def announce(self) -> None:
+        say("Saving and stopping." + (" Press Ctrl-C again to end at once." if self.interrupted else ""))
+
+
+@dataclass
+class Outcome:
+    code: int
+    stopped: bool = False
+    message: str = ""
+    shown: bool = False  # the message is already the last thing on this console
+
+
+def number(name: str, default: int | None, low: int, high: int | None = None) -> int:
+    text = os.environ.get(name) or ("" if default is None else str(default))
+    if text.isdecimal() and low <= int(text) and (high is None or int(text) <= high):
+        return int(text)
+    allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise LaunchError(f"{name} must be a whole number {allowed}, but is {repr(text) if text else 'not set'}.")
+
+
+def rendezvous_options(nodes: int) -> list[str]:
+    if nodes == 1:
+        if os.environ.get("NODE_RANK", "") not in ("", "0"):
+            raise LaunchError("NODE_RANK is set, so NNODES must give the number of nodes.")
+        return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    rank, port = number("NODE_RANK", None, 0, nodes - 1), number("MASTER_PORT", 29500, 1, 65535)
+    if not (address := os.environ.get("MASTER_ADDR", "").strip("[]")):
+        raise LaunchError("With several nodes, MASTER_ADDR must be the name or address of the node with NODE_RANK=0.")
+    try:
+        socket.getaddrinfo(address, port)  # torchrun would keep trying for ten minutes
+    except (OSError, UnicodeError) as error:
+        raise LaunchError(f"MASTER_ADDR is {address!r}, which this node cannot resolve.") from error
+    endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    return [f"--nnodes={nodes}", f"--node-rank={rank}", "--rdzv-backend=static", f"--rdzv-endpoint={endpoint}"]
+
+
+class Requests(StopSignals):
+    """Requests to stop, from signals and from a hostfile's head."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heard = time.monotonic()
+
+    def wait(self, seconds: float) -> None:
+        time.sleep(seconds)
+        if not ATTACHED:
+            return
+        if select.select([0], [], [], 0)[0]:
+            orders, self.heard = os.read(0, 1 << 16), time.monotonic()
+            self.stop |= not orders or STOP in orders
+            self.kill |= KILL in orders
+        self.stop |= self.kill or time.monotonic() - self.heard > HEAD_TIMEOUT
+
+
+def children(parent: int, leaders_only: bool = False) -> set[int]:
+    """torchrun makes each rank a session leader, unlike the short-lived tools that importing torch may run."""
+    found = set()
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError):  # it has ended
+            fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+            if int(fields[1]) == parent and (not leaders_only or int(fields[3]) == int(name)):
+                found.add(int(name))
+    return found
+
+
+def torchrun(failure_file: str, *arguments: str) -> int:
+    """Be torchrun, with one line in a file instead of its failure report and traceback."""
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args, run
+
+    logging.disable(logging.ERROR)
+    try:
+        run(parse_args(arguments))
+        return 0
+    except ChildFailedError as error:
+        rank, first = next(iter(error.failures.items()))  # torchrun itself ended the later ones
+        how = f"was killed by {first.signal_name()}" if first.exitcode < 0 else f"ended with code {first.exitcode}"
+        cause = f"Rank {rank} {how}."
+    except Exception as error:
+        cause = f"torchrun failed: {error}".splitlines()[0]
+    Path(failure_file).write_text(cause)
+    return 1
+
+
+def prepare_child() -> None:
+    # torchrun kills its ranks 30 s after a signal, which would cut a save short. The ranks inherit this too, so a
+    # signal that comes before their handlers does no harm.
+    ignore_stop_signals()
+    prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(ORPHANED))
+
+
+class Node:
+    def __init__(self, arguments: list[str], requests: Requests) -> None:
+        self.arguments, self.requests = arguments, requests
+        self.nodes, ranks = number("NNODES", 1, 1), number("NPROC", 1, 1)
+        self.max_restarts, self.delay = number("MAX_RESTARTS", 3, 0), number("RESTART_DELAY", 10, 0)
+        self.options = [f"--nproc-per-node={ranks}", *rendezvous_options(self.nodes)]
+        self.plain = self.nodes * ranks == 1
+        if not arguments:
+            raise LaunchError("The demo runs on one node. Give --config FILE.")
+        self.bystanders = children(os.getpid())  # such as the tee of `run.sh > >(tee log)`
+        prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))  # what a dead rank leaves becomes our child
+
+    def run(self) -> Outcome:
+        if not self.plain:
+            self.check_config()
+        outcome = self.attempt()
+        for restart in range(1, self.max_restarts + 1):
+            if outcome.code != 1 or self.requests.stop:
+                break
+            cause = outcome.message.rstrip().rpartition("\n")[2]
+            say(f"Restart {restart} of {self.max_restarts} in {self.delay} s, after: {cause}")
+            outcome.shown = False
+            until = time.monotonic() + self.delay  # for the other nodes to leave the old attempt's store
+            while time.monotonic() < until and not self.requests.stop:
+                self.requests.wait(0.1)
+            if not self.requests.stop:
+                outcome = self.attempt()
+        return outcome
+
+    def check_config(self) -> None:
+        """Report a config error once, not from every rank, and before waiting for other nodes."""
+        command = [sys.executable, "-c", CHECK_CONFIG, str(TRAINER.parent), *self.arguments]
+        check = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        if check.returncode == 2:
+            raise LaunchError(os.fsdecode(check.stderr).strip().removeprefix("Error: "))
+
+    def command(self, folder: Path) -> list[str]:
+        if self.plain:
+            return [sys.executable, str(TRAINER), *self.arguments]
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # torchrun's default
+        launcher = [sys.executable, str(SELF), TORCHRUN, str(folder / "failure"), *self.options]
+        # torchrun reads each argument as a string.Template, which would turn $$ into $.
+        escaped = [argument.replace("$", "$$") for argument in (str(TRAINER), *self.arguments)]
+        return [*launcher, f"--log-dir={folder}", f"--signals-to-handle={ORPHANED.name}", "--", *escaped]
+
+    def attempt(self) -> Outcome:
+        self.requests.wait(0)
+        if not self.requests.stop:
+            with tempfile.TemporaryDirectory(prefix="train_grpo-") as name:
+                folder = Path(name)
+                child = subprocess.Popen(
+                    self.command(folder),
+                    env=os.environ | {"TRAIN_GRPO_OUTCOME_FILE": str(folder / "outcome.json")},
+                    stdin=subprocess.DEVNULL if ATTACHED else None,
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                    preexec_fn=prepare_child,
+                )
+                try:
+                    ended = self.watch(child, folder)
+                finally:
+                    self.kill_all()
+                if ended:
+                    return self.read_outcome(child.returncode, folder)
+        if self.requests.kill:
+            return Outcome(130, message="Killed. Steps since the last checkpoint are lost.")
+        return Outcome(0, stopped=True, message="Stopped before the ranks started.")
+
+    def watch(self, child: subprocess.Popen[bytes], folder: Path) -> bool:
+        """Wait for the child to end. False means that it is to be killed instead."""
+        signalled = 0.0
+        while child.poll() is None:
+            if self.requests.kill:
+                return False
+            # Repeated, because a rank that is still starting ignores it.
+            if self.requests.stop and time.monotonic() - signalled > 1 and not (folder / "outcome.json").exists():
+                ranks = {child.pid} if self.plain else children(child.pid, leaders_only=True)
+                if not signalled and not ranks:  # nothing to save, and the other nodes may never come
+                    return False
+                if not signalled and not ATTACHED:
+                    self.requests.announce()
+                for rank in ranks:
+                    with suppress(ProcessLookupError):
+                        os.kill(rank, signal.SIGUSR1 if self.requests.resumable else signal.SIGTERM)
+                signalled = time.monotonic()
+            self.requests.wait(0.1)
+        return True
+
+    def kill_all(self) -> None:
+        """Kill a generation at a time: the orphans of each become our children."""
+        deadline = time.monotonic() + 60  # a process that is stuck in a driver cannot be killed
+        while (left := children(os.getpid()) - self.bystanders) and time.monotonic() < deadline:
+            for pid in left:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, os.WNOHANG)
+            time.sleep(0.05)
+
+    def read_outcome(self, status: int, folder: Path) -> Outcome:
+        with suppress(OSError, ValueError):
+            report = json.loads((folder / "outcome.json").read_text())
+            if report["code"]:
+                # The rank that printed it may be on another node, and after a crash its peers may add their own noise.
+                shown = self.plain or (self.nodes == 1 and report["code"] != 1)
+                return Outcome(report["code"], message=report["message"], shown=shown)
+            if status == 0:
+                return Outcome(0, stopped=report["stopped"])
+        with suppress(OSError):
+            return Outcome(1, message=(folder / "failure").read_text())
+        name = "The trainer" if self.plain else "torchrun"
+        if status < 0:
+            return Outcome(1, message=f"{name} was killed by signal {-status} ({signal.strsignal(-status)}).")
+        if status == 2:  # a usage error that came before the trainer could report
+            return Outcome(2)
+        return Outcome(1, message=f"{name} ended with exit code {status} and reported no outcome.")
+
+
+def main() -> int:
+    requests = Requests()
+    try:
+        requeue_code = number("REQUEUE_EXIT_CODE", 0, 0, 255)
+        outcome = Node(sys.argv[1:], requests).run()
+    except LaunchError as error:
+        outcome = Outcome(2, message=f"Error: {error}")
+    if outcome.message and (ATTACHED or not outcome.shown):
+        say(outcome.message, 3 if ATTACHED else 2)
+    if outcome.code:
+        return outcome.code
+    if requests.interrupted:
+        return 130
+    return requeue_code if outcome.stopped and (requests.resumable or not requests.stop) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(torchrun(*sys.argv[2:]) if sys.argv[1:2] == [TORCHRUN] else main())
