@@ -1,0 +1,164 @@
+"""Start run.sh over ssh on every host of a DeepSpeed hostfile, and keep them together until all have ended.
+
+This runs on the head's own python3, so it needs only the standard library.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from supervise import GO_ON, KILL, STOP, LaunchError, StopSignals, ignore_stop_signals, say
+
+USAGE = "Usage: launch/hostfile.sh HOSTFILE [--config FILE] [key.path=value ...]"
+RUN = Path(__file__).absolute().with_name("run.sh")
+SSH = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=60"]
+FORWARDED = re.compile(
+    r"(NCCL|GLOO|UCX|MV2|MLFLOW|PYTHON|FI_|TORCH_|PYTORCH_|VLLM_(?!HOST_IP$))\w*"  # each node has its own address
+    r"|HF_HOME|HF_HUB_CACHE|HF_HUB_OFFLINE|OMP_NUM_THREADS|MASTER_ADDR|MASTER_PORT|MAX_RESTARTS|RESTART_DELAY",
+    re.ASCII,
+)
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is neither blank nor a comment, after the words that say where it is."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise LaunchError(f"Cannot read {path}: {error}") from error
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and not line.startswith("#"):
+            yield f"{path}, line {number}", line
+
+
+def read_hosts(path: Path) -> dict[str, int]:
+    hosts: dict[str, int] = {}
+    for where, line in read_lines(path):
+        if not (match := re.fullmatch(r"(\w[\w.@:-]*)\s+slots=([1-9][0-9]*)\s*(#.*)?", line)):
+            raise LaunchError(f"{where}: expected 'HOST slots=N' with N at least 1, not {line!r}.")
+        if match[1] in hosts:
+            raise LaunchError(f"{where}: {match[1]} is listed twice.")
+        hosts[match[1]] = int(match[2])
+    if not hosts:
+        raise LaunchError(f"{path} lists no host.")
+    return hosts
+
+
+def read_environment() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if FORWARDED.fullmatch(name)}
+    file = os.environ.get("DS_ENV_FILE")
+    paths = [path for folder in (Path.home(), Path()) if (path := folder / (file or ".deepspeed_env")).is_file()]
+    if file and not paths:
+        raise LaunchError(f"DS_ENV_FILE names {file}, which is not a file.")
+    for path in paths:
+        for where, line in read_lines(path):
+            if not (match := re.fullmatch(r"""(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(["']?)(.*)\2""", line)):
+                raise LaunchError(f"{where}: expected NAME=VALUE.")  # not quoted, as it may hold a token
+            variables[match[1]] = match[3]
+    return variables
+
+
+def node_script(variables: dict[str, str], arguments: list[str]) -> bytes:
+    """For bash's stdin, so that no value passes through a login shell or shows in ssh's command line."""
+    directory = os.environ.get("PWD", "")  # keeps symbolic links, whose targets may differ between hosts
+    if os.path.realpath(directory) != os.getcwd() or not directory:
+        directory = os.getcwd()
+    # The braces make bash read it all before it starts. The second cat takes the output once the head is gone.
+    script = f"""{{
+        cd {shlex.quote(directory)} || exit 2
+        export {shlex.join(f"{name}={value}" for name, value in variables.items())}
+        {shlex.join([str(RUN), *arguments])} 3>&2 2>&1 | {{ trap '' TERM USR1 HUP; cat || cat >/dev/null; }}
+        exit "${{PIPESTATUS[0]}}"
+    }}\n"""
+    return os.fsencode(script)
+
+
+class Host:
+    def __init__(self, name: str, script: bytes) -> None:
+        self.name = name
+        self.errors = tempfile.TemporaryFile()  # noqa: SIM115  ssh's own errors, and the cause of the node's failure
+        try:
+            self.ssh = subprocess.Popen(
+                [*SSH, name, "bash"],
+                stdin=subprocess.PIPE,
+                stderr=self.errors,
+                start_new_session=True,
+                preexec_fn=ignore_stop_signals,  # the connection must last until the node has saved
+            )
+        except OSError as error:
+            raise LaunchError(f"Cannot start ssh: {error}") from error
+        self.send(script)
+
+    def send(self, data: bytes) -> None:
+        assert self.ssh.stdin
+        with suppress(BrokenPipeError):
+            while data:
+                data = data[os.write(self.ssh.stdin.fileno(), data) :]
+
+    def report(self) -> int:
+        """Print why this host failed, and give the job's exit code."""
+        code = self.ssh.returncode
+        self.errors.seek(0)
+        cause = self.errors.read().decode(errors="replace").strip()
+        what = f"ssh to {self.name} failed." if code == 255 else f"{self.name} ended with exit code {code}."
+        say(f"{what}\n{cause}".strip())
+        return code if code in (2, 3, 4, 5, 130) else 1
+
+
+def watch(running: list[Host], signals: StopSignals) -> int:
+    ended: list[Host] = []
+    announced, deadline = False, float("inf")
+    while running and time.monotonic() < deadline:
+        if signals.stop and not announced:
+            signals.announce()
+            announced = True
+        if signals.kill:
+            deadline = min(deadline, time.monotonic() + 10)  # for a host that does not answer
+        for host in running:
+            host.send(KILL if signals.kill else STOP if signals.stop or ended else GO_ON)
+        time.sleep(0.5)
+        ended += [host for host in running if host.ssh.poll() is not None]
+        running = [host for host in running if host not in ended]
+    for host in running:
+        host.ssh.kill()
+        say(f"{host.name} did not answer. Its ranks may still be running.")
+    for host in ended:
+        if host.ssh.returncode:
+            return host.report()
+    return 130 if signals.interrupted else 0
+
+
+def main(hostfile: Path, arguments: list[str]) -> int:
+    slots, variables = read_hosts(hostfile), read_environment()
+    names = list(slots)
+    variables.setdefault("MASTER_ADDR", names[0].rpartition("@")[2])
+    variables.update(NNODES=str(len(names)), TRAIN_GRPO_ATTACHED="1")
+    if {"-h", "--help", "--dry-run"}.intersection(arguments):
+        del names[1:]
+    signals = StopSignals()
+    hosts = [
+        Host(name, node_script({**variables, "NODE_RANK": str(rank), "NPROC": str(slots[name])}, arguments))
+        for rank, name in enumerate(names)
+    ]
+    return watch(hosts, signals)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] in (["-h"], ["--help"]):
+        print(USAGE)
+        sys.exit(0)
+    try:
+        if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+            raise LaunchError(f"The first argument must be a hostfile.\n{USAGE}")
+        sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
+    except LaunchError as error:
+        say(f"Error: {error}")
+        sys.exit(2)
