@@ -264,7 +264,7 @@ class Node:
         with suppress(OSError, ValueError):
             report = json.loads((folder / "outcome.json").read_text())
             if report["code"]:
-                # The rank that printed it may be on another node, and after a crash its peers may add their own noise.
+                # A rank has printed it, but a crash or a lost store may draw noise from the others afterwards.
                 shown = self.plain or (self.nodes == 1 and report["code"] != 1)
                 return Outcome(report["code"], message=report["message"], shown=shown)
             if status == 0:
