@@ -9,20 +9,26 @@ A step samples a group of completions for each prompt and minimises the mean ove
     w * max(-A * r, -A * clip(r, 1 - ratio_clip_min, 1 + ratio_clip_max)) + kl_penalty * KL(policy, reference)
 
 A is the sample's reward, standardised within its group. r is policy / previous policy. w is previous
-policy / engine, truncated. `--help` lists every setting.
+policy / engine, truncated. `--help` lists every setting. The same command resumes a run that was stopped.
 """
 
 # Sections, each using only those above it:
-# Errors, Config, Ranks, Data, Rewards, Objective, Packing, Memory, Policy, Engine, Run, Loop.
+# Errors, Config, Ranks, Data, Rewards, Objective, Packing, Layout, Memory, Policy, Engine,
+# Checkpoints, Run, Watch, Loop.
 # Slow libraries are imported where they are needed, so that --help and a config error answer at once.
 
 from __future__ import annotations
 
 import argparse
 import asyncio
+import bisect
 import copy
 import csv
 import difflib
+import errno
+import faulthandler
+import fcntl
+import fractions
 import functools
 import gc
 import glob
@@ -38,6 +44,7 @@ import queue
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -45,7 +52,7 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -57,10 +64,12 @@ from types import ModuleType
 from typing import Annotated, Any, Literal, NoReturn, Self, TextIO, TypeVar, get_args
 
 import numpy as np
+import psutil
 import pydantic
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import xxhash
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from torch import Tensor, nn
@@ -99,6 +108,20 @@ class RewardError(RunError):
     exit_code = 4
 
 
+class ResourceError(RunError):
+    """Memory or disk space ran out."""
+
+    exit_code = 5
+
+
+class Stopped(RunError):
+    """No failure: the run ends early because it was asked to."""
+
+    def __init__(self, reason: str, consequence: str = "") -> None:
+        super().__init__(f"Stopped by {reason}. {consequence}")
+        self.reason, self.exit_code = reason, 130 if reason == "Ctrl-C" else 0
+
+
 def excerpt(value: object, limit: int = 200) -> str:
     """Quote someone else's text for a terminal: short, with control characters escaped."""
     text = repr(value)
@@ -119,6 +142,8 @@ RESERVED_VLLM_KWARGS = {
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel",
     "enable_sleep_mode", "max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes",
 }  # fmt: skip
+# pydantic reports each member of a union such as `bool | "auto"` under a name of its own.
+UNION_MEMBER = r"bool$|literal\[|constrained-|function-before\["
 
 
 def locate(path: str, info: pydantic.ValidationInfo) -> str:
@@ -169,6 +194,20 @@ def only(supported: object, feature: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def read_duration(value: Any) -> Any:
+    """Seconds, from a number of them, from 3h30m, or from Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
+    if not isinstance(value, str):
+        return value
+    text, units = value.lower().replace(" ", ""), {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), units.values(), strict=True))
+    if re.fullmatch(r"(\d+(\.\d+)?(d|h|min|m|s))+", text):
+        return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)([dhms])", text))
+    if not text.isdigit():
+        raise ValueError(f"{value!r} must be seconds, or look like 3h30m, 03:30:00 or 2-12:00:00")
+    return int(text)
+
+
 def expand(value: Any, key: str) -> Any:
     """A source or a reward may be given as the string of its main key."""
     return {key: value} if isinstance(value, str) else value
@@ -193,6 +232,7 @@ Template = Annotated[str, AfterValidator(check_template)]
 Kwargs = Annotated[dict[str, Any], AfterValidator(read_booleans)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(read_duration)]
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -209,6 +249,7 @@ class ModelConfig(Section):
     name: Location = setting(..., "Hub id or folder of a causal language model in safetensors.")
     dtype: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, float32 on a CPU.")
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
+    offload: bool | Auto = setting("auto", "Keep the trainer's and the reference's weight shards in host memory.")
     compile: bool = setting(True, "Compile the trainer's layers and head on a GPU.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     lora: Annotated[Any, only(None, "LoRA")] = setting(None, "Not supported yet.")
@@ -328,6 +369,7 @@ class OptimizerConfig(Section):
     warmup_steps: int = setting(0, "Steps of linear warm-up.", ge=0)
     decay: Literal["constant", "linear", "cosine"] = setting("constant", "constant, linear or cosine, after warm-up.")
     min_lr_ratio: float = setting(0.1, "The last step's share of the peak, with a decay.", ge=0, le=1)
+    offload: bool | Auto = setting("auto", "Keep the float32 weights and Adam's moments in host memory.")
 
 
 class PackingConfig(Section):
@@ -336,9 +378,9 @@ class PackingConfig(Section):
 
 
 class VllmConfig(Section):
-    tensor_parallel_size: Annotated[int, only(1, "tensor parallelism")] = setting(1, "Not supported yet.")
-    pipeline_parallel_size: Annotated[int, only(1, "pipeline parallelism")] = setting(1, "Not supported yet.")
-    expert_parallel_size: Annotated[int, only(1, "expert parallelism")] = setting(1, "Not supported yet.")
+    tensor_parallel_size: PositiveInt = setting(1, "TP: ranks that share each layer of an engine.")
+    pipeline_parallel_size: PositiveInt = setting(1, "PP: stages of an engine, which has TP x PP ranks.")
+    expert_parallel_size: PositiveInt = setting(1, "Ranks that share a layer's experts: 1, TP, or all ranks / PP.")
     use_inductor: bool = setting(True, "false uses vLLM's own kernels and keeps CUDA graphs.")
     moe_backend: str = setting("triton", "vLLM's kernels for mixture-of-experts layers on a GPU.")
     sleep: bool | Auto = setting("auto", "Free the engine's memory during training.")
@@ -357,12 +399,20 @@ class GuardConfig(Section):
     max_token_mult_prob_error: float = setting(
         1.25, "Stop above this error, taken with each token's logprob gap capped at 5.", gt=1
     )
+    hang_timeout: Seconds | Auto = setting(
+        "auto", "End the job if no rank advances for so long. auto: 30m, or six times the longest reward timeout."
+    )
 
 
 class CheckpointConfig(Section):
-    save_period: Annotated[int | None, only(None, "saving checkpoints")] = setting(None, "Not supported yet.")
-    keep_last: PositiveInt = setting(2, "No effect without checkpoints.")
-    resume_from: Annotated[str | None, only(None, "resuming")] = setting(None, "Not supported yet.")
+    save_period: PositiveInt | None = setting(50, "Save every so many steps, and at the end. null: only when stopped.")
+    keep_last: PositiveInt = setting(2, "Keep the latest so many checkpoints.")
+    keep_every: PositiveInt | None = setting(None, "Also save and keep the steps that are multiples of this.")
+    keep_top_k: int = setting(0, "Also save and keep the best so many steps by metric_name.", ge=0)
+    metric_name: str = setting("val/reward", "A name in metrics.jsonl.")
+    higher_is_better: bool = setting(True, "Of that metric.")
+    resume_from: Location | None = setting(None, "A checkpoint to return to, or another run or its checkpoint.")
+    time_limit: Seconds | None = setting(None, "Save and exit before this time is up: seconds, 3h30m or 03:30:00.")
 
 
 class LoggerConfig(Section):
@@ -372,7 +422,7 @@ class LoggerConfig(Section):
 
 class Config(Section):
     seed: int = setting(0, "Decides the order of prompts and every sample.", ge=0)
-    output_dir: str = setting("runs/default", "Where the run is written. Must not hold another run.", min_length=1)
+    output_dir: str = setting("runs/default", "Where the run is written. A run found there is resumed.", min_length=1)
     model: ModelConfig = setting({}, "")
     data: DataConfig = setting({}, "")
     rewards: Annotated[list[RewardConfig], BeforeValidator(list_rewards)] = setting(
@@ -400,8 +450,16 @@ class Config(Section):
         zero = self.deepspeed.get("zero_optimization", {})
         if not isinstance(zero, dict) or zero.get("stage", 3) != 3:
             raise ValueError("deepspeed.zero_optimization: must be a mapping, and its stage must be 3")
-        if any(key.startswith("offload_") and value not in (None, {"device": "none"}) for key, value in zero.items()):
-            raise ValueError("deepspeed.zero_optimization: offloading is not supported yet")
+        for key, name in {"offload_optimizer": "optimizer", "offload_param": "model"}.items():
+            # DeepSpeed's names for these two settings. The memory plan and Policy carry them out.
+            asked, section = zero.pop(key, None) or {}, getattr(self, name)
+            device = asked.get("device", "none") if isinstance(asked, dict) else asked
+            if device not in ("none", "cpu") or (device == "cpu" and section.offload is False):
+                raise ValueError(f"deepspeed.zero_optimization.{key}: remove it, and set {name}.offload instead")
+            section.offload = True if device == "cpu" else section.offload
+        saving = self.checkpoint
+        if saving.keep_top_k and saving.metric_name.startswith("val/") and not self.data.validation:
+            raise ValueError(f"checkpoint.metric_name: {saving.metric_name} needs data.validation")
         return self
 
 
@@ -439,8 +497,7 @@ def explain_unknown_key(key: str) -> str:
 def explain_invalid_config(error: pydantic.ValidationError) -> str:
     problems: dict[str, list[str]] = defaultdict(list)
     for problem in error.errors():
-        # pydantic reports each member of a union such as `bool | "auto"` under a name of its own.
-        key = ".".join(str(part) for part in problem["loc"] if not re.match(r"bool$|literal\[|constrained-", str(part)))
+        key = ".".join(str(part) for part in problem["loc"] if not re.match(UNION_MEMBER, str(part)))
         if problem["type"] == "extra_forbidden":
             problems[key].append(explain_unknown_key(key))
         elif problem["type"] == "missing":
@@ -533,17 +590,33 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -
         raise ConfigError(explain_invalid_config(error)) from None
 
 
-def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, Config]:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=config_help(), formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="applied over the file, in order")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--eval", action="store_true", help="only validate the run's checkpoint, or else the model")
+    mode.add_argument("--dry-run", action="store_true", help="print layout, memory and prompts, without GPU or weights")
+    parser.add_argument("--ranks", type=int, metavar="N", help="for --dry-run; by default this node's GPUs")
+    parser.add_argument("--gpu-gib", type=float, metavar="G", help="for --dry-run; by default this node's card, or 80")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
     parsed, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
         raise ConfigError(f"{unknown[0]} is no option. Give a setting as key.path=value, without dashes.")
-    return load_config(parsed.config, parsed.overrides)
+    for value in (parsed.ranks, parsed.gpu_gib):
+        if value is not None and not (parsed.dry_run and 0 < value <= 1 << 16):
+            raise ConfigError("--ranks and --gpu-gib go with --dry-run, and take a positive number up to 65536.")
+    return parsed, load_config(parsed.config, parsed.overrides)
+
+
+def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
+    return parse_command(arguments)[1]
 
 
 @functools.cache
@@ -578,7 +651,8 @@ def stable_hash(*parts: object) -> int:
 class Ranks:
     """This process's place in the job. Trainer and engine share the default process group."""
 
-    TIMEOUT = timedelta(hours=2)  # ranks wait here while the slowest one generates, or the first downloads
+    TIMEOUT = timedelta(hours=2)  # for all ranks to arrive, and for the trainer's collectives
+    HOST_TIMEOUT = timedelta(days=365)  # ranks wait on the host while the slowest one generates. Watch finds hangs.
 
     def __init__(self) -> None:
         for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
@@ -595,7 +669,15 @@ class Ranks:
         if not dist.is_initialized():
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if self.size == 1 else {}
             dist.init_process_group("nccl" if self.gpu else "gloo", timeout=self.TIMEOUT, **alone)
-        self.host_group = dist.new_group(backend="gloo", timeout=self.TIMEOUT)
+        self.host_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
+        self.watch_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
+        self.running_requests: Collection[str] = ()
+        self.peak_bytes = 0  # on the GPU, since it was last reset
+        # These are for the Watch.
+        self.step: int | None = None  # None during start-up
+        self.phase = "start-up"
+        self.progress = 0  # grows with each piece of work
+        self.stop_reason = ""
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -610,6 +692,46 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.host_group)
         return box[0]
+
+    def advance(self) -> None:
+        self.progress += 1
+
+    def maximum(self, values: Sequence[int], group: Any = None) -> list[int]:
+        """Of each value, over a gloo group or else over all ranks."""
+        result = torch.tensor(values, dtype=torch.int64)
+        if self.size > 1:
+            dist.all_reduce(result, dist.ReduceOp.MAX, group=group or self.host_group)
+        return result.tolist()
+
+    def fence(self) -> None:
+        """Return when every rank is here and no device has work in flight."""
+        if self.gpu:
+            torch.cuda.synchronize()
+        self.maximum([0])
+
+    @contextmanager
+    def engines_turn(self, requests: Collection[str]) -> Iterator[None]:
+        """Trainer and engine have separate NCCL communicators, which can deadlock if their collectives overlap."""
+        self.fence()
+        self.running_requests = requests
+        try:
+            yield
+        finally:
+            self.running_requests = ()
+        self.fence()
+
+    def trainers_turn(self) -> None:
+        """Precedes every collective of the trainer."""
+        self.advance()
+        for request in self.running_requests:
+            raise GuardError(f"Rank {self.rank} began a collective of the trainer while its engine ran {request}.")
+
+    def measure_memory(self) -> int:
+        """The bytes in use on the GPU. The allocator's own count would include a sleeping engine."""
+        torch.cuda.synchronize()
+        free, total = torch.cuda.mem_get_info()
+        self.peak_bytes = max(self.peak_bytes, total - free)
+        return total - free
 
 
 # ============================================================ Data
@@ -1060,7 +1182,8 @@ def serve_math_checks() -> None:
     from math_verify import parse, verify
 
     logging.disable()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the trainer saves first, and then closes the pipe
+        signal.signal(stop, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     verify(parse(r"\boxed{\frac{1}{2}}"), parse("$x + 1$"))  # the first call builds the parser, off the clock
     # math-verify would work out "4 + 7" itself, and so reward a model for repeating the question.
@@ -1399,11 +1522,12 @@ class Scorer:
             job = functools.partial(reward.score, group, state)
             self.pending.append(job if reward.on_main_thread else reward.pool.submit(job).result)
 
-    def finish(self, samples: Iterable[Sample]) -> None:
+    def finish(self, samples: Iterable[Sample], on_progress: Callable[[], None] = lambda: None) -> None:
         """Wait for every submitted group, and total each sample's rewards."""
         pending, self.pending = self.pending, []
         for complete in pending:
             complete()
+            on_progress()
         for sample in samples:
             sample.rewards = {reward.title: sample.rewards.get(reward.title) for reward in self.rewards}
             parts = [r.config.weight * score for r in self.rewards if (score := sample.rewards[r.title]) is not None]
@@ -1652,10 +1776,104 @@ class Pack:
         return token_losses(logprobs, self.advantages[span], self.sampled[span], previous, reference, config)
 
 
+# ============================================================ Layout
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the ranks form engines. The trainer is sharded over all ranks, whatever this says."""
+
+    ranks: int
+    tensor: int = 1
+    pipeline: int = 1
+    expert: int = 1
+
+    @classmethod
+    def of(cls, vllm: VllmConfig, ranks: int) -> Layout:
+        return cls(ranks, vllm.tensor_parallel_size, vllm.pipeline_parallel_size, vllm.expert_parallel_size)
+
+    @property
+    def engine_ranks(self) -> int:
+        """Consecutive ranks that run the same requests."""
+        return self.tensor * self.pipeline
+
+    @property
+    def engines(self) -> int:
+        return self.ranks // self.engine_ranks
+
+    @property
+    def data(self) -> int:
+        """Engines that share one set of experts, and so step together: vLLM's data parallelism."""
+        return max(self.expert // self.tensor, 1)
+
+    def __str__(self) -> str:
+        experts = f", experts over {self.expert} ranks (DP {self.data} x TP {self.tensor})" if self.expert > 1 else ""
+        return f"{self.ranks} rank(s) as {self.engines} engine(s) of TP {self.tensor} x PP {self.pipeline}{experts}"
+
+    def problem(self, model: Any) -> str | None:
+        """Why vLLM cannot run a model with this transformers config."""
+        heads, experts = model.num_attention_heads, config_value(model, *EXPERT_COUNT_KEYS)
+        kv_heads = config_value(model, "num_key_value_heads") or heads
+        widths = {"attention heads": heads, "padded vocabulary": math.ceil(model.vocab_size / 64) * 64}
+        if not experts or config_value(model, "first_k_dense_replace", "mlp_only_layers"):
+            widths["feed-forward width"] = config_value(model, "intermediate_size")
+        if experts and self.expert == 1:
+            widths["width of an expert"] = config_value(model, "moe_intermediate_size", "intermediate_size")
+        if self.ranks % self.engine_ranks:
+            return f"{self.ranks} rank(s) do not divide into engines of TP x PP = {self.engine_ranks}"
+        for what, width in widths.items():
+            if width % self.tensor:
+                return f"TP {self.tensor} does not divide the model's {what} ({width})"
+        if kv_heads % self.tensor and self.tensor % kv_heads:
+            return f"TP {self.tensor} neither divides nor is a multiple of the model's key-value heads ({kv_heads})"
+        if self.pipeline > model.num_hidden_layers:
+            return f"PP {self.pipeline} is more than the model's {model.num_hidden_layers} layers"
+        # Each stage has a scheduler of its own, and those agree only if they manage the same kinds of cache.
+        kinds, stage = getattr(model, "layer_types", None) or [], model.num_hidden_layers // self.pipeline
+        if any(set(kinds[at : at + stage]) != set(kinds) for at in range(len(kinds) - stage + 1)):
+            return f"PP {self.pipeline} may leave a stage without one of the model's kinds of attention"
+        if self.expert > 1 and not experts:
+            return "expert parallelism needs a mixture of experts, and this model is dense"
+        if self.expert not in (1, self.tensor, self.ranks // self.pipeline):
+            return f"EP must be 1, TP ({self.tensor}) or ranks / PP ({self.ranks // self.pipeline}), not {self.expert}"
+        if experts and max(self.expert, self.tensor) > experts:
+            return f"the model's {experts} experts are too few for {max(self.expert, self.tensor)} ranks"
+        return None
+
+    def check(self, model: Any) -> None:
+        if not (problem := self.problem(model)):
+            return
+        sizes = [size for size in range(1, self.ranks + 1) if self.ranks % size == 0]
+        working = [
+            (tensor, pipeline, expert)
+            for tensor, pipeline in itertools.product(sizes, sizes)
+            for expert in sorted({1, tensor, self.ranks // pipeline})
+            if not Layout(self.ranks, tensor, pipeline, expert).problem(model)
+        ]
+        asked = np.log([self.tensor, self.pipeline, self.expert])
+        nearest = sorted(working, key=lambda layout: np.abs(np.log(layout) - asked).sum())[:6]
+        line = "  vllm.tensor_parallel_size={} vllm.pipeline_parallel_size={} vllm.expert_parallel_size={}"
+        title = f"This layout cannot work: {problem}. The nearest that can, on {self.ranks} rank(s):"
+        raise ConfigError("\n".join([title, *itertools.starmap(line.format, nearest)]))
+
+
+EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+
+
+def config_value(model_config: Any, *names: str) -> int:
+    """Model families call the same size by different names. 0 if there is none."""
+    return next(filter(None, (getattr(model_config, name, None) for name in names)), 0)
+
+
+def decoder_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or [])]
+
+
 # ============================================================ Memory
 
 HEAD_CHUNK_LOGITS = 1 << 28  # logits that exist at once
 BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
+USABLE_SHARE = 0.92  # of the free memory. The rest is for fragmentation and the CUDA libraries.
 
 
 @dataclass(frozen=True)
@@ -1669,22 +1887,45 @@ class ModelShape:
     feed_forward: int  # the width that a token passes through, over all its experts
     vocabulary: int
     bytes_per_value: int
+    kv_heads: int = 1
+    latent: int = 0  # what latent attention caches of a token, in place of keys and values
+    largest_layer: int = 0  # in parameters
+    expert_parameters: int = 0
+    experts_per_token: int = 0
 
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype) -> ModelShape:
         """From a transformers model, which may be on the meta device."""
-        config, sizes = model.config, [parameter.numel() for parameter in model.parameters()]
-
-        def first(*names: str) -> int:
-            return next(filter(None, (getattr(config, name, None) for name in names)), 0)
-
-        head = first("head_dim") or config.hidden_size // config.num_attention_heads
+        config, sizes = model.config, {name: parameter.numel() for name, parameter in model.named_parameters()}
+        first = functools.partial(config_value, config)
+        head = first("qk_head_dim", "head_dim") or config.hidden_size // config.num_attention_heads
         width = first("moe_intermediate_size", "intermediate_size") or 4 * config.hidden_size
+        routed, kv_heads = first("num_experts_per_tok"), first("num_key_value_heads", "num_attention_heads")
         return cls(
-            sum(sizes), max(sizes), config.num_hidden_layers, config.hidden_size, head * config.num_attention_heads,
-            head * first("num_key_value_heads", "num_attention_heads"), width * (first("num_experts_per_tok") or 1),
-            config.vocab_size, dtype.itemsize,
+            sum(sizes.values()), max(sizes.values()), config.num_hidden_layers, config.hidden_size,
+            head * config.num_attention_heads, head * kv_heads, width * (routed + first("n_shared_experts") or 1),
+            config.vocab_size, dtype.itemsize, kv_heads, first("kv_lora_rank") + first("qk_rope_head_dim"),
+            largest_layer=max((sum(p.numel() for p in part.parameters()) for part in decoder_layers(model)), default=0),
+            expert_parameters=sum(size for name, size in sizes.items() if ".experts." in name),
+            experts_per_token=routed,
         )  # fmt: skip
+
+    def engine_bytes(self, layout: Layout) -> float:
+        """The weights on one rank. The ends of a pipeline hold the embeddings besides their layers."""
+        embeddings = self.vocabulary * self.hidden if layout.pipeline > 1 else 0
+        stage = (self.parameters - self.expert_parameters * (1 - 1 / layout.data)) / layout.pipeline
+        return (stage + embeddings) / layout.tensor * self.bytes_per_value
+
+    def cache_bytes(self, layout: Layout) -> int:
+        """A token's keys and values on a rank of the largest stage."""
+        width = self.latent or 2 * self.kv // min(layout.tensor, self.kv_heads)
+        return math.ceil(self.layers / layout.pipeline) * width * self.bytes_per_value
+
+    def activation_bytes(self, checkpointing: bool, compiled: bool) -> float:
+        """For each token of a pack."""
+        widths = (4 + 2 * self.experts_per_token) * self.hidden + 2 * (self.attention + self.kv) + 3 * self.feed_forward
+        layer = widths * (1 if compiled else 1.6)
+        return self.bytes_per_value * (self.layers * (self.hidden if checkpointing else layer) + 2 * layer)
 
 
 @dataclass(frozen=True)
@@ -1697,69 +1938,156 @@ class MemoryPlan:
     max_sequences: int
     max_length: int  # of prompt and completion together
     tokens_that_fit: int | None = None  # in one pack, by the estimate
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    cache_bytes_per_token: int = 1
 
     def __str__(self) -> str:
         return (
             f"packing.tokens={self.pack_tokens} model.activation_checkpointing={self.activation_checkpointing} "
-            f"vllm.sleep={self.sleep} vllm.kv_cache_gib={self.kv_cache_bytes / GIB:.2f}"
+            f"vllm.sleep={self.sleep} vllm.kv_cache_gib={self.kv_cache_bytes / GIB:.2f} "
+            f"optimizer.offload={self.offload_optimizer} model.offload={self.offload_parameters}"
         )
+
+
+def chosen(value: Any, automatic: T) -> T:
+    return automatic if value == "auto" else value
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """What a plan needs on each rank, and the plan that suits a card."""
+
+    config: Config
+    shape: ModelShape
+    layout: Layout
+    trains: bool = True  # false for --eval, which has no optimizer
+
+    def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
+        """The trainer's shards: on the GPU, and in host memory."""
+        models = 2 if self.trains and self.config.loss.reference_policy_kl_penalty else 1
+        weights = models * self.shape.bytes_per_value
+        gradient, optimizer = (4, 12) if self.trains else (0, 0)  # float32 weights, and Adam's two moments
+        on_host = weights * plan.offload_parameters + optimizer * plan.offload_optimizer
+        share = self.shape.parameters / self.layout.ranks
+        return (weights + gradient + optimizer - on_host) * share, on_host * share
+
+    def phases(self, plan: MemoryPlan, pack_tokens: int = 0) -> dict[str, dict[str, float]]:
+        """The bytes on a GPU in each phase, by what they hold."""
+        shape, size, ranks = self.shape, self.shape.bytes_per_value, self.layout.ranks
+        largest = max(shape.largest_tensor, BUCKET_ELEMENTS)
+        # vLLM's graphs and sampler do not sleep.
+        always = {"trainer": self.state_bytes(plan)[0], "runtime": 2 * GIB + 12 * plan.max_sequences * shape.vocabulary}
+        engine = {"engine": shape.engine_bytes(self.layout), "KV cache": float(plan.kv_cache_bytes)}
+        kept = size * shape.parameters if plan.keep_gathered and ranks > 1 else 0
+        # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
+        in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
+        head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
+        reducing = 8 * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies in float32
+        stepping = (16 if plan.offload_optimizer else 4) * (largest / ranks + BUCKET_ELEMENTS)
+        activations = pack_tokens * shape.activation_bytes(plan.activation_checkpointing, self.config.model.compile)
+        training = {"gathered": kept + in_flight, "buffers": max(head, reducing, stepping), "activations": activations}
+        # vLLM holds on to a module's tensors until all have come, and those of experts are copies.
+        syncing = {"gathered": kept + size * 2 * max(largest, shape.largest_layer)}
+        return {
+            "generate": always | engine,
+            **({"train": always | ({} if plan.sleep else engine) | training} if self.trains else {}),
+            "sync": always | engine | ({"KV cache": 0} if plan.sleep else {}) | syncing,
+        }
+
+    def expected(self, plan: MemoryPlan) -> dict[str, dict[str, float]]:
+        """The phases, with the fullest pack that can occur."""
+        grpo = self.config.grpo
+        samples = grpo.train_global_batch_size or grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+        share = math.ceil(samples / self.layout.ranks) * plan.max_length
+        return self.phases(plan, max(plan.max_length, min(plan.pack_tokens, share)))
+
+    def plan(self, free_bytes: int | None, max_length: int, host_bytes: float = math.inf) -> MemoryPlan:
+        """Settle every `auto`. `free_bytes` is None on a CPU, and `host_bytes` is one rank's share."""
+        config, grpo = self.config, self.config.grpo
+        rollout = math.ceil(grpo.num_prompts_per_step / self.layout.engines) * grpo.num_generations_per_prompt
+        sequences = min(max(rollout, 256), 1024) if free_bytes else 64
+        per_token = self.shape.cache_bytes(self.layout)
+        per_sequence = per_token * (max_length + 256)  # with slack for part-filled blocks
+        asked = None if config.vllm.kv_cache_gib == "auto" else int(config.vllm.kv_cache_gib * GIB)
+        wanted = asked or sequences * per_sequence  # no request is ever pre-empted
+        starts = [
+            MemoryPlan(
+                chosen(config.packing.tokens, 1024), chosen(config.model.activation_checkpointing, False),
+                not parameters, chosen(config.vllm.sleep, False), wanted, sequences, max_length, None,
+                optimizer, parameters, per_token,
+            )
+            for optimizer, parameters in dict.fromkeys(
+                (chosen(config.optimizer.offload, level > 0), chosen(config.model.offload, level > 1))
+                for level in range(3)
+            )
+        ]  # fmt: skip
+        if free_bytes is None:
+            return replace(starts[0], kv_cache_bytes=asked or max(min(wanted, 2 * GIB), 2 * per_sequence))
+        plans, reasons = [], []
+        for start in starts:
+            try:
+                plans.append(self.fit(start, USABLE_SHARE * free_bytes, host_bytes, asked or 2 * per_sequence))
+            except ConfigError as error:
+                reasons.append(str(error))
+        if not plans:
+            kept = "; with offloading, ".join(dict.fromkeys(reasons[:1] + reasons[-1:]))
+            raise ConfigError(
+                f"The model does not fit on {self.layout}: {kept}. Use more GPUs, a larger vllm.tensor_parallel_size, "
+                "offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib."
+            )
+        # Offload only for the longest sample, or for a cache that would otherwise starve generation.
+        enough = min(wanted, 16 * per_sequence)
+        return min(plans, key=lambda plan: ((plan.tokens_that_fit or 0) < max_length, plan.kv_cache_bytes < enough))
+
+    def fit(self, plan: MemoryPlan, usable: float, host_bytes: float, least_cache: int) -> MemoryPlan:
+        """Complete a plan that has its offloading and the cache that it would like."""
+        config, shape = self.config, self.shape
+
+        def spare(phase: str, **changes: Any) -> float:
+            return usable - sum(self.phases(replace(plan, **changes)).get(phase, {}).values())
+
+        def tokens_that_fit(**changes: Any) -> int:
+            checkpointing = replace(plan, **changes).activation_checkpointing
+            return max(int(spare("train", **changes) / shape.activation_bytes(checkpointing, config.model.compile)), 0)
+
+        on_gpu, on_host = self.state_bytes(plan)
+        if on_host > host_bytes:
+            raise ConfigError(f"a rank needs {on_host / GIB:.0f} GiB of host memory and has {host_bytes / GIB:.0f}")
+        small = self.layout.ranks == 1 or shape.parameters * shape.bytes_per_value < 0.25 * (usable - on_gpu)
+        plan = replace(plan, keep_gathered=plan.keep_gathered and small)
+        # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
+        good_pack = max(plan.max_length, chosen(config.packing.tokens, 16384))
+        roomy = tokens_that_fit(sleep=False) >= good_pack and spare("sync", sleep=False) >= 0
+        plan = replace(plan, sleep=chosen(config.vllm.sleep, not roomy) and self.trains)
+        room = spare("generate" if plan.sleep else "sync", kv_cache_bytes=0)
+        room /= 1 if plan.sleep or roomy or not self.trains else 3  # the rest is for packs
+        plan = replace(plan, kv_cache_bytes=int(max(min(plan.kv_cache_bytes, room), least_cache)))
+        if spare(phase := min(self.phases(plan), key=spare)) < 0:
+            parts = ", ".join(f"{name} {size / GIB:.0f}" for name, size in self.phases(plan)[phase].items() if size)
+            raise ConfigError(f"to {phase}, a GPU needs more than its {usable / GIB:.0f} usable GiB ({parts})")
+        # Without checkpointing autograd holds on to every gathered weight, so that needs a model that stays gathered.
+        least_pack = max(plan.max_length, chosen(config.packing.tokens, 4096))
+        needed = not plan.keep_gathered or tokens_that_fit(activation_checkpointing=False) < least_pack
+        plan = replace(plan, activation_checkpointing=chosen(config.model.activation_checkpointing, needed))
+        fit = tokens_that_fit()
+        pack = chosen(config.packing.tokens, min(max(fit // 1024, 1) * 1024, 32768))
+        return replace(plan, pack_tokens=pack, tokens_that_fit=fit)
+
+    def longest_context(self, free_bytes: int) -> int:
+        """The longest prompt and completion together that can be generated and trained on."""
+
+        def is_too_long(length: int) -> bool:
+            try:
+                return (self.plan(free_bytes, length).tokens_that_fit or 0) < length
+            except ConfigError:
+                return True
+
+        return bisect.bisect_left(range(1, 1 << 22), True, key=is_too_long)
 
 
 def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int | None, max_length: int) -> MemoryPlan:
-    """Settle every `auto` from estimates of what each phase needs. `free_bytes` is None on a CPU."""
-
-    def chosen(value: Any, automatic: T) -> T:
-        return automatic if value == "auto" else value
-
-    size, grpo = shape.bytes_per_value, config.grpo
-    rollout = math.ceil(grpo.num_prompts_per_step / ranks) * grpo.num_generations_per_prompt
-    sequences = min(max(rollout, 256), 1024) if free_bytes else 64
-    kv_per_sequence = 2 * shape.layers * shape.kv * size * (max_length + 256)  # with slack for part-filled blocks
-    kv_asked = None if config.vllm.kv_cache_gib == "auto" else int(config.vllm.kv_cache_gib * GIB)
-    kv_wanted = kv_asked or sequences * kv_per_sequence  # no request is ever pre-empted
-    if free_bytes is None:
-        kv_cache = kv_asked or max(min(kv_wanted, 2 * GIB), 2 * kv_per_sequence)
-        checkpointing = chosen(config.model.activation_checkpointing, False)
-        pack = chosen(config.packing.tokens, 1024)
-        return MemoryPlan(pack, checkpointing, True, chosen(config.vllm.sleep, False), kv_cache, sequences, max_length)
-
-    weights = shape.parameters * size
-    # The weights, and in float32 their master copy, their gradient and Adam's two moments.
-    sharded = weights + 16 * shape.parameters + (weights if config.loss.reference_policy_kl_penalty else 0)
-    # vLLM's graphs and sampler do not sleep. The margin is for fragmentation and the CUDA libraries.
-    room = 0.92 * free_bytes - sharded / ranks - 2 * GIB - 12 * sequences * shape.vocabulary
-    keep_gathered = ranks == 1 or weights < 0.25 * room
-    room -= weights if keep_gathered and ranks > 1 else 0
-    if room < weights + 2 * kv_per_sequence:
-        raise ConfigError(
-            f"The model does not fit. Of {free_bytes / GIB:.0f} GiB free on each of {ranks} GPU(s), the trainer takes "
-            f"{sharded / ranks / GIB:.0f} and the engine at least {(weights + 2 * kv_per_sequence) / GIB:.0f}, plus "
-            "working space. Use more GPUs, a shorter generation.max_new_tokens or a smaller model."
-        )
-    if kv_asked and kv_asked > room - weights:
-        raise ConfigError(f"vllm.kv_cache_gib: only about {(room - weights) / GIB:.0f} GiB are left for the cache")
-    head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * max(shape.largest_tensor, BUCKET_ELEMENTS)
-    layer = size * (4 * shape.hidden + 2 * shape.attention + 2 * shape.kv + 3 * shape.feed_forward)
-    layer = layer if config.model.compile else int(1.6 * layer)
-
-    def tokens_that_fit(available: float, checkpointing: bool) -> int:
-        kept = size * shape.hidden if checkpointing else layer
-        return int((available - head) / (shape.layers * kept + 2 * layer))
-
-    # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
-    good_pack = max(max_length, chosen(config.packing.tokens, 16384))
-    beside_engine = tokens_that_fit(room - weights - kv_wanted, config.model.activation_checkpointing is True)
-    sleep = chosen(config.vllm.sleep, beside_engine < good_pack)
-    engine_room = room - weights if sleep or beside_engine >= good_pack else (room - weights) / 3
-    kv_cache = kv_asked or int(max(min(kv_wanted, engine_room), 2 * kv_per_sequence))
-    room -= 0 if sleep else weights + kv_cache
-    # Without checkpointing autograd holds on to every gathered weight, so that needs a model that can stay gathered.
-    least_pack = max(max_length, chosen(config.packing.tokens, 4096))
-    checkpointing = not keep_gathered or tokens_that_fit(room, False) < least_pack
-    checkpointing = chosen(config.model.activation_checkpointing, checkpointing)
-    fit = max(tokens_that_fit(room, checkpointing), 0)
-    pack = chosen(config.packing.tokens, min(max(fit // 1024, 1) * 1024, 32768))
-    return MemoryPlan(pack, checkpointing, keep_gathered, sleep, kv_cache, sequences, max_length, fit)
+    return MemoryBudget(config, shape, Layout.of(config.vllm, ranks)).plan(free_bytes, max_length)
 
 
 # ============================================================ Policy
@@ -1783,12 +2111,14 @@ def packed_attention(
     if query.is_cuda and query.dtype != torch.float32:
         from torch.nn.attention.varlen import varlen_attn
 
-        query = query[0].transpose(0, 1)
+        query, width = query[0].transpose(0, 1), value.shape[2]
+        if width < key.shape[2]:  # latent attention has narrower values, which the flash kernel does not take
+            value = F.pad(value, (0, key.shape[2] - width))
         window = (sliding_window - 1 if sliding_window else -1, 0)
         output: Any = varlen_attn(
             query, key, value, query_bounds, key_bounds, longest, longest, scale=scaling, window_size=window
         )
-        return output[None], None
+        return output[None, ..., :width], None
     outputs = []
     key, value = (x.transpose(0, 1)[None] for x in (key, value))
     queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
@@ -1809,7 +2139,8 @@ def can_pack(model: Any) -> bool:
         and not model._is_stateful
         and layer_types <= {"full_attention", "sliding_attention"}
         and not getattr(model.config, "attn_logit_softcapping", None)
-        and getattr(model.config, "qk_head_dim", None) == getattr(model.config, "v_head_dim", None)  # for flash
+        and (model.config.model_type == "deepseek_v3" or not getattr(model.config, "kv_lora_rank", None))
+        and config_value(model.config, "qk_head_dim") >= config_value(model.config, "v_head_dim")
         and model.config.model_type != "nemotron"  # its layers do not pass the bounds on
     )
 
@@ -1925,7 +2256,21 @@ def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = N
         )  # fmt: skip
     model.tie_weights()
     mark_sliding_windows(model)
+    for name, buffer in model.named_buffers():  # DeepSeek-V3's router bias, which from_config would round
+        if any(part in name for part in model._keep_in_fp32_modules_strict or []):
+            buffer.data = buffer.data.float()
     return model
+
+
+def build_outline(config: ModelConfig, files: ModelFiles, gpu: bool) -> Any:
+    """The model on the meta device, in the run's dtype."""
+    with torch.device("meta"):
+        return build_model(files, getattr(torch, chosen(config.dtype, "bfloat16" if gpu else "float32")))
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
 def skip_deepspeed_cpu_build() -> None:
@@ -1936,11 +2281,14 @@ def skip_deepspeed_cpu_build() -> None:
 
 
 def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ranks) -> dict[str, Any]:
-    zero = {"stage": 3, "overlap_comm": False, "reduce_bucket_size": BUCKET_ELEMENTS, "sub_group_size": BUCKET_ELEMENTS}
+    zero: dict[str, Any] = {"stage": 3, "overlap_comm": False}
+    zero |= {"reduce_bucket_size": BUCKET_ELEMENTS, "sub_group_size": BUCKET_ELEMENTS}
     zero["memory_efficient_linear"] = False  # it replaces F.linear in the whole process, with one that does not compile
     if plan.keep_gathered:
         limits = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
         zero |= {f"stage3_{limit}": 1 << 50 for limit in limits}
+    if plan.offload_parameters:
+        zero["offload_param"] = {"device": "cpu"}
     generated = {
         "zero_optimization": zero,
         "bf16": {"enabled": dtype == torch.bfloat16},
@@ -1953,13 +2301,86 @@ def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ra
     return merge(generated, config.deepspeed)
 
 
+def shard_span(elements: int, rank: int, ranks: int) -> range:
+    """The part of a flattened tensor that ZeRO-3 gives a rank, without its padding."""
+    size = math.ceil(elements / ranks)
+    return range(elements)[rank * size : (rank + 1) * size]
+
+
+def copy_to_host(tensor: Tensor) -> Tensor:
+    """Page-locked by hand, because PyTorch's allocator would round each tensor up to a power of two."""
+    host = torch.zeros_like(tensor, device="cpu")
+    if tensor.is_cuda:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+    return host.copy_(tensor.detach())
+
+
+class OptimizerState:
+    """The float32 weights and Adam's moments of ZeRO-3's sub-groups. This relies on DeepSpeed's private interface.
+
+    Offloaded, a sub-group visits the GPU for its step. DeepSpeed's own offloading would step on the CPU, take 20
+    bytes a parameter there in place of 12, and move the whole gradient back and forth for every pack.
+    """
+
+    KINDS = ("weights", "exp_avg", "exp_avg_sq")
+
+    def __init__(self) -> None:
+        self.groups: list[dict[str, Tensor]] = []  # flat, by kind
+        self.steps: list[Tensor] = []
+
+    @contextmanager
+    def attached(self, offload: bool) -> Iterator[None]:
+        """Goes around deepspeed.initialize, so that the weights leave the GPU before the gradient takes its place."""
+        from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+
+        initialize = Stage3.initialize_optimizer_states
+
+        def initialize_and_adopt(zero: Any) -> None:
+            initialize(zero)
+            self.adopt(zero, offload)
+
+        Stage3.initialize_optimizer_states = initialize_and_adopt
+        try:
+            yield
+        finally:
+            Stage3.initialize_optimizer_states = initialize
+
+    def adopt(self, zero: Any, offload: bool) -> None:
+        """Adam would make its moments in its first step. A resume needs them earlier."""
+        homes: list[list[tuple[Tensor, Tensor]]] = []
+        for weights, rounded in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
+            moments = {kind: torch.zeros_like(weights) for kind in self.KINDS[1:]}
+            self.steps.append(weights.new_zeros(()))
+            self.groups.append({"weights": weights, **moments})
+            zero.optimizer.state[weights] = {"step": self.steps[-1], **moments}
+            leaving = [t for t in self.groups[-1].values() if offload and t is not rounded]  # one tensor in float32
+            homes.append([(tensor, copy_to_host(tensor)) for tensor in leaving])
+            for tensor, home in homes[-1]:
+                tensor.data = home
+        torch.cuda.empty_cache()
+        prepare, release = zero._prepare_sub_group, zero._release_sub_group
+
+        def fetch_and_prepare(number: int, timers: Any) -> None:
+            for tensor, home in homes[number]:
+                tensor.data = home.to(self.steps[number].device, non_blocking=True, copy=True)
+            prepare(number, timers)
+
+        def release_and_return(number: int, timers: Any) -> None:
+            release(number, timers)
+            for tensor, home in homes[number]:
+                tensor.data = home.copy_(tensor.data)
+
+        zero._prepare_sub_group, zero._release_sub_group = fetch_and_prepare, release_and_return
+
+
 class Policy:
     """A model in ZeRO-3. A frozen one serves as the reference. Every method is collective."""
 
     def __init__(
-        self, config: Config, files: ModelFiles, outline: Any, plan: MemoryPlan, ranks: Ranks, frozen: bool = False
-    ) -> None:
-        """`outline` is the same model on the meta device."""
+        self, config: Config, files: ModelFiles, outline: Any, plan: MemoryPlan, ranks: Ranks,
+        frozen: bool = False, load: bool = True,
+    ) -> None:  # fmt: skip
+        """`outline` is the same model on the meta device. Without `load`, `restore` must follow."""
         import deepspeed
 
         skip_deepspeed_cpu_build()
@@ -1976,25 +2397,27 @@ class Policy:
             self.lm = build_model(files, dtype, "packed" if self.packed else plain)
         for buffer in self.lm.buffers():
             buffer.data = buffer.data.to(ranks.device)
-        self.load()
+        if load:
+            self.load()
 
         compiled = config.model.compile and ranks.gpu
         head = ChunkedHead(self.lm.get_output_embeddings(), files.config, config.generation.temperature, compiled)
         self.lm.set_output_embeddings(head)
         model = PackedModel(self.lm, self.packed, max(plan.max_length, PACK_MULTIPLE)).requires_grad_(not frozen)
-        layers = [module for module in self.lm.modules() if type(module).__name__ in (self.lm._no_split_modules or [])]
+        layers = decoder_layers(self.lm)
         for layer in layers:
             if compiled and self.packed and dtype != torch.float32:
                 layer.forward = compile_for_any_length(layer.forward, 1)
             if plan.activation_checkpointing and not frozen:  # below ZeRO's hooks, so recomputing gathers nothing
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        if (
-            layers
-        ):  # one gather a layer: fewer hooks, none inside compiled code, and no hang when experts differ by rank
+        # One gather a layer: fewer hooks, none inside compiled code, and no hang when experts differ by rank.
+        if layers:
             deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in layers}))
         adam = config.optimizer.model_dump(include={"lr", "betas", "eps", "weight_decay"})
         optimizer = None if frozen else torch.optim.AdamW(model.parameters(), fused=True, **adam)
-        self.zero = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        self.state = OptimizerState()
+        with self.state.attached(plan.offload_optimizer):
+            self.zero = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
         model.eval()  # the engine has no dropout
 
     def buckets(self, modifier_rank: int | None = None) -> Iterator[dict[str, Tensor]]:
@@ -2007,10 +2430,10 @@ class Policy:
                 buckets.append({})
             buckets[-1][name] = parameter
         for bucket in buckets:
+            self.ranks.trainers_turn()
             with GatheredParameters(list(bucket.values()), modifier_rank=modifier_rank):
                 yield {name: parameter.data for name, parameter in bucket.items()}
-        persistent = self.lm.state_dict().keys()
-        buffers = {name: buffer for name, buffer in self.lm.named_buffers() if name in persistent}
+        buffers = persistent_buffers(self.lm)
         yield buffers
         for buffer in buffers.values() if modifier_rank is not None else []:
             dist.broadcast(buffer, modifier_rank)
@@ -2036,9 +2459,14 @@ class Policy:
             tensor.copy_(read(name, tensor.shape))
             return
         # transformers renames some tensors and fuses experts. Undoing that on indices shows where each part goes.
-        indices = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+        # Experts are indexed by the row, as an index for each element would take four times their memory.
+        by_row = tensor.ndim == 3 and tensor.numel() > BUCKET_ELEMENTS
+        units = tensor.flatten(0, 1) if by_row else tensor.view(-1)
+        indices = torch.arange(len(units), device=tensor.device)
+        indices = indices.view(*tensor.shape[:2], 1).expand(-1, -1, 2) if by_row else indices.view(tensor.shape)
         for key, places in revert_weight_conversion(self.lm, {name: indices}).items():
-            tensor.view(-1)[places] = read(key, places.shape)
+            places = places[..., 0] if by_row else places
+            units[places] = read(key, torch.Size([*places.shape, *units.shape[1:]]))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their checkpoint names, for sync and export. Every rank must drain this."""
@@ -2046,6 +2474,35 @@ class Policy:
 
         for bucket in self.buckets():
             yield from revert_weight_conversion(self.lm, bucket).items()
+
+    def shards(self) -> Iterator[tuple[str, range, Tensor]]:
+        """This rank's part of the training state, as "KIND/NAME", its span in the whole, and a flat view of it."""
+        names, rank, ranks = {p: name for name, p in self.lm.named_parameters()}, self.ranks.rank, self.ranks.size
+        for number, group in enumerate(self.state.groups):
+            parameters = self.zero.optimizer.fp16_groups[number]
+            for kind, flat in group.items():
+                parts = flat.data.split([parameter.partition_numel() for parameter in parameters])
+                for parameter, part in zip(parameters, parts, strict=True):
+                    span = shard_span(parameter.ds_numel, rank, ranks)
+                    yield f"{kind}/{names[parameter]}", span, part[: len(span)]
+        for name, buffer in persistent_buffers(self.lm).items():
+            span = shard_span(buffer.numel(), rank, ranks)
+            yield f"weights/{name}", span, buffer.view(-1)[span.start : span.stop]
+
+    def restore(self, read: Callable[[str, range], Tensor], version: int) -> None:
+        """Take what `shards` gave, on any number of ranks. A frozen policy takes only the weights."""
+        self.zero.empty_partition_cache()
+        for key, span, part in self.shards():
+            self.ranks.advance()
+            part.copy_(read(key, span))
+        for name, parameter in self.lm.named_parameters():
+            span = shard_span(parameter.ds_numel, self.ranks.rank, self.ranks.size)
+            parameter.ds_tensor.data[: len(span)] = read(f"weights/{name}", span)
+        for name, buffer in persistent_buffers(self.lm).items():
+            buffer.view(-1).copy_(read(f"weights/{name}", range(buffer.numel())))
+        for step in self.state.steps:
+            step.fill_(version)
+        self.version = version
 
     def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
         """This rank's share of samples that all ranks hold."""
@@ -2059,10 +2516,12 @@ class Policy:
     @torch.no_grad()
     def logprobs(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """Logprobs and entropies [chosen tokens], at the run's temperature."""
+        self.ranks.trainers_turn()
         return self.zero(pack, None)[1:]
 
     def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> tuple[Tensor, Tensor]:
         """Add the pack's share of the gradient of a mean over `batch_tokens`. Returns what `logprobs` does."""
+        self.ranks.trainers_turn()
         scale = self.ranks.size / batch_tokens  # DeepSpeed averages over ranks, where a sum is wanted
         carrier, logprobs, entropies = self.zero(
             pack, lambda values, span: pack.losses(values, config, span)[0].sum() * scale
@@ -2072,6 +2531,7 @@ class Policy:
 
     def step(self, lr: float) -> float:
         """Apply the accumulated gradient. Returns its norm before clipping."""
+        self.ranks.trainers_turn()
         for group in self.zero.optimizer.param_groups:
             group["lr"] = lr
         self.zero.step()
@@ -2083,18 +2543,37 @@ class Policy:
         return float(self.zero.get_global_grad_norm())
 
 
-def open_checkpoint(files: ModelFiles) -> dict[str, Any]:
-    """For each tensor's name, the open safetensors file that holds it."""
-    from safetensors import SafetensorError, safe_open
+@dataclass(frozen=True)
+class StoredFile:
+    """A safetensors file that is mapped only during a read, so that what was read does not stay resident."""
+
+    path: Path
+
+    @classmethod
+    def index(cls, paths: Iterable[Path]) -> dict[str, StoredFile]:
+        from safetensors import safe_open
+
+        return {key: cls(path) for path in paths for key in safe_open(path, "pt").keys()}  # noqa: SIM118
+
+    def get_tensor(self, key: str, rows: slice | None = None) -> Tensor:
+        from safetensors import safe_open
+
+        with safe_open(self.path, "pt") as file:
+            whole = rows is None or not file.get_slice(key).get_shape()
+            return file.get_tensor(key) if whole else file.get_slice(key)[rows]
+
+
+def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
+    """For each tensor's name, the safetensors file that holds it."""
+    from safetensors import SafetensorError
 
     folder = files.fetch("model*.safetensors")
     try:
         index = folder / "model.safetensors.index.json"
         names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-        opened = [safe_open(folder / name, "pt") for name in names]
+        return StoredFile.index(folder / name for name in names)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"model.name: cannot read the safetensors weights of {files.name}: {error}") from error
-    return {key: file for file in opened for key in file.keys()}  # noqa: SIM118
 
 
 # ============================================================ Engine
@@ -2155,6 +2634,48 @@ def find_stale(sent: Mapping[str, tuple[int, int]], held: Mapping[str, tuple[int
     return problems
 
 
+def estimate_whole(model: Any, name: str, tensor: Tensor, sent_elements: int | None) -> tuple[int, int]:
+    """The (elements, fingerprint) of a rank's part of a tensor, times the number of distinct parts.
+
+    The mean of this over the ranks that hold the tensor is that of the whole, whether it is split or replicated.
+    """
+    from vllm.model_executor.layers import linear, vocab_parallel_embedding
+
+    owner, _, kind = name.rpartition(".")
+    module = model.get_submodule(owner)
+    if isinstance(module, linear.QKVParallelLinear):  # with more ranks than key-value heads, those are replicated
+        queries = module.num_heads * module.head_size
+        parts = [(tensor[:queries], module.tp_size), (tensor[queries:], module.tp_size // module.num_kv_head_replicas)]
+    elif isinstance(module, linear.ColumnParallelLinear | vocab_parallel_embedding.VocabParallelEmbedding):
+        parts = [(tensor, module.tp_size)]
+    elif isinstance(module, linear.RowParallelLinear):
+        parts = [(tensor, 1 if kind == "bias" else module.tp_size)]
+    elif kind.startswith(("w13_", "w2_")):  # experts
+        parts = [(tensor, module.moe_config.ep_size * (1 if kind == "w2_bias" else module.moe_config.tp_size))]
+    else:
+        parts = [(tensor, max((sent_elements or 0) // max(tensor.numel(), 1), 1))]
+    return sum(part.numel() * n for part, n in parts), sum(int(fingerprint(part)) * n for part, n in parts)
+
+
+def average_estimates(estimates: Iterable[tuple[str, tuple[int, int]]]) -> dict[str, Any]:
+    """For each name, the exact mean of what the ranks' `estimate_whole` gave."""
+    by_name = defaultdict(list)
+    for name, estimate in estimates:
+        by_name[name].append(estimate)
+    return {
+        name: (sum(count for count, _ in rows) // len(rows), fractions.Fraction(sum(v for _, v in rows), len(rows)))
+        for name, rows in by_name.items()
+    }
+
+
+def first_difference(ours: Sequence[tuple[str, Any]], theirs: Sequence[tuple[str, Any]]) -> str | None:
+    """The first request in which two ranks' lists of (request, content) differ."""
+    for one, other in itertools.zip_longest(ours, theirs):
+        if one != other:
+            return (one or other)[0]
+    return None
+
+
 def check_vllm_build(gpu: bool) -> None:
     from vllm.platforms import current_platform
 
@@ -2178,8 +2699,15 @@ def keep_cpu_weights_unpacked() -> None:
 
 
 def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, Any]:
+    layout = Layout.of(config.vllm, ranks=0)
     arguments: dict[str, Any] = {
         "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": layout.tensor,
+        "pipeline_parallel_size": layout.pipeline,
+        "data_parallel_size": layout.data,
+        "enable_expert_parallel": layout.expert > 1,
+        "disable_custom_all_reduce": True,  # it spins on its peers outside NCCL, with no time-out
+        **({"async_scheduling": False} if layout.data > 1 or layout.pipeline > 1 else {}),
         "load_format": "dummy",  # the first sync brings the weights
         "logprobs_mode": "processed_logprobs",  # after the temperature
         "generation_config": "vllm",  # not the checkpoint's sampling defaults
@@ -2190,6 +2718,10 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         "kv_cache_memory_bytes": plan.kv_cache_bytes,
         "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
     }
+    if layout.pipeline > 1:  # a stage with fewer layers would get more blocks, and then schedule differently
+        block = config.vllm.kwargs.get("block_size", 64 if gpu else 128)
+        blocks = plan.kv_cache_bytes // plan.cache_bytes_per_token // block
+        arguments |= {"block_size": block, "num_gpu_blocks_override": blocks, "disable_hybrid_kv_cache_manager": True}
     if gpu:
         # A third as many graphs as vLLM's default, for a faster start, and enough to cover every decode step.
         graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 48, *range(64, plan.max_sequences + 32, 32)]}
@@ -2202,6 +2734,8 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
     else:  # on a CPU a seeded request crashes in a chunked prefill
         arguments |= {"enforce_eager": True, "enable_chunked_prefill": False}
         arguments |= {"max_num_batched_tokens": max(plan.max_length, 2048)}
+        # The CPU's rotary kernel takes no strided heads, which latent attention gives it.
+        arguments |= {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
     return merge(arguments, config.vllm.kwargs)
 
 
@@ -2216,17 +2750,34 @@ def garbage_collector_paused() -> Iterator[None]:
 
 
 class Engine:
-    """One vLLM engine on each rank."""
+    """This rank's part of a vLLM engine. Each rank runs its own scheduler, so an engine's ranks must act alike."""
+
+    STOP_CHECK_PERIOD = 16  # in engine steps
 
     def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"  # or the ranks would name a request differently
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        self.layout = layout = Layout.of(config.vllm, ranks.size)
+        if layout.data > 1:
+            os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+        if not ranks.gpu:
+            os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form
         from vllm import LLM
 
         if not ranks.gpu:
             keep_cpu_weights_unpacked()
-        self.files, self.sleeps, self.number = files, plan.sleep, ranks.rank
+        self.files, self.sleeps, self.ranks = files, plan.sleep, ranks
+        self.number, position = divmod(ranks.rank, layout.engine_ranks)
+        self.leads = position == 0  # and so scores the engine's samples and hands them on
+        self.group = dist.new_subgroups(layout.engine_ranks, backend="gloo", timeout=ranks.HOST_TIMEOUT)[0]
+        self.model_group = ranks.host_group if layout.data > 1 else self.group  # holds one whole model
+        self.rollouts = 0
+        torch.cuda.empty_cache()
         self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
+        cache = self.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
+        kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
+        self.check_alike("has another size or kind", [("the KV cache", (cache.num_blocks, kinds))])
         self.version: int | None = None  # of the weights that it holds
         self.asleep = False
 
@@ -2238,8 +2789,6 @@ class Engine:
 
     def sync(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Take in the trainer's weights, and prove that every value arrived."""
-        from vllm.config import set_current_vllm_config
-
         sent: dict[str, tuple[int, Tensor]] = {}
 
         def recorded() -> Iterator[tuple[str, Tensor]]:
@@ -2250,45 +2799,81 @@ class Engine:
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["weights"])
-        stream = recorded()
-        with set_current_vllm_config(self.llm.llm_engine.vllm_config):
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
-        for _ in stream:  # the gathers are collective, even if vLLM stops early
-            pass
-        held = {name: (tensor.numel(), fingerprint(tensor)) for name, tensor in self.tensors(sent).items()}
-        if problems := find_stale(
-            *({name: (n, int(value)) for name, (n, value) in side.items()} for side in (sent, held))
-        ):
-            raise GuardError(
-                "\n  ".join([f"The weight sync is incomplete in {len(problems)} place(s):", *problems[:8]])
-            )
+        self.reload(recorded())
+        self.check_weights({name: (elements, int(value)) for name, (elements, value) in sent.items()})
         if self.asleep:
+            self.ranks.measure_memory() if self.ranks.gpu else None
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])
-        if not self.llm.reset_prefix_cache():
-            raise GuardError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
+        self.clear_prefix_cache()
         self.version, self.asleep = version, False
 
+    @property
+    def model(self) -> Any:
+        return self.llm.apply_model(lambda model: model)[0]
+
+    def reload(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """vLLM's `reload_weights`, but a layer at a time: some loaders, such as Granite's, collect all they get."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import reload
+
+        settings, model = self.llm.llm_engine.vllm_config, self.model
+        with set_current_vllm_config(settings), torch.no_grad():
+            reload.initialize_layerwise_reload(model)
+            for _, layer in itertools.groupby(weights, lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
+                model.load_weights(layer)
+            reload.finalize_layerwise_reload(model, settings.model_config)
+
     def tensors(self, sent: Container[str]) -> dict[str, Tensor]:
-        """What the engine computes with: all parameters, and the buffers that the trainer has too."""
-        (model,) = self.llm.apply_model(lambda model: model)
+        """What this rank computes with: all parameters, and the buffers that the trainer has too."""
+        model = self.model
         tensors = {name: buffer for name, buffer in model.named_buffers() if name in sent}
         for name, parameter in model.named_parameters():
-            unpadded = getattr(model.get_submodule(name.rpartition(".")[0]), "org_vocab_size", None)
-            tensors[name] = parameter.data if unpadded is None else parameter.data[:unpadded]
+            vocabulary = getattr(model.get_submodule(name.rpartition(".")[0]), "shard_indices", None)
+            tensors[name] = parameter.data[: vocabulary.num_org_elements] if vocabulary else parameter.data  # unpadded
         return tensors
 
+    def check_weights(self, sent: Mapping[str, tuple[int, int]]) -> None:
+        model, tensors = self.model, self.tensors(sent)
+        held = []
+        for name, tensor in tensors.items():
+            if name.endswith(".W_UV"):  # latent attention decodes with the two halves of kv_b_proj
+                tensor = torch.cat([tensor.flatten(), tensors[name.replace(".W_UV", ".W_UK_T")].flatten()])
+                name = re.sub(r"mla_attn\..*", "kv_b_proj.weight", name)
+            if not name.endswith(".W_UK_T"):
+                held.append((name, estimate_whole(model, name, tensor, sent.get(name, [None])[0])))
+        everyone: list[Any] = [held] * self.model_group.size()
+        if len(everyone) > 1:
+            dist.all_gather_object(everyone, held, group=self.model_group)
+        if problems := find_stale(sent, average_estimates(itertools.chain(*everyone))):
+            title = f"The weight sync of engine {self.number} is incomplete in {len(problems)} place(s):"
+            raise GuardError("\n  ".join([title, *problems[:8]]))
+
+    def clear_prefix_cache(self) -> None:
+        if not self.llm.reset_prefix_cache():
+            raise GuardError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
+
     def generate(self, groups: Sequence[list[Sample]], sampling: Sampling, seed: int) -> Iterator[list[Sample]]:
-        """Extend every sample to its end, and yield each group as soon as it is complete."""
+        """Extend every sample to its end, and yield each group as soon as it is complete.
+
+        Every rank calls this, with its engine's groups. It returns early if the run is asked to stop.
+        """
         from vllm import SamplingParams
 
         if self.version is None:
             raise GuardError("The engine has no weights: it must be synced before it generates.")
-        engine, requests = self.llm.llm_engine, {}
-        drawn: Drawn = defaultdict(lambda: ([], []))
-        with garbage_collector_paused():
-            for group in groups:
-                for sample in group:
+        self.clear_prefix_cache()  # a hit changes the rounding, and a resumed run would not have it
+        self.rollouts += 1
+        engine, drawn = self.llm.llm_engine, defaultdict[str, Any](lambda: ([], []))
+        requests = {
+            f"request {self.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row})": (sample, group)
+            for group in groups
+            for sample in group
+        }
+        with self.ranks.engines_turn(requests), garbage_collector_paused():
+            try:
+                submitted = []
+                for name, (sample, _) in requests.items():
                     tokens = sample.token_ids.tolist()
                     parameters = SamplingParams(
                         temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
@@ -2296,17 +2881,52 @@ class Engine:
                         seed=stable_hash(seed, sample.group, sample.index, tokens),  # never the rank
                         logprobs=0, detokenize=False,
                     )  # fmt: skip
-                    name = engine.add_request(
-                        f"{sample.group}.{sample.index}", {"prompt_token_ids": tokens}, parameters
-                    )
-                    requests[name] = sample, group
-            while requests:
-                for name, token_ids, logprobs, finish_reason in self.step(drawn):
-                    sample, group = requests.pop(name)
-                    sample.extend(token_ids, logprobs, self.version)
-                    self.finish(sample, finish_reason)
-                    if all(member.finish_reason for member in group):
-                        yield group
+                    engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
+                    submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
+                self.check_alike("was given other input", submitted)
+                for _ in self.rounds():
+                    for name, token_ids, logprobs, finish_reason in self.step(drawn):
+                        sample, group = requests.pop(name)
+                        sample.extend(token_ids, logprobs, self.version)
+                        self.finish(sample, finish_reason)
+                        if all(member.finish_reason for member in group):
+                            yield group
+            finally:
+                engine.abort_request(list(requests), internal=True)
+
+    def rounds(self) -> Iterator[None]:
+        """Yield before each step, until no batch is in flight. This relies on vLLM's private interface."""
+        engine, ranks = self.llm.llm_engine, self.ranks
+        core = engine.engine_core.engine_core
+        for number in itertools.count(1):
+            ranks.advance()
+            if number % self.STOP_CHECK_PERIOD == 0 and any(ranks.maximum([bool(ranks.stop_reason)], self.model_group)):
+                return
+            state = [schedules := core.scheduler.has_requests(), bool(core.batch_queue)]
+            if self.layout.data > 1:
+                state = ranks.maximum(state, engine.dp_group)
+                if state[0] and not schedules:  # the other engines need this one's experts
+                    engine.engine_core.execute_dummy_batch()
+            if not any(state):
+                return
+            yield
+
+    def check_alike(self, difference: str, requests: Sequence[tuple[str, Any]]) -> None:
+        """Ranks that differ would mix unrelated activations, or hang. So this comes before the next step."""
+        if self.layout.engine_ranks == 1:
+            return
+        digest = stable_hash(requests)
+        if self.ranks.maximum([digest, -digest], self.group) == [digest, -digest]:
+            return
+        everyone = [requests] * self.layout.engine_ranks
+        dist.all_gather_object(everyone, requests, group=self.group)
+        usual, first = max(everyone, key=everyone.count), self.number * self.layout.engine_ranks
+        for rank, theirs in enumerate(everyone, first):
+            if request := first_difference(theirs, usual):
+                raise GuardError(
+                    f"The ranks of engine {self.number} are out of step: for {request}, rank {rank} {difference} than "
+                    f"rank {first + everyone.index(usual)}. Check that they run the same software on the same cards."
+                )
 
     def finish(self, sample: Sample, reason: str) -> None:
         sample.engine, sample.finish_reason = self.number, reason
@@ -2323,7 +2943,10 @@ class Engine:
         only needed for text. It relies on vLLM's private interface.
         """
         engine = self.llm.llm_engine
-        for output in engine.engine_core.get_output().outputs:
+        outputs = engine.engine_core.get_output().outputs
+        if self.layout.engine_ranks > 1:
+            self.check_alike("drew another token", [(output.request_id, output.new_token_ids) for output in outputs])
+        for output in outputs:
             token_ids, logprobs = drawn[output.request_id]
             for position, token in enumerate(output.new_token_ids):
                 token_ids.append(token)
@@ -2333,9 +2956,245 @@ class Engine:
                 yield output.request_id, *drawn.pop(output.request_id), str(output.finish_reason)
 
 
-# ============================================================ Run
+# ============================================================ Checkpoints
 
-EXPORT_SHARD_BYTES = 4 * GIB
+CHECKPOINT_FORMAT = 1
+EXPORT_SHARD_BYTES = 4 * GIB  # the most that a rank holds in host memory while it writes, or one tensor
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> dict[str, Path]:
+    """Stream tensors into safetensors files of bounded size. Returns each one's file."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    homes: dict[str, Path] = {}
+    size = 0
+
+    def file_of(item: tuple[str, Tensor]) -> Path:
+        nonlocal size
+        size += item[1].nbytes
+        return folder / f"{stem}-{size // EXPORT_SHARD_BYTES + 1:05}.safetensors"
+
+    for file, items in itertools.groupby(tensors, file_of):
+        shard = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in items}
+        try:
+            save_file(shard, file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise ResourceError(f"Cannot write {file}: {error}") from error
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
+        flush(file)
+        homes |= dict.fromkeys(shard, file)
+        del shard
+    return homes
+
+
+def save_model_files(files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
+    """All of a Hugging Face folder but the weights."""
+    files.config.dtype = dtype
+    files.config.save_pretrained(folder)
+    files.tokenizer.save_pretrained(folder)
+    for extra in [*files.folder.glob("generation_config.json"), *files.folder.glob("*.py")]:
+        shutil.copyfile(extra, folder / extra.name)
+
+
+def export_model(weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
+    """Write a model in Hugging Face format. The folder appears only when it is complete."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        homes = write_tensors(weights, partial, "model")
+        if len(shards := set(homes.values())) == 1:
+            shards.pop().rename(partial / "model.safetensors")
+        else:
+            size, names = sum(shard.stat().st_size for shard in shards), {key: file.name for key, file in homes.items()}
+            index = {"metadata": {"total_size": size}, "weight_map": names}
+            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        save_model_files(files, dtype, partial)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def identify_model(files: ModelFiles) -> str:
+    """A hash of the vocabulary and of the first row of each stored tensor. It survives moving and resharding."""
+    digest = xxhash.xxh3_128(json.dumps(files.tokenizer.get_vocab(), sort_keys=True).encode())
+    for key, file in sorted(open_checkpoint(files).items()):
+        digest.update(key.encode() + file.get_tensor(key, slice(0, 1)).float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def tensor_shapes(outline: Any) -> dict[str, list[int]]:
+    return {name: list(t.shape) for name, t in [*outline.named_parameters(), *persistent_buffers(outline).items()]}
+
+
+def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
+    """The complete ones, by step, in order."""
+    found = [re.fullmatch(r"step_(\d+)", path.name) for path in (run_folder / "checkpoints").glob("step_*")]
+    return dict(sorted((int(name[1]), run_folder / "checkpoints" / name[0]) for name in found if name))
+
+
+class Checkpoint:
+    """A saved step. Each rank wrote its span of every flattened tensor, so any number of ranks can read it.
+
+    checkpoint.json   format, step, updates, draws, ranks, model, dtype, shapes, resumed_from
+    checksums.json    of every other file
+    config.yaml       the config at the time
+    model/            the model's config and tokenizer
+    rank_R-N.safetensors
+    """
+
+    def __init__(self, path: Path) -> None:
+        """`path` is a checkpoint, or a run, which stands for its latest one."""
+        self.folder = [path, *saved_checkpoints(path).values()][-1].resolve()
+        if self.folder.parent.name != "checkpoints" and not (self.folder / "checkpoint.json").exists():
+            raise ConfigError(f"{path} is neither a checkpoint nor a run that has one.")
+        try:
+            self.facts: dict[str, Any] = json.loads((self.folder / "checkpoint.json").read_bytes())
+            if self.facts["format"] > CHECKPOINT_FORMAT:
+                raise ConfigError(
+                    f"{self.folder} has format {self.facts['format']}, and this release reads up to "
+                    f"{CHECKPOINT_FORMAT}. Use a newer train_grpo."
+                )
+            self.checksums: dict[str, str] = dict(json.loads((self.folder / "checksums.json").read_bytes()))
+            self.step: int = self.facts["step"]
+        except ConfigError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self.damaged(f"its checkpoint.json or checksums.json cannot be read ({excerpt(error)})") from error
+        self.check_files(["checkpoint.json"])
+        self.stored: dict[int, dict[str, StoredFile]] = {}
+
+    def damaged(self, how: str) -> ConfigError:
+        others = [path for path in saved_checkpoints(self.folder.parents[1]).values() if path.resolve() != self.folder]
+        advice = f", or set checkpoint.resume_from={others[-1]}" if others else ""
+        return ConfigError(
+            f"The checkpoint {self.folder} is damaged: {how}. Nothing was changed. Restore it, or move it away{advice}."
+        )
+
+    def check_files(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise self.damaged(f"{name} is missing")
+            if checksum(self.folder / name) != self.checksums.get(name):
+                raise self.damaged(f"{name} is not as it was written")
+
+    def check_model(self, name: str, identity: str, outline: Any) -> None:
+        shapes, saved = tensor_shapes(outline), self.facts["shapes"]
+        changed = [key for key in saved | shapes if saved.get(key) != shapes.get(key)]
+        if changed or identity != self.facts["model"]:
+            how = f"has another shape (first at {changed[0]})" if changed else "has other weights or another vocabulary"
+            raise ConfigError(
+                f"model.name: {name} {how} than the model that {self.folder} began from, "
+                f"{self.settings['model']['name']}. Nothing was changed. To resume, name that model, which also is the "
+                "KL reference. To begin anew, choose another output_dir, without checkpoint.resume_from."
+            )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return yaml.safe_load((self.folder / "config.yaml").read_bytes())
+
+    def read(self, key: str, span: range) -> Tensor:
+        """Part of a flattened tensor, such as exp_avg/lm_head.weight."""
+        elements, ranks = math.prod(self.facts["shapes"][key.partition("/")[2]]), self.facts["ranks"]
+        size, parts = len(shard_span(elements, 0, ranks)), []
+        for rank in range(span.start // size, math.ceil(span.stop / size)) if span else []:
+            if rank not in self.stored:
+                names = [name for name in self.checksums if name.startswith(f"rank_{rank}-")]
+                self.stored[rank] = StoredFile.index(self.folder / name for name in names)
+            rows = slice(max(span.start - rank * size, 0), min(span.stop - rank * size, size))
+            parts.append(self.stored[rank][key].get_tensor(key, rows))
+        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.zeros(0)])
+
+    @staticmethod
+    def write(folder: Path, policy: Policy, config: Config, facts: dict[str, Any]) -> str | None:
+        """Collective. The folder appears by one rename, once all is on the disk. Returns what went wrong."""
+        ranks, partial = policy.ranks, folder.with_name(f"{folder.name}.partial")
+        checksums: dict[str, str] = {}
+
+        def begin() -> None:
+            for debris in folder.parent.glob("step_*.partial"):
+                shutil.rmtree(debris)
+            (partial / "model").mkdir(parents=True)
+            save_model_files(policy.files, getattr(torch, facts["dtype"]), partial / "model")
+            (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+            (partial / "checkpoint.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT} | facts))
+            seal(partial.rglob("*"))
+
+        def seal(paths: Iterable[Path]) -> None:
+            for path in paths:
+                ranks.advance()
+                flush(path)
+                checksums.update({str(path.relative_to(partial)): checksum(path)} if path.is_file() else {})
+
+        def shards() -> Iterator[tuple[str, Tensor]]:
+            for key, _, part in policy.shards():
+                ranks.advance()
+                yield key, part
+
+        def fill() -> None:
+            seal(set(write_tensors(shards(), partial, f"rank_{ranks.rank}").values()))
+
+        def commit() -> None:
+            for name in checksums.keys() - {str(path.relative_to(partial)) for path in partial.rglob("*")}:
+                raise ResourceError(f"the first rank cannot see {name}; output_dir must be on shared storage")
+            (partial / "checksums.json").write_text(json.dumps(checksums, indent=0))
+            seal([partial / "checksums.json", partial])
+            partial.rename(folder)
+            flush(folder.parent)
+
+        for stage in (begin, fill, commit):
+            failure = None
+            try:
+                if ranks.first or stage is fill:
+                    stage()
+            except Exception as error:  # the tokenizer's and safetensors' I/O errors are no OSError
+                failure = f"rank {ranks.rank}: {error}"
+            for failure, written in ranks.gather((failure, checksums if stage is fill else {})):  # noqa: B020
+                checksums.update(written)
+                if failure:
+                    shutil.rmtree(partial, ignore_errors=True) if ranks.first else None
+                    return failure
+        return None
+
+
+def best_steps(steps: Iterable[int], config: CheckpointConfig, history: Mapping[int, Metrics]) -> list[int]:
+    """The top k of those that have the metric. Of equals, the earlier one stays."""
+    scores = {step: score for step in steps if (score := history.get(step, {}).get(config.metric_name)) is not None}
+    sign = -1 if config.higher_is_better else 1
+    return sorted(scores, key=lambda step: (sign * scores[step], step))[: config.keep_top_k]
+
+
+def steps_to_keep(steps: Collection[int], config: CheckpointConfig, history: Mapping[int, Metrics]) -> set[int]:
+    periodic = [step for step in steps if config.keep_every and step % config.keep_every == 0]
+    return {*sorted(steps)[-config.keep_last :], *periodic, *best_steps(steps, config, history)}
+
+
+def changed_settings(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from changed_settings(old.get(name), new.get(name), f"{key}.{name}")
+    elif old != new:
+        yield f"{key[1:]}: {excerpt(old, 100)} -> {excerpt(new, 100)}"
+
+
+# ============================================================ Run
 
 
 def mean_metrics(values: Mapping[str, Iterable[float | None]]) -> Metrics:
@@ -2410,6 +3269,68 @@ def divert_output(log: Path) -> TextIO:
     return console
 
 
+def write_line(text: str, console: TextIO) -> None:
+    with suppress(OSError):  # a save must outlive the console: Ctrl-C also ends a `| tee`
+        tqdm.write(text, file=console)
+        console.flush()
+
+
+def lock_folder(folder: Path) -> TextIO:
+    """The lock lasts as long as the returned file is open, and so never outlives the process."""
+    lock = (folder / ".lock").open("a+")
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        holder = excerpt((folder / ".lock").read_text())
+        raise ConfigError(f"output_dir: another job ({holder}) is writing to {folder}.") from None
+    except OSError as error:
+        raise ConfigError(f"output_dir: the file system of {folder} has no POSIX locks ({error}).") from error
+    lock.truncate(0)
+    print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=lock, flush=True)
+    return lock
+
+
+def read_metrics(path: Path) -> dict[int, Metrics]:
+    """By step. A line that a crash cut short is left out."""
+    history = {}
+    for line in path.read_bytes().split(b"\n") if path.exists() else []:
+        with suppress(ValueError):
+            metrics = json.loads(line)
+            history[metrics["step"]] = metrics
+    return history
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A crash or a full disk leaves the old text."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    flush(partial)
+    partial.replace(path)
+
+
+def find_start(config: Config, folder: Path, evaluating: bool = False) -> Checkpoint | None:
+    """The checkpoint that a job in `folder` begins from."""
+    saved, asked = saved_checkpoints(folder), config.checkpoint.resume_from
+    if not asked:
+        return Checkpoint(folder) if saved else None
+    if evaluating:
+        return Checkpoint(Path(asked))
+    with suppress(ConfigError):  # or the command that is repeated after a crash would go back again
+        if saved and (latest := Checkpoint(folder)).facts["resumed_from"] == os.path.realpath(asked):
+            return latest
+    start = Checkpoint(Path(asked))
+    if start.folder.parent == (folder / "checkpoints").resolve():
+        return start
+    if saved:
+        raise ConfigError(
+            f"output_dir: {folder} holds a run that did not begin from {asked}. Choose another folder, or continue "
+            "that run with checkpoint.resume_from=null."
+        )
+    if start.step >= config.grpo.max_num_steps:
+        raise ConfigError(f"grpo.max_num_steps: counts all stages, so it must be above the {start.step} of {asked}.")
+    return start
+
+
 class Run:
     """The output folder and the console. Only the first rank writes to them."""
 
@@ -2421,18 +3342,26 @@ class Run:
         ("secs", "time/step", ".1f"),
     )  # fmt: skip
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.folder = config, Path(config.output_dir).expanduser().absolute()
+    def __init__(self, config: Config, evaluating: bool = False) -> None:
+        """An evaluation gets a folder of its own inside the run's, and so may go on beside the training."""
+        self.config, self.evaluating, self.started_at = config, evaluating, time.monotonic()
+        home = Path(config.output_dir).expanduser().absolute()
+        self.folder = home / "eval" if evaluating else home
         rank = int(os.environ.get("RANK", "0"))
         self.first = rank == 0
-        if (self.folder / "metrics.jsonl").exists() or (self.folder / "final").exists():
-            raise ConfigError(
-                f"output_dir: {self.folder} already holds a run. Choose another folder, or remove that one."
-            )
         try:
             (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+            self.lock = lock_folder(self.folder) if self.first else None
         except OSError as error:
             raise ConfigError(f"output_dir: cannot write to {self.folder}: {error}") from error
+        # These two are known to the first rank only.
+        self.start = find_start(config, home, evaluating) if self.first else None
+        self.history = read_metrics(self.folder / "metrics.jsonl") if self.first else {}
+        if self.first and (self.folder / "final").exists() and not saved_checkpoints(self.folder):
+            raise ConfigError(
+                f"output_dir: {self.folder} already holds a run, and no checkpoint of it. Choose another folder."
+            )
+        self.purge_from: int | None = None
         self.console = sys.stdout if config.logger.verbose else divert_output(self.folder / "logs" / f"rank_{rank}.log")
         self.bar = tqdm(
             total=config.grpo.max_num_steps, file=self.console, unit="step", leave=False, dynamic_ncols=True,
@@ -2443,12 +3372,64 @@ class Run:
     def tensorboard(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
-        return SummaryWriter(str(self.folder / "tensorboard"))
+        return SummaryWriter(str(self.folder / "tensorboard"), purge_step=self.purge_from)
+
+    @property
+    def is_finished(self) -> bool:
+        rolls_back = self.start and self.start.step < max(saved_checkpoints(self.folder), default=0)
+        done = max(self.history, default=0) >= self.config.grpo.max_num_steps
+        return done and (self.folder / "final").exists() and not rolls_back
+
+    def rewind(self) -> None:
+        """Move aside all that lies beyond the start, so that no step appears twice and nothing is lost."""
+        if not self.first or self.evaluating:
+            return
+        is_own = self.start and self.start.folder.parent == (self.folder / "checkpoints").resolve()
+        step = self.start.step if self.start and is_own else -1
+        later = [self.folder / "final"] * (self.folder / "final").exists()
+        later += [path for number, path in reversed(saved_checkpoints(self.folder).items()) if number > step]
+        samples = (self.folder / "samples").glob("*step_*.jsonl")
+        later += [path for path in samples if (n := re.search(r"step_(\d+)\.jsonl$", path.name)) and int(n[1]) > step]
+        if later or max(self.history, default=-1) > step:
+            names = (self.folder / "superseded" / str(number) for number in itertools.count(1))
+            aside = next(path for path in names if not path.exists())
+            aside.mkdir(parents=True)
+            for record in [*self.folder.glob("metrics.jsonl"), *self.folder.glob("config.yaml")]:
+                shutil.copy(record, aside)
+            for path in later:
+                (home := aside / path.relative_to(self.folder)).parent.mkdir(exist_ok=True)
+                path.rename(home)
+            self.say(f"Moved what came after {f'step {step}' if is_own else 'the start'} to {aside}")
+        self.history = {number: metrics for number, metrics in self.history.items() if number <= step}
+        if (self.folder / "metrics.jsonl").exists():
+            self.rewrite_metrics()
+            self.purge_from = step + 1
+
+    def rewrite_metrics(self) -> None:
+        replace_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.history.values()))
+
+    def wants_checkpoint(self, step: int) -> bool:
+        saving, last = self.config.checkpoint, self.config.grpo.max_num_steps
+        periodic = any(period and step % period == 0 for period in (saving.save_period, saving.keep_every))
+        among_best = step in best_steps([*saved_checkpoints(self.folder), step], saving, self.history)
+        return periodic or among_best or bool(saving.save_period and step == last)
+
+    def check_metric_name(self, metrics: Metrics) -> None:
+        """Before a typing error costs the best checkpoint."""
+        name = self.config.checkpoint.metric_name
+        complete = metrics.get("time/validation" if name.startswith("val") else "train/updates")
+        if self.config.checkpoint.keep_top_k and complete and not any(name in line for line in self.history.values()):
+            raise ConfigError(f"checkpoint.metric_name: there is no metric {name!r}.{did_you_mean(name, metrics)}")
+
+    def prune_checkpoints(self) -> None:
+        saved, saving = saved_checkpoints(self.folder), self.config.checkpoint
+        for step in saved.keys() - steps_to_keep(saved, saving, self.history) if self.first else []:
+            if saved[step].resolve() != Path(saving.resume_from or ".").resolve():
+                shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
 
     def say(self, text: str) -> None:
         if self.first:
-            tqdm.write(text, file=self.console)
-            self.console.flush()
+            write_line(text, self.console)
 
     def save_settings(self, plan: MemoryPlan) -> None:
         self.say(f"Memory: {plan}")
@@ -2458,21 +3439,26 @@ class Run:
                 f"{plan.tokens_that_fit:,}. Lower generation.max_new_tokens or use more GPUs."
             )
         if self.first:
-            resolved = yaml.safe_dump(self.config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-            (self.folder / "config.yaml").write_text(resolved, encoding="utf-8")
+            replace_text(self.folder / "config.yaml", dump_config(self.config))
             (self.folder / "memory_plan.json").write_text(json.dumps(asdict(plan), indent=2) + "\n")
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         if not self.first:
             return
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        with (self.folder / "metrics.jsonl").open("a") as file:
-            print(json.dumps({"step": step} | finite), file=file)
+        earlier = self.history.get(step)  # without the validation that a stop cut short, or of an earlier --eval
+        self.history[step] = {"step": step} | (earlier or {}) | finite  # type: ignore[assignment]
+        if earlier:
+            self.rewrite_metrics()
+        else:
+            with (self.folder / "metrics.jsonl").open("a") as file:
+                print(json.dumps(self.history[step]), file=file)
+            flush(self.folder / "metrics.jsonl")  # before the step's checkpoint
         for name, value in metrics.items():
             self.tensorboard.add_scalar(name, value, step)
         self.tensorboard.flush()
         title = f"step {step:>{len(str(self.config.grpo.max_num_steps))}}/{self.config.grpo.max_num_steps}"
-        if step:
+        if "time/step" in metrics:
             self.bar.update()
             self.say(
                 "  ".join(
@@ -2484,6 +3470,7 @@ class Run:
             keys = ["reward", f"{main}/avg@{source.samples}"] + [f"{main}/pass@{source.samples}"] * (source.samples > 1)
             if scores := [f"{key} {metrics[full]:.4f}" for key in keys if (full := f"val/{name}/{key}") in metrics]:
                 self.say("  ".join([title, f"validation {name}", *scores]))
+        self.check_metric_name(metrics)
 
     def log_samples(self, step: int, samples: Sequence[Sample], validation_set: str | None = None) -> None:
         if not self.first or not samples:
@@ -2503,42 +3490,235 @@ class Run:
         self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
 
     def export(self, weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype) -> None:
-        """Write final/ in Hugging Face format, a shard at a time. It appears only when it is complete."""
-        from safetensors.torch import save_file
-
-        if not self.first:
-            for _ in weights:
-                pass
-            return
-        partial = self.folder / "final.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        homes: dict[str, str] = {}
-        size = 0
-
-        def shard_of(item: tuple[str, Tensor]) -> str:
-            nonlocal size
-            size += item[1].nbytes
-            return f"model-{size // EXPORT_SHARD_BYTES + 1:05}.safetensors"
-
-        for file, items in itertools.groupby(weights, shard_of):
-            shard = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in items}
-            save_file(shard, partial / file, metadata={"format": "pt"})
-            homes |= dict.fromkeys(shard, file)
-        if len(set(homes.values())) == 1:
-            (partial / file).rename(partial / "model.safetensors")
-        else:
-            index = {"metadata": {"total_size": size}, "weight_map": homes}
-            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        files.config.dtype = dtype
-        files.config.save_pretrained(partial)
-        for shard_file in partial.glob("*.safetensors"):  # safetensors lets only the owner read them
-            shutil.copymode(partial / "config.json", shard_file)
-        files.tokenizer.save_pretrained(partial)
-        for extra in [*files.folder.glob("generation_config.json"), *files.folder.glob("*.py")]:
-            shutil.copyfile(extra, partial / extra.name)
-        partial.rename(self.folder / "final")
+        if self.first:
+            export_model(weights, files, dtype, self.folder / "final")
+        for _ in weights:  # the gathers are collective
+            pass
         self.say(f"Saved the model to {self.folder / 'final'}")
+
+
+# ============================================================ Watch
+
+ENDING = threading.Lock()  # held by the thread that ends the process
+OUT_OF_MEMORY_ADVICE = {
+    "generate": "Lower vllm.kv_cache_gib or vllm.kwargs.max_num_seqs",
+    "train": "Lower packing.tokens or generation.max_new_tokens, or set model.activation_checkpointing=true, "
+    "vllm.sleep=true or optimizer.offload=true",
+    "other": "Lower vllm.kv_cache_gib, raise vllm.tensor_parallel_size, or set optimizer.offload=true or "
+    "model.offload=true",
+}
+
+
+def job_store() -> Any:
+    """A connection of its own to the job's key-value store, which no waiting thread can block."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    shared: Any = dist.distributed_c10d._get_default_store()
+    return dist.PrefixStore(f"train_grpo/{attempt}", shared.clone())
+
+
+def explain_failure(error: BaseException, phase: str) -> tuple[int, str]:
+    """The exit code, and the last thing to print."""
+    if isinstance(error, RunError):
+        return error.exit_code, str(error) if isinstance(error, Stopped) else f"Error: {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return 130, "Interrupted, without saving. The same command resumes from the latest checkpoint."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ResourceError.exit_code, f"Error: The disk is full ({error}). Free some space and repeat the command."
+    report = "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        advice = "Use more nodes, offload less, or lower packing.tokens or grpo.num_prompts_per_step"
+        return ResourceError.exit_code, f"{report}\nError: Out of host memory in the phase {phase!r}. {advice}."
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):  # vLLM's allocator has no class
+        advice = OUT_OF_MEMORY_ADVICE.get(phase, OUT_OF_MEMORY_ADVICE["other"])
+        return ResourceError.exit_code, f"{report}\nError: Out of GPU memory in the phase {phase!r}. {advice}."
+    return 1, report
+
+
+def share_outcome(own: dict[str, Any]) -> dict[str, Any]:
+    """The job's first outcome. The store may live in this process, so the others get a moment to read it."""
+    store = job_store()
+    first = json.loads(store.compare_set("outcome", "", json.dumps(own)))
+    store.add("informed", 1)
+    deadline = time.monotonic() + 4
+    with suppress(dist.DistError):
+        while store.add("informed", 0) < dist.get_world_size() and time.monotonic() < deadline:
+            time.sleep(0.1)
+    return first
+
+
+def report_outcome(outcome: Mapping[str, Any]) -> None:
+    """For launch/supervise.py, because torchrun turns every exit code into 1."""
+    if path := os.environ.get("TRAIN_GRPO_OUTCOME_FILE"):
+        (draft := Path(f"{path}.{os.getpid()}")).write_text(json.dumps(outcome))
+        draft.replace(path)
+
+
+def end_with(error: BaseException, console: TextIO, phase: str = "start-up") -> NoReturn:
+    """Report the job's first error, once on each node, and leave. Every other rank's Watch does the same."""
+    several = dist.is_initialized() and dist.get_world_size() > 1
+    code, message = explain_failure(error, phase)
+    if several and code == 1 and not isinstance(error, RunError):
+        time.sleep(2)  # if this is a connection that a dead rank broke, the Watch has the better report
+    ENDING.acquire()
+    rank, local_rank = (int(os.environ.get(name, "0")) for name in ("RANK", "LOCAL_RANK"))
+    stopped = isinstance(error, Stopped)
+    message = f"[rank {rank}] {message}" if several and not stopped else message
+    own: dict[str, Any] = dict(code=code, stopped=stopped, message=message, rank=rank, node=rank - local_rank)  # noqa: C408
+    first = own
+    if several:
+        try:
+            first = call_in_thread(lambda: share_outcome(own), 15)
+        except (RuntimeError, TimeoutError):  # without a store, let the others notice that before they miss this rank
+            time.sleep(3)
+    if first["rank"] == rank or (local_rank == 0 and first["node"] != own["node"]):
+        with suppress(OSError):
+            print("\r\033[K" * console.isatty() + first["message"], file=console, flush=True)
+    with suppress(OSError):  # the disk may be full
+        report_outcome(first)
+        if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this last of all
+            Path(report).write_text(json.dumps({"message": first["message"], "timestamp": int(time.time())}))
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(first["code"])  # a normal exit would wait for collectives and reward threads
+
+
+def describe_positions(positions: Mapping[int, str]) -> str:
+    """A line for each run of ranks that stand at the same place."""
+    lines = []
+    for position, run in itertools.groupby(positions, positions.__getitem__):
+        first, *rest = run
+        lines.append(f"  ranks {first}-{rest[-1]}: {position}" if rest else f"  rank {first}: {position}")
+    return "\n".join(lines)
+
+
+class Watch:
+    """Threads that pass on a request to stop, and end the job on an error, a death or a hang anywhere."""
+
+    START_UP_LIMIT = 7200.0  # seconds; downloading and compiling show no progress
+    SILENCE_LIMIT = 300.0  # seconds without a heartbeat, after which a node counts as lost
+
+    def __init__(self, config: Config, ranks: Ranks, console: TextIO) -> None:
+        self.ranks, self.console, self.done = ranks, console, threading.Event()
+        automatic = max(1800, *(6 * reward.timeout for reward in config.rewards))
+        self.hang_limit = chosen(config.guard.hang_timeout, automatic)
+        self.store = job_store() if ranks.size > 1 else dist.HashStore()
+        self.next_rank = (ranks.rank + 1) % ranks.size
+        self.statuses: dict[int, dict[str, Any]] = {}
+        self.heard_at: dict[int, float] = {}
+        self.advanced_at = time.monotonic()
+        self.interrupted = False
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            signal.signal(number, self.on_signal)
+        jobs = [self.beat, self.await_death] if ranks.size > 1 else [self.beat]
+        self.threads = [threading.Thread(target=self.end_on_error, args=[job], daemon=True) for job in jobs]
+        for thread in self.threads:
+            thread.start()
+
+    def on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self.interrupted:
+            raise KeyboardInterrupt
+        self.interrupted |= number == signal.SIGINT
+        self.ranks.stop_reason = self.ranks.stop_reason or (
+            "Ctrl-C" if self.interrupted else signal.Signals(number).name
+        )
+
+    def end_on_error(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            if not self.done.is_set():
+                end_with(error, self.console, self.ranks.phase)
+
+    def status(self) -> dict[str, Any]:
+        ranks, main = self.ranks, sys._current_frames()[threading.main_thread().ident or 0]
+        stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(main)]
+        ours = [(code, line) for code, line in stack if code.co_filename == __file__]
+        places = dict.fromkeys(
+            f"{code.co_qualname} ({Path(code.co_filename).name}:{n})" for code, n in stack[:1] + ours[:2]
+        )
+        step = "" if ranks.step is None else f"step {ranks.step}, "
+        return {
+            "position": f"{step}{ranks.phase}, in {' < '.join(places)}", "progress": [ranks.progress, ranks.phase],
+            "starting": ranks.step is None, "host": socket.gethostname(), "time": time.time(),
+        }  # fmt: skip
+
+    def exchange(self) -> None:
+        """The first two ranks follow all, and every other follows the next."""
+        ranks, store = self.ranks, self.store
+        store.set(f"status/{ranks.rank}", json.dumps(self.status()))
+        if ranks.stop_reason:
+            store.compare_set("stop", "", ranks.stop_reason)
+        elif store.check(["stop"]):
+            ranks.stop_reason = store.get("stop").decode()
+        if store.check(["outcome"]):
+            raise RunError("Another rank ended.")
+        for rank in range(ranks.size) if ranks.rank < 2 else [self.next_rank]:
+            if store.check([f"status/{rank}"]):
+                old, new = self.statuses.get(rank, {}), json.loads(store.get(f"status/{rank}"))
+                self.statuses[rank] = new
+                if new["time"] != old.get("time"):
+                    self.heard_at[rank] = time.monotonic()
+                if new["progress"] != old.get("progress"):
+                    self.advanced_at = time.monotonic()
+
+    def beat(self) -> None:
+        announced = False
+        while not self.done.wait(0.5):
+            # The last resort, if C code keeps this thread from running. The traceback goes to the rank's log.
+            faulthandler.dump_traceback_later(max(self.hang_limit, self.START_UP_LIMIT) + 600, exit=True)
+            try:
+                call_in_thread(self.exchange, self.SILENCE_LIMIT)
+            except (dist.DistError, TimeoutError) as error:
+                raise RunError("Lost the job's store: rank 0, its launcher or its node has died.") from error
+            if reason := self.ranks.stop_reason:
+                if self.ranks.step is None:
+                    raise Stopped(reason, "Training had not begun.")
+                if self.ranks.first and not announced:
+                    again = " Press it again to quit without saving." * (reason == "Ctrl-C")
+                    write_line(f"Got {reason}: saving and stopping.{again}", self.console)
+                announced = True
+            if self.ranks.rank < 2:
+                self.judge()
+
+    def judge(self) -> None:
+        now, starting = time.monotonic(), any(status["starting"] for status in self.statuses.values())
+        limit = max(self.hang_limit, self.START_UP_LIMIT) if starting else self.hang_limit
+        silences = {rank: now - heard for rank, heard in self.heard_at.items()}
+        quietest = max(silences, key=silences.__getitem__)
+        if silences[quietest] > self.SILENCE_LIMIT:
+            cause = f"Rank {quietest} is frozen, or its node is lost."
+        elif now - self.advanced_at > limit:
+            cause = f"The job hangs: no rank has advanced for {limit:g} s (guard.hang_timeout)."
+        else:
+            return
+        positions = {
+            rank: status["position"]
+            + f"; {status['host']} has been silent for {silences[rank]:.0f} s" * (silences[rank] > 5)
+            for rank, status in sorted(self.statuses.items())
+        }
+        raise RunError(f"{cause} The ranks stood at:\n{describe_positions(positions)}")
+
+    def await_death(self) -> None:
+        """The next rank sends nothing but its farewell. If it dies, the kernel closes its connection at once."""
+        try:
+            dist.recv(torch.zeros(1), self.next_rank, self.ranks.watch_group)
+        except RuntimeError as error:
+            last = self.statuses.get(self.next_rank, {"host": "its node", "position": "start-up"})
+            raise RunError(
+                f"Rank {self.next_rank} on {last['host']} died without a message, at {last['position']}. It crashed or "
+                f"was killed, as happens when host memory runs out. See logs/rank_{self.next_rank}.log and dmesg."
+            ) from error
+
+    def close(self) -> None:
+        """Collective."""
+        self.ranks.fence()  # the first rank may still be writing
+        self.done.set()
+        self.threads[0].join()
+        faulthandler.cancel_dump_traceback_later()
+        self.ranks.fence()
+        if self.ranks.size > 1:
+            dist.send(torch.zeros(1), (self.ranks.rank - 1) % self.ranks.size, self.ranks.watch_group)
+            self.threads[1].join()
 
 
 # ============================================================ Loop
@@ -2556,45 +3736,34 @@ class Batch:
     tokens: int  # that the loss is divided by, with those of samples that have no gradient
 
 
-class Trainer:
-    def __init__(self, config: Config, run: Run) -> None:
-        """Everything that can be wrong with the rewards or the data shows before any weight is loaded."""
-        self.config, self.run, self.ranks = config, run, Ranks()
-        self.times: Metrics = defaultdict(float)
-        self.peak_bytes = 0
+class Inputs:
+    """The model's files, the prompts and the rewards: all that can be wrong before any weight is loaded."""
+
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        say: Callable[[str], None],
+        once: Callable[[Any], Any],
+        trains: bool = True,
+    ) -> None:
+        """`once` calls a function on behalf of all ranks."""
+        self.config, self.layout, self.say, generation = config, layout, say, config.generation
         self.scorer = Scorer(config.rewards)
-        ranks, generation = self.ranks, config.generation
-        run.say(
-            f"Training {config.model.name} on {ranks.size} {'GPU' if ranks.gpu else 'CPU'} rank(s), into {run.folder}"
-        )
         self.files = ModelFiles(config.model)
+        layout.check(self.files.config)
         self.sampling = Sampling(generation.temperature, generation.max_new_tokens)
-        self.prompts = ranks.from_first(lambda: self.load_source("train", config.data.train, self.sampling))
+        self.prompts = once(lambda: self.load_source("train", config.data.train, self.sampling)) if trains else []
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
         for name, source in config.data.validation.items():
             temperature = generation.temperature if source.temperature is None else source.temperature
             sampling = Sampling(
                 temperature, source.max_new_tokens or generation.max_new_tokens, source.top_p, source.top_k
             )
-            prompts = ranks.from_first(functools.partial(self.load_source, f"validation {name}", source, sampling))
+            prompts = once(functools.partial(self.load_source, f"validation {name}", source, sampling))
             self.validation_sets[name] = prompts, sampling
         sources = [(self.prompts, self.sampling), *self.validation_sets.values()]
-        max_length = max(len(p.token_ids) + sampling.max_new_tokens for prompts, sampling in sources for p in prompts)
-
-        automatic = "bfloat16" if ranks.gpu else "float32"
-        self.dtype = getattr(torch, automatic if config.model.dtype == "auto" else config.model.dtype)
-        with torch.device("meta"):
-            outline = build_model(self.files, self.dtype)
-        free_bytes = min(ranks.gather(torch.cuda.mem_get_info()[0])) if ranks.gpu else None
-        plan = plan_memory(config, ModelShape.of(outline, self.dtype), ranks.size, free_bytes, max_length)
-        run.save_settings(plan)
-        run.say("Loading the policy and starting vLLM")
-        check_vllm_build(ranks.gpu)
-        self.policy = Policy(config, self.files, outline, plan, ranks)
-        self.reference = None
-        if config.loss.reference_policy_kl_penalty:
-            self.reference = Policy(config, self.files, outline, plan, ranks, frozen=True)
-        self.engine = Engine(config, self.files, self.dtype, plan, ranks)
+        self.max_length = max(len(p.token_ids) + how.max_new_tokens for prompts, how in sources for p in prompts)
 
     def load_source(self, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
         prompts, summary = load_prompts(
@@ -2602,29 +3771,181 @@ class Trainer:
         )
         for reward in self.scorer.rewards:
             reward.check_columns(prompts)
-        self.run.say(f"Data, {title}: {summary}")
+        self.say(f"Data, {title}: {summary}")
         return prompts
 
+
+def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
+    """Print what a run would do on GPUs. It writes nothing, and needs neither those nor the weights."""
+    cards, least = torch.cuda.device_count(), Layout.of(config.vllm, 0)
+    ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or least.engine_ranks * least.data
+    gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
+    inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make())
+    outline = build_outline(config.model, inputs.files, gpu=True)
+    budget = MemoryBudget(config, ModelShape.of(outline, outline.dtype), inputs.layout)
+    for draw in range(min(2, len(inputs.prompts))):
+        prompt = draw_prompt(inputs.prompts, draw, config.seed, config.data.shuffle)
+        print(f"Prompt {draw + 1} (row {prompt.row}, {len(prompt.token_ids):,} tokens): {excerpt(prompt.text, 2000)}")
+    print(f"Model: {config.model.name}, {budget.shape.parameters / 1e9:.2f}B parameters in {outline.dtype}")
+    print(f"Layout: {inputs.layout}, on cards of {gpu_gib:.0f} GiB")
+    free_bytes = int((gpu_gib - 1) * GIB)  # the driver and the CUDA context take the rest
+    longest = budget.longest_context(free_bytes)
+    print(
+        f"Longest context that fits: {longest:,} tokens. The model's own is {inputs.files.context:,}, "
+        f"and this run needs {inputs.max_length:,}."
+    )
+    plan = budget.plan(free_bytes, inputs.max_length)
+    print(f"Memory: {plan}\nGiB on each rank:")
+    phases = budget.expected(plan)
+    for phase, parts in phases.items():
+        terms = " + ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
+        print(f"  {phase:<9}{sum(parts.values()) / GIB:6.1f} = {terms}")
+    print(f"  {'peak':<9}{max(sum(parts.values()) for parts in phases.values()) / GIB:6.1f}")
+    print(f"  {'host':<9}{budget.state_bytes(plan)[1] / GIB:6.1f} offloaded")
+    print(f"A checkpoint takes {12 * budget.shape.parameters / GIB:,.1f} GiB.")
+    if longest < inputs.max_length:
+        raise ConfigError("The longest samples may not fit. Lower generation.max_new_tokens, or use more GPUs.")
+
+
+class Trainer(Inputs):
+    def __init__(self, config: Config, run: Run, ranks: Ranks | None = None) -> None:
+        self.run, self.ranks = run, (ranks := ranks or Ranks())
+        self.times: Metrics = defaultdict(float)
+        self.memory: Metrics = {}
+        verb, trains = "Evaluating" if run.evaluating else "Training", not run.evaluating
+        run.say(
+            f"{verb} {config.model.name} on {ranks.size} {'GPU' if ranks.gpu else 'CPU'} rank(s), into {run.folder}"
+        )
+        super().__init__(config, Layout.of(config.vllm, ranks.size), run.say, ranks.from_first, trains)
+        if self.layout.engine_ranks > 1 or self.layout.expert > 1:
+            run.say(f"Layout: {self.layout}")
+        if self.layout.expert > 1 and not ranks.gpu:
+            run.say("Warning: vLLM's CPU back end lacks expert parallelism, and will fail unless it is patched.")
+        outline = build_outline(config.model, self.files, ranks.gpu)
+        self.dtype, self.shapes = outline.dtype, tensor_shapes(outline)
+        plan = self.plan_memory(MemoryBudget(config, ModelShape.of(outline, self.dtype), self.layout, trains))
+        check_vllm_build(ranks.gpu)
+        self.identity = ranks.from_first(lambda: identify_model(self.files))
+        start = self.check_start(outline)
+        self.first_step = start.step + 1 if start else 1
+        self.first_draw: int = start.facts["draws"] if start else 0
+        self.steps_done = self.steps_saved = self.first_step - 1
+        self.save_seconds = 0.0
+        run.rewind()
+        run.save_settings(plan)
+
+        run.say("Loading the policy and starting vLLM")
+        self.policy = Policy(config, self.files, outline, plan, ranks, frozen=not trains, load=not start)
+        if start:
+            self.policy.restore(start.read, start.facts["updates"])
+        self.reference = None
+        if config.loss.reference_policy_kl_penalty and trains:
+            self.reference = Policy(config, self.files, outline, plan, ranks, frozen=True)
+        self.engine = Engine(config, self.files, self.dtype, plan, ranks)
+
+    def plan_memory(self, budget: MemoryBudget) -> MemoryPlan:
+        if not self.ranks.gpu:
+            return budget.plan(None, self.max_length)
+        host_bytes = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        free = self.ranks.gather((torch.cuda.mem_get_info()[0], host_bytes))
+        return budget.plan(min(gpu for gpu, _ in free), self.max_length, min(host for _, host in free))
+
+    def check_start(self, outline: Any) -> Checkpoint | None:
+        """The checkpoint to begin from, once it is known to be whole and of this model."""
+        ranks, run = self.ranks, self.run
+        if not all(ranks.gather((run.folder / ".lock").exists())):
+            run.say("Warning: some nodes do not share output_dir with the first, so no checkpoint can be saved.")
+        if start := ranks.from_first(lambda: run.start):
+            run.say(f"{'Reading' if run.evaluating else 'Resuming from'} {start.folder}")
+            start.check_files(sorted(start.checksums)[ranks.rank :: ranks.size])
+            ranks.fence()
+            start.check_model(self.config.model.name, self.identity, outline)
+            old, new = start.settings | {"ranks": start.facts["ranks"]}, self.config.model_dump(mode="json")
+            for change in changed_settings(old, new | {"ranks": ranks.size}):
+                run.say(f"  changed {change}")
+        return start
+
     def train(self) -> None:
-        grpo = self.config.grpo
+        ranks, run = self.ranks, self.run
+        ranks.step = self.steps_done
+        try:
+            self.sync()
+            if ranks.from_first(self.lacks_validation):
+                run.log_metrics(self.steps_done, self.validate(self.steps_done))
+            run.bar.reset()  # or the start-up would count as the first step's time
+            run.bar.n = run.bar.last_print_n = run.bar.initial = self.steps_done
+            longest = 0.0
+            for step in range(self.first_step, self.config.grpo.max_num_steps + 1):
+                self.stop_if_asked(next_step_seconds=longest)
+                ranks.step, began = step, time.monotonic()
+                metrics = self.step(step)
+                self.steps_done = step
+                try:
+                    metrics |= self.validate(step) if self.is_validated(step) else {}
+                finally:
+                    run.log_metrics(step, metrics)
+                longest = max(longest, time.monotonic() - began)
+                if ranks.from_first(functools.partial(run.wants_checkpoint, step)) and (failure := self.save()):
+                    run.say(f"Warning: {failure} The run goes on.")
+        except Stopped as stop:
+            if failure := self.save():
+                raise ResourceError(failure) from stop
+            raise Stopped(stop.reason, f"The same command resumes after step {self.steps_done}.") from None
+        with self.timed("export"):
+            run.export(self.policy.weights(), self.files, self.dtype)
+
+    def evaluate(self) -> None:
+        self.ranks.step = self.steps_done
         self.sync()
-        if self.validation_sets and grpo.val_at_start:
-            self.run.log_metrics(0, self.validate(0))
-        self.run.bar.reset()  # or the start-up would count as the first step's time
-        for step in range(1, grpo.max_num_steps + 1):
-            metrics = self.step(step)
-            due = (grpo.val_period and step % grpo.val_period == 0) or (grpo.val_at_end and step == grpo.max_num_steps)
-            try:
-                metrics |= self.validate(step) if self.validation_sets and due else {}
-            finally:
-                self.run.log_metrics(step, metrics)
-        self.run.export(self.policy.weights(), self.files, self.dtype)
+        self.run.log_metrics(self.steps_done, self.validate(self.steps_done))
+
+    def is_validated(self, step: int) -> bool:
+        grpo = self.config.grpo
+        due = (grpo.val_period and step % grpo.val_period == 0) or (grpo.val_at_end and step == grpo.max_num_steps)
+        return bool(self.validation_sets and due)
+
+    def lacks_validation(self) -> bool:
+        """Before the first step of a folder, or after a stop that cut a validation short."""
+        if line := self.run.history.get(self.steps_done):
+            return self.is_validated(self.steps_done) and "time/validation" not in line
+        return bool(self.validation_sets and self.config.grpo.val_at_start)
+
+    def stop_if_asked(self, next_step_seconds: float = 0.0) -> None:
+        """Collective. Called only where the weights are still those of the last whole step."""
+        ranks, limit = self.ranks, self.config.checkpoint.time_limit or math.inf
+        needed = time.monotonic() - self.run.started_at + next_step_seconds + self.save_seconds
+        reason = ranks.stop_reason or ("checkpoint.time_limit" if next_step_seconds and needed > limit else "")
+        if any(ranks.maximum([bool(reason)])):
+            raise Stopped(min(filter(None, ranks.gather(reason))))
+
+    def draws(self, step: int) -> range:
+        count = self.config.grpo.num_prompts_per_step
+        start = self.first_draw + (step - self.first_step) * count
+        return range(start, start + count)
+
+    def save(self) -> str | None:
+        """Write a checkpoint of the last whole step, and only then remove older ones. Returns what went wrong."""
+        step, origin = self.steps_done, self.config.checkpoint.resume_from
+        if step == self.steps_saved:
+            return None
+        facts = {
+            "step": step, "updates": self.policy.version, "draws": self.draws(step).stop, "ranks": self.ranks.size,
+            "model": self.identity, "dtype": str(self.dtype).removeprefix("torch."), "shapes": self.shapes,
+            "resumed_from": origin and os.path.realpath(origin),
+        }  # fmt: skip
+        folder, began = self.run.folder / "checkpoints" / f"step_{step}", time.monotonic()
+        with self.timed("save"):
+            if failure := Checkpoint.write(folder, self.policy, self.config, facts):
+                return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
+            self.run.prune_checkpoints()
+        self.steps_saved, self.save_seconds = step, time.monotonic() - began
+        self.run.say(f"Saved {folder} in {self.save_seconds:.0f} s")
+        return None
 
     def step(self, step: int) -> Metrics:
-        config, count = self.config, self.config.grpo.num_prompts_per_step
+        config, draws = self.config, self.draws(step)
         self.times.clear()
         with self.timed("step"):
-            draws = range((step - 1) * count, step * count)
             prompts = {draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle) for draw in draws}
             samples = self.roll_out(
                 prompts, config.grpo.num_generations_per_prompt, self.sampling, config.seed, step - 1
@@ -2640,10 +3961,17 @@ class Trainer:
         metrics = {f"train/{name}": value for name, value in trained.items()}
         metrics |= {f"time/{name}": seconds for name, seconds in self.times.items()}
         metrics["performance/tokens_per_second"] = trained["completion_tokens"] / self.times["step"]
+        return metrics | self.memory_metrics()
+
+    def memory_metrics(self) -> Metrics:
+        """Of the fullest rank."""
+        used = {"host": psutil.Process().memory_info().rss}
         if self.ranks.gpu:
-            metrics["memory/peak_gib"] = max(self.ranks.gather(self.peak_bytes)) / GIB
-            self.peak_bytes = 0
-        return metrics
+            used |= {phase: int(self.memory[phase]) for phase in ("generate", "train")}
+            used |= {"peak": self.ranks.peak_bytes, "tensors": torch.cuda.memory_allocated()}
+            self.ranks.peak_bytes = 0
+        fullest = self.ranks.maximum(list(used.values()))
+        return {f"memory/{name}_gib": size / GIB for name, size in zip(used, fullest, strict=True)}
 
     def roll_out(
         self, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
@@ -2651,17 +3979,20 @@ class Trainer:
         """Generate and score a group for each numbered prompt. Every rank gets all samples, in order."""
         from transformers import TrainerState
 
-        grpo, ranks = self.config.grpo, self.ranks
-        epoch = steps_done * grpo.num_prompts_per_step / len(self.prompts)
-        state = TrainerState(global_step=steps_done, max_steps=grpo.max_num_steps, epoch=epoch)
-        mine = list(prompts.items())[ranks.rank :: ranks.size]
+        ranks, engine = self.ranks, self.engine
+        epoch = self.draws(steps_done).stop / len(self.prompts) if self.prompts else 0
+        state = TrainerState(global_step=steps_done, max_steps=self.config.grpo.max_num_steps, epoch=epoch)
+        mine = list(prompts.items())[engine.number :: self.layout.engines]
         groups = [[Sample.start(prompt, number, index) for index in range(size)] for number, prompt in mine]
         with self.timed("generate"):
-            for group in self.engine.generate(groups, sampling, seed):
-                self.scorer.submit(group, state)
+            for group in engine.generate(groups, sampling, seed):
+                if engine.leads:
+                    self.scorer.submit(group, state)
+        self.stop_if_asked()  # a rollout can take longer than a scheduler waits, so a stop abandons it
+        groups = groups if engine.leads else []
         with self.timed("reward"):
-            self.scorer.finish(itertools.chain(*groups))
-        everyone = (sample for share in ranks.gather(groups) for group in share for sample in group)
+            self.scorer.finish(itertools.chain(*groups), ranks.advance)
+            everyone = [sample for share in ranks.gather(groups) for group in share for sample in group]
         samples = list(itertools.chain(*by_group(everyone)))
         for warning in self.scorer.check_failures(samples):
             self.run.say(f"Warning: {warning}")
@@ -2684,6 +4015,7 @@ class Trainer:
         statistics, agreement = TokenStatistics(), TokenStatistics()
         for batch in batches:
             for pack in batch.packs:
+                self.stop_if_asked()
                 if self.reference:
                     pack.reference = self.reference.logprobs(pack)[0]
                 if keeps_previous and batch is not batches[0]:  # the first gets them from its own training pass
@@ -2693,6 +4025,8 @@ class Trainer:
         for number, batch in enumerate(batches * config.grpo.num_epochs):
             loss = torch.zeros((), device=self.ranks.device)
             for pack in batch.packs:
+                if number == 0:
+                    self.stop_if_asked()
                 logprobs, entropies = policy.accumulate(pack, config.loss, batch.tokens)
                 token_loss, token_statistics = pack.losses(logprobs, config.loss)
                 loss += token_loss.sum() / batch.tokens
@@ -2772,50 +4106,42 @@ class Trainer:
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         self.run.bar.set_postfix_str(phase)
-        start = time.perf_counter()
+        outer, self.ranks.phase, start = self.ranks.phase, phase, time.perf_counter()
         yield
         if self.ranks.gpu:
-            torch.cuda.synchronize()
-            free, total = torch.cuda.mem_get_info()  # the allocator's own count includes a sleeping engine
-            self.peak_bytes = max(self.peak_bytes, total - free)
+            self.memory[phase] = self.ranks.measure_memory()
         self.times[phase] += time.perf_counter() - start
-
-
-def end_with(error: BaseException, console: TextIO) -> NoReturn:
-    """Report the job's first error, once, and leave at once. The launcher then ends the other ranks."""
-    if isinstance(error, RunError):
-        message, code = f"Error: {error}", error.exit_code
-    elif isinstance(error, KeyboardInterrupt):
-        message, code = "Interrupted. No weights were saved.", 130
-    else:
-        message, code = "".join(traceback.format_exception(error)).rstrip(), 1
-    if isinstance(error, torch.OutOfMemoryError):
-        message += "\nOut of GPU memory. Lower packing.tokens, vllm.kv_cache_gib or generation.max_new_tokens."
-    own = cause = message
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        own, cause = f"[rank {dist.get_rank()}] {message}", "Another rank ended first."
-        with suppress(dist.DistError):  # the other ranks' broken connections are consequences
-            cause = dist.distributed_c10d._get_default_store().compare_set("first_error", "", own).decode()
-    if cause == own:
-        print(f"\r\033[K{own}" if console.isatty() else own, file=console, flush=True)
-    if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this last of all
-        Path(report).write_text(json.dumps({"message": cause, "timestamp": int(time.time()) + (cause != own)}))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)  # a normal exit would wait for collectives and reward threads
+        self.ranks.phase = outer  # not after an error, whose report names the phase
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    console = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    console, ranks = os.fdopen(os.dup(2), "w", errors="backslashreplace"), None
     try:
-        config = parse_arguments(arguments)
-        run = Run(config)
-        Trainer(config, run).train()
+        try:
+            options, config = parse_command(arguments)
+            if options.dry_run:
+                return dry_run(config, options.ranks, options.gpu_gib) if os.environ.get("RANK", "0") == "0" else None
+            if options.eval and not config.data.validation:
+                raise ConfigError("--eval needs data.validation.")
+            run = Run(config, options.eval)
+        except RunError:
+            if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "--dry-run" not in (arguments or sys.argv):
+                divert_output(Path(os.devnull))
+                Ranks()  # the others may have no such error, and would wait for this rank
+            raise
+        ranks = Ranks()
+        watch = Watch(config, ranks, console)
+        if ranks.from_first(lambda: run.is_finished):
+            run.say(f"{run.folder} already holds the finished run. To go on, raise grpo.max_num_steps.")
+        else:
+            trainer = Trainer(config, run, ranks)
+            trainer.evaluate() if options.eval else trainer.train()
         run.bar.close()
-        dist.barrier()  # the first rank may still be writing
+        watch.close()
         dist.destroy_process_group()
+        report_outcome({"code": 0, "stopped": False, "message": ""})
     except (Exception, KeyboardInterrupt) as error:
-        end_with(error, console)
+        end_with(error, console, ranks.phase if ranks else "start-up")
 
 
 if __name__ == "__main__":

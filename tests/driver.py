@@ -1,6 +1,7 @@
 """Run several trainings in one launch, and record what the oracle needs: `driver.py JOBS.json`.
 
 Each job's folder gets updates.pt, with the weights and the gradient at every optimizer step, and passes.json.
+rewarded_by_R.json lists the samples that rank R scored.
 A job with `faults` then has each fault of faults.py planted in turn.
 """
 
@@ -10,8 +11,10 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import cpu_experts
 import faults
 
 import train_grpo
@@ -37,6 +40,19 @@ def observe(trainer):
 
         return counted
 
+    def watched(weights):
+        """Whoever keeps a tensor of the stream, or a view of it, keeps its storage alive."""
+        storages = {}
+        for name, tensor in weights:
+            tensor = tensor.clone()
+            storages[name] = StorageWeakRef(tensor.untyped_storage()), tensor.numel()
+            alive = sum(elements for storage, elements in storages.values() if not storage.expired())
+            passes["most elements alive in a sync"] = max(passes["most elements alive in a sync"], alive)
+            yield name, tensor
+        passes["elements"] = sum(elements for _, elements in storages.values())
+
+    sync = trainer.engine.sync
+    trainer.engine.sync = lambda weights, version: sync(watched(weights), version)
     policy.step = recording_step
     policy.logprobs = count("previous", policy.logprobs)
     policy.accumulate = count("train", policy.accumulate)
@@ -44,6 +60,17 @@ def observe(trainer):
         trainer.reference.logprobs = count("reference", trainer.reference.logprobs)
     passes["models"] = 2 if trainer.reference else 1
     return updates, passes
+
+
+def observe_rewards(trainer):
+    rewarded, submit = [], trainer.scorer.submit
+
+    def recording_submit(group, state):
+        rewarded.extend([sample.group, sample.index] for sample in group)
+        submit(group, state)
+
+    trainer.scorer.submit = recording_submit
+    return rewarded
 
 
 def forget_vllm_groups():
@@ -60,9 +87,12 @@ def main(jobs):
     for job in jobs:
         config = train_grpo.load_config(job["config"], ["logger.verbose=true", *job["overrides"]])
         run = train_grpo.Run(config)
-        trainer = train_grpo.Trainer(config, run)
-        updates, passes = observe(trainer)
-        trainer.train()
+        with cpu_experts.supplied(config.vllm.expert_parallel_size > 1):
+            trainer = train_grpo.Trainer(config, run)
+            updates, passes = observe(trainer)
+            rewarded = observe_rewards(trainer)
+            trainer.train()
+        (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
         assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
         if run.first:
             torch.save(updates, run.folder / "updates.pt")

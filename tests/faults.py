@@ -1,5 +1,7 @@
 """Faults planted in a live trainer. Each reports the error that it caused, and whether the weights moved."""
 
+import itertools
+from contextlib import closing, nullcontext
 from unittest.mock import patch
 
 import torch
@@ -112,8 +114,70 @@ def infinite_gradient(trainer):
         trainer.step(50)
 
 
+def trainer_works_during_generation(trainer):
+    groups = [[train_grpo.Sample.start(trainer.prompts[0], number, 0)] for number in range(4)]
+    with closing(trainer.engine.generate(groups, trainer.sampling, 0)) as finished:
+        next(finished)
+        next(trainer.policy.weights())
+
+
+def on_last_rank(trainer, target, name, replacement):
+    return patch.object(target, name, replacement) if trainer.ranks.rank == trainer.ranks.size - 1 else nullcontext()
+
+
+def one_rank_gets_another_prompt(trainer):
+    start = train_grpo.Sample.start
+
+    def mistaken(prompt, group, index):
+        sample = start(prompt, group, index)
+        sample.token_ids = sample.token_ids + (index == 2)
+        return sample
+
+    with on_last_rank(trainer, train_grpo.Sample, "start", mistaken):
+        trainer.step(50)
+
+
+def one_rank_draws_another_token(trainer):
+    from vllm.v1.sample.sampler import Sampler
+
+    forward, calls = Sampler.forward, itertools.count()
+
+    def mistaken(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.sampled_token_ids[0] += next(calls) == 2
+        return output
+
+    with on_last_rank(trainer, Sampler, "forward", mistaken):
+        trainer.step(50)
+
+
+def one_rank_holds_a_wrong(name):
+    def fault(trainer):
+        reload = trainer.engine.reload
+
+        def faulty(weights):
+            reload(weights)
+            trainer.engine.tensors([])[name].view(-1)[-1] += 1
+
+        with on_last_rank(trainer, trainer.engine, "reload", faulty):
+            trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
+
+    fault.__name__ = f"one_rank_holds_a_wrong_{name.split('.')[-2]}"
+    return fault
+
+
+WITHIN_AN_ENGINE = [
+    healthy,
+    stale_tensor,
+    one_rank_holds_a_wrong("model.layers.1.input_layernorm.weight"),
+    one_rank_holds_a_wrong("model.layers.1.self_attn.qkv_proj.weight"),
+    one_rank_holds_a_wrong("model.layers.1.mlp.down_proj.weight"),
+    one_rank_gets_another_prompt,
+    one_rank_draws_another_token,
+]
 FAULTS = [
     healthy,
+    trainer_works_during_generation,
     stale_tensor,
     two_values_off_by_one_bit,
     engine_drops_a_layer,
@@ -126,7 +190,7 @@ FAULTS = [
     nan_in_the_trainer,
     nan_in_the_reference,
     infinite_gradient,
-    nan_in_the_engine,  # last, since it leaves requests in the engine
+    nan_in_the_engine,
 ]
 
 
@@ -134,7 +198,7 @@ FAULTS = [
 def plant_each(trainer):
     """Advantages are fixed, so that every step has a gradient to stop."""
     outcomes = {}
-    for fault in FAULTS:
+    for fault in FAULTS if trainer.layout.engine_ranks == 1 else WITHIN_AN_ENGINE:
         trainer.policy.zero.optimizer.zero_grad()
         trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
         trainer.before, message = snapshot(trainer), None

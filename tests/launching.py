@@ -5,6 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -15,6 +18,7 @@ TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 SCRIPT = ROOT / "train_grpo.py"
 BIN = Path(sys.executable).parent
+TIMEOUT = 1500
 CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
@@ -29,28 +33,65 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address]
 
 
+def two_nodes(ranks_each=1):
+    """A launcher for each node."""
+    shared = [*torchrun(ranks_each), "--nnodes", 2]
+    return [[*shared, "--node-rank", node] for node in range(2)]
+
+
 def deepspeed(ranks):
     address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
     return [BIN / "deepspeed", "--num_gpus", ranks, *address]
 
 
+class Job:
+    """A command in the background. Leaving the `with` ends all that is left of it."""
+
+    def __init__(self, *command, env=CPU, cwd=None):
+        self.command, self.log = command, tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = psutil.Popen(
+            list(map(str, command)), env=os.environ | env, cwd=cwd, stdout=self.log, stderr=subprocess.STDOUT
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.log.close()
+
+    @property
+    def output(self):
+        self.log.seek(0)
+        return self.log.read()
+
+    def kill(self):
+        family = [*self.process.children(recursive=True), self.process] if self.process.poll() is None else []
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def wait_for(self, path):
+        deadline = time.monotonic() + TIMEOUT
+        while not path.exists():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.output[-6000:]
+            time.sleep(0.05)
+
+    def finish(self):
+        """stdout holds both streams."""
+        return subprocess.CompletedProcess(self.command, self.process.wait(TIMEOUT), self.output)
+
+
 def execute(*command, env=CPU, cwd=None):
-    """Run to the end. stdout holds both streams."""
-    with subprocess.Popen(
-        list(map(str, command)),
-        env=os.environ | env,
-        cwd=cwd,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            output = process.communicate(timeout=1500)[0]
-        except BaseException:
-            for child in [*psutil.Process(process.pid).children(recursive=True), process]:
-                child.kill()
-            raise
-    return subprocess.CompletedProcess(command, process.returncode, output)
+    with Job(*command, env=env, cwd=cwd) as job:
+        return job.finish()
+
+
+def execute_together(launchers, *arguments, env=CPU):
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(Job(*launcher, *arguments, env=env)) for launcher in launchers]
+        return [job.finish() for job in jobs]
 
 
 def base_config(folder):
@@ -68,13 +109,14 @@ def base_config(folder):
 
 
 def drive(launcher, folder, jobs, env=CPU):
-    """Run driver.py on {name: overrides}. A job called `faults` also gets the planted faults."""
+    """Run driver.py on {name: overrides}. A job whose name ends in `faults` also gets the planted faults."""
     config = str(base_config(folder))
     listed = [
-        {"config": config, "overrides": [*overrides, f"output_dir={folder / name}"], "faults": name == "faults"}
+        {"config": config, "overrides": [*overrides, f"output_dir={folder / name}"], "faults": name.endswith("faults")}
         for name, overrides in jobs.items()
     ]
     (folder / "jobs.json").write_text(json.dumps(listed))
-    result = execute(*launcher, TESTS / "driver.py", folder / "jobs.json", env=env)
-    assert result.returncode == 0, result.stdout[-6000:]
+    launchers = launcher if isinstance(launcher[0], list) else [launcher]
+    for result in execute_together(launchers, TESTS / "driver.py", folder / "jobs.json", env=env):
+        assert result.returncode == 0, result.stdout[-6000:]
     return {name: folder / name for name in jobs}

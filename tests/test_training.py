@@ -1,11 +1,12 @@
-"""Real vLLM and real ZeRO-3 on the CPU, in float32, against the oracle. Three launches serve every test."""
+"""Real vLLM and real ZeRO-3 on the CPU, in float32, against the oracle. A few launches serve every test."""
 
 import json
+import re
 
 import oracle
 import pytest
 import torch
-from launching import TESTS, deepspeed, drive, torchrun
+from launching import TESTS, deepspeed, drive, torchrun, two_nodes
 from tiny import ARCHITECTURES, STOP_IDS, read_jsonl
 
 pytestmark = pytest.mark.slow
@@ -21,10 +22,19 @@ VARIANTS = {
     "forced": [*SEVERAL, "loss.force_on_policy_ratio=true", "loss.truncated_importance_sampling_ratio=1.5"],
     "skip": [f'rewards=[{{name: "{TESTS}/example_rewards.py:flaky", on_error: skip, max_failure_rate: 0.9}}]'],
     "tied": [f"rewards={TESTS}/example_rewards.py:constant"],
+    "offloaded": ["optimizer.offload=true", "model.offload=true", *KL],
     "one-prompt": ["grpo.num_prompts_per_step=1", "grpo.num_generations_per_prompt=3", "packing.tokens=1000"],
 }
-ON_TWO_RANKS = ["llama-tied", "gemma2", "qwen3-moe", "several+kl", "skip", "tied", "one-prompt"]
+ON_TWO_RANKS = ["llama-tied", "gemma2", "qwen3-moe", "several+kl", "skip", "tied", "one-prompt", "offloaded"]
 UNDER_DEEPSPEED = ["llama", "qwen2", "qwen3", "gemma3"]
+# MODEL@LAYOUT. With one prompt, the second engine of a pair that shares experts has no request at all.
+LAYOUTS_OF_TWO = ["llama@tp2", "phi@tp2", "gemma3@tp2", "llama-tied@pp2", "uneven@pp2", "windowed@pp2"]
+LAYOUTS_OF_TWO += ["qwen3-moe@tp2", "granite-moe@pp2", "deepseek-v3@tp2"]
+LAYOUTS_OF_TWO += ["qwen3-moe@tp2,ep2", "mixtral@ep2", "deepseek-v3@ep2", "moe-one-prompt@ep2"]
+LAYOUTS_OF_FOUR = ["llama@tp2", "qwen2@tp4", "llama-tied@tp2,pp2"]
+LAYOUTS_OF_FOUR += ["granite-moe@tp2", "qwen3-moe@tp2,ep4", "qwen3-moe@pp2,ep2"]
+ON_TWO_NODES = ["llama", "qwen3-moe"]
+SIZES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
 RELEASE_AT_ONCE = [
     f"deepspeed.zero_optimization.stage3_{limit}=0" for limit in ("param_persistence_threshold", "max_reuse_distance")
 ]
@@ -33,7 +43,20 @@ RELEASE_AT_ONCE = [
 @pytest.fixture(scope="module")
 def jobs(model):
     by_architecture = {name: [f"model.name={model(name)}"] for name in ARCHITECTURES}
+    windows = ("sliding_attention", "full_attention") * 2
+    by_architecture |= {  # stages of two layers and one, with a cache so small that requests must wait for it
+        "uneven": [f"model.name={model('llama', num_hidden_layers=3)}", "vllm.kv_cache_gib=0.001"],
+        "windowed": [f"model.name={model('gemma3', num_hidden_layers=4, layer_types=windows)}"],
+        "moe-one-prompt": by_architecture["qwen3-moe"] + VARIANTS["one-prompt"],
+    }
     return by_architecture | {name: by_architecture["llama"] + overrides for name, overrides in VARIANTS.items()}
+
+
+def in_layouts(jobs, names):
+    def overrides(model, sizes):
+        return jobs[model] + [f"vllm.{SIZES[size[:2]]}_parallel_size={size[2:]}" for size in sizes.split(",")]
+
+    return {name: overrides(*name.split("@")) for name in names}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +72,18 @@ def two_ranks(jobs, tmp_path_factory):
     chosen["one-prompt"] = jobs["one-prompt"]
     chosen["several"] = jobs["several"] + RELEASE_AT_ONCE  # as for a model too large to stay gathered
     chosen["faults"] = jobs["qwen2"]
-    return drive(torchrun(2), tmp_path_factory.mktemp("two"), chosen)
+    chosen["tp-faults"] = [*jobs["qwen2"], "vllm.tensor_parallel_size=2"]
+    return drive(torchrun(2), tmp_path_factory.mktemp("two"), chosen | in_layouts(jobs, LAYOUTS_OF_TWO))
+
+
+@pytest.fixture(scope="module")
+def four_ranks(jobs, tmp_path_factory):
+    return drive(torchrun(4), tmp_path_factory.mktemp("four"), in_layouts(jobs, LAYOUTS_OF_FOUR))
+
+
+@pytest.fixture(scope="module")
+def on_two_nodes(jobs, tmp_path_factory):
+    return drive(two_nodes(), tmp_path_factory.mktemp("nodes"), {name: jobs[name] for name in ON_TWO_NODES})
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +91,8 @@ def under_deepspeed(jobs, tmp_path_factory):
     return drive(deepspeed(2), tmp_path_factory.mktemp("deepspeed"), {name: jobs[name] for name in UNDER_DEEPSPEED})
 
 
-SHARDED = [("two_ranks", name) for name in [*ON_TWO_RANKS, "several"]]
+SHARDED = [("two_ranks", name) for name in [*ON_TWO_RANKS, "several", *LAYOUTS_OF_TWO]]
+SHARDED += [("four_ranks", name) for name in LAYOUTS_OF_FOUR] + [("on_two_nodes", name) for name in ON_TWO_NODES]
 SHARDED += [("under_deepspeed", name) for name in UNDER_DEEPSPEED]
 RUNS = [("one_rank", name) for name in [*ARCHITECTURES, *VARIANTS]] + SHARDED
 LEARNING_RUNS = [run for run in RUNS if run[1] != "tied"]
@@ -101,8 +136,8 @@ def test_loss_and_gradient_match_the_padded_oracle(folder):
 
 
 @runs(SHARDED)
-def test_two_ranks_give_the_samples_and_gradient_of_one(folder, one_rank):
-    alone = one_rank[folder.name]
+def test_any_layout_gives_the_samples_and_gradient_of_one_rank(folder, one_rank):
+    alone = one_rank[folder.name.partition("@")[0]]
     for step in (1, 2, 3):
         assert read_jsonl(folder / f"samples/step_{step}.jsonl") == read_jsonl(alone / f"samples/step_{step}.jsonl")
     ours, theirs = torch.load(folder / "updates.pt"), torch.load(alone / "updates.pt")
@@ -111,10 +146,26 @@ def test_two_ranks_give_the_samples_and_gradient_of_one(folder, one_rank):
         assert oracle.relative_error(ours[0]["gradient"], theirs[0]["gradient"]) < 1e-5
 
 
-@runs([("one_rank", "several"), ("two_ranks", "several"), ("one_rank", "qwen2"), ("one_rank", "qwen3-moe")])
+@runs(SHARDED)
+def test_each_sample_is_rewarded_once(folder):
+    rewarded = [tuple(sample) for file in folder.glob("rewarded_by_*") for sample in json.loads(file.read_text())]
+    logged = [sample for file in folder.glob("samples/*") for sample in read_jsonl(file)]
+    assert len(rewarded) == len(set(rewarded)) == len(logged)
+
+
+@runs([("one_rank", "granite-moe"), ("two_ranks", "granite-moe@pp2"), ("two_ranks", "deepseek-v3@ep2")])
+def test_a_sync_never_has_the_whole_model_in_hand(folder):
+    passes = json.loads((folder / "passes.json").read_text())
+    assert 0 < passes["most elements alive in a sync"] < 0.7 * passes["elements"]  # of a model with two layers
+
+
+@runs(
+    [("one_rank", name) for name in ("several", "qwen2", "qwen3-moe", "granite-moe", "deepseek-v3", "offloaded")]
+    + [("two_ranks", "several"), ("two_ranks", "offloaded")]
+)
 def test_the_export_holds_what_plain_adamw_makes_of_the_gradients(folder, model):
     scheduled = folder.name == "several"
-    reference = oracle.load_model(model("llama" if scheduled else folder.name))
+    reference = oracle.load_model(model(folder.name if folder.name in ARCHITECTURES else "llama"))
     optimizer = torch.optim.AdamW(reference.parameters(), weight_decay=0.1 if scheduled else 0)
     for expected, seen in oracle.replay(folder):
         optimizer.param_groups[0]["lr"] = [5e-4, 5e-4, 5e-5][expected.step - 1] if scheduled else 3e-3
@@ -195,6 +246,7 @@ def test_another_seed_draws_other_samples(one_rank):
         ("two_values_off_by_one_bit", ["1 place", "model.layers.0.input_layernorm.weight differs"]),
         ("engine_drops_a_layer", ["1 place", "model.layers.0.input_layernorm.weight differs"]),
         ("trainer_omits_part_of_a_fused_tensor", ["model.layers.1.self_attn.qkv_proj.weight has 32,768 elements"]),
+        ("trainer_works_during_generation", ["Rank 0 began a collective of the trainer", "request"]),
         ("missed_sync", ["a sync was missed"]),
         ("prefix_cache_kept", ["prefix cache"]),
         ("wrong_temperature", ["Trainer and engine disagree"]),
@@ -213,3 +265,21 @@ def test_a_planted_fault_stops_the_run_before_the_optimizer(folder, fault, words
     assert not outcomes[fault]["moved"]
     for word in words:
         assert word in outcomes[fault]["error"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("stale_tensor", r"model.layers.1.self_attn.qkv_proj.weight differs"),
+        ("one_rank_holds_a_wrong_input_layernorm", r"engine 0 .* 1 place.*layers.1.input_layernorm.weight differs"),
+        ("one_rank_holds_a_wrong_qkv_proj", r"1 place.*layers.1.self_attn.qkv_proj.weight differs"),
+        ("one_rank_holds_a_wrong_down_proj", r"1 place.*layers.1.mlp.down_proj.weight differs"),
+        ("one_rank_gets_another_prompt", r"request \d+\.147\.2 \(row \d+\), rank 1 was given other input than rank 0"),
+        ("one_rank_draws_another_token", r"request \d+\.147\.0 \(row \d+\), rank 1 drew another token than rank 0"),
+    ],
+)
+def test_a_fault_on_one_rank_of_an_engine_is_named(two_ranks, fault, pattern):
+    outcomes = json.loads((two_ranks["tp-faults"] / "faults.json").read_text())
+    assert outcomes["healthy"] == {"error": None, "moved": True}
+    assert not outcomes[fault]["moved"]
+    assert re.search(pattern, outcomes[fault]["error"], re.DOTALL)

@@ -30,6 +30,12 @@ COMMON = {
     "pad_token_id": None,
 }
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 48}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "attention_multiplier": 0.2}
+LATENT = {"num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 32}
+LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32}
+GROUPED_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+GROUPED_EXPERTS |= {"moe_intermediate_size": 64, "first_k_dense_replace": 1}
+GROUPED_EXPERTS |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # vLLM reads these two
 ARCHITECTURES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
     "llama-tied": {"model_type": "llama", "tie_word_embeddings": True},
@@ -40,6 +46,9 @@ ARCHITECTURES = {
     "granite": {"model_type": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.1},
     "phi": {"model_type": "phi", "num_key_value_heads": 4, "intermediate_size": 512},  # its head has a bias
     "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "granite-moe": {"model_type": "granitemoe", "tie_word_embeddings": True, **EXPERTS},
+    "mixtral": {"model_type": "mixtral", **EXPERTS},
+    "deepseek-v3": {"model_type": "deepseek_v3", **LATENT, **GROUPED_EXPERTS},
 }
 
 
@@ -57,6 +66,7 @@ def make_tokenizer(template=TEMPLATE):
 
 def make_model(folder, architecture="llama", template=TEMPLATE, **changes):
     torch.manual_seed(0)
+    changes = {key: list(value) if isinstance(value, tuple) else value for key, value in changes.items()}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**COMMON | ARCHITECTURES[architecture] | changes))
     with torch.no_grad():
         for parameter in model.parameters():
@@ -64,6 +74,9 @@ def make_model(folder, architecture="llama", template=TEMPLATE, **changes):
                 parameter += 0.1 * torch.randn_like(parameter)
             if architecture.startswith("gemma") and parameter is model.model.embed_tokens.weight:
                 parameter *= 0.5
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer += 0.2 * torch.randn_like(buffer)
     # Sampling defaults that a run must ignore.
     model.generation_config = GenerationConfig(eos_token_id=STOP_IDS, do_sample=True, top_k=2, repetition_penalty=2.0)
     model.save_pretrained(folder)

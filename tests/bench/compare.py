@@ -33,6 +33,7 @@ def our_command(options, folder):
         "grpo.max_num_steps": options.steps,
         "generation.max_new_tokens": options.max_new_tokens,
         "optimizer.lr": LEARNING_RATE,
+        "checkpoint.save_period": "null",
     }
     return [HERE.parents[1] / "train_grpo.py", *(f"{key}={value}" for key, value in settings.items()), *options.set]
 

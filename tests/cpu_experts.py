@@ -1,0 +1,52 @@
+"""What vLLM's CPU back end lacks for expert parallelism. Its groups, loading and scheduling are the real ones."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+
+def local_experts_only(forward):
+    """The kernel knows no expert map, so give it local numbers, and no weight for other ranks' experts."""
+
+    def mapped(self, layer, hidden, weights, experts, activation, _, *rest):
+        local = layer.expert_map[experts.long()]
+        weights, count = weights * (local >= 0), int(layer.expert_map.max()) + 1
+        return forward(self, layer, hidden, weights, local.clamp(min=0).int(), activation, count, *rest)
+
+    return mapped
+
+
+def all_gatherv(self, tensors, dim=0, sizes=None):
+    if isinstance(tensors, list):
+        return [all_gatherv(self, tensor, dim, sizes) for tensor in tensors]
+    parts = [None] * self.world_size
+    dist.all_gather_object(parts, tensors, group=self.device_group)
+    assert sizes is None or [part.shape[dim] for part in parts] == sizes
+    return torch.cat(parts, dim)
+
+
+def reduce_scatterv(self, tensor, dim=-1, sizes=None):
+    dist.all_reduce(total := tensor.clone(), group=self.device_group)
+    return total.split(sizes or tensor.shape[dim] // self.world_size, dim)[self.rank_in_group]
+
+
+@contextmanager
+def supplied(needed):
+    if not needed:
+        yield
+        return
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+    from vllm.model_executor.utils import replace_parameter
+
+    kernel = cpu_fused_moe.CPUFusedMOE
+    with (
+        patch.object(kernel, "check_grouped_gemm", lambda *_: (True, "vec")),  # the same kernel on every x86 CPU
+        patch.multiple(CpuCommunicator, all_gatherv=all_gatherv, reduce_scatterv=reduce_scatterv, create=True),
+        patch.object(kernel, "forward_grouped_gemm", local_experts_only(kernel.forward_grouped_gemm)),
+        # The GPU's version of this function, which keeps the loader that turns other ranks' experts away.
+        patch.object(cpu_fused_moe, "replace_parameter", replace_parameter),
+    ):
+        yield
