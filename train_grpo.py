@@ -459,7 +459,7 @@ class Config(Section):
             section.offload = True if device == "cpu" else section.offload
         saving = self.checkpoint
         if saving.keep_top_k and saving.metric_name.startswith("val/") and not self.data.validation:
-            raise ValueError(f"checkpoint.metric_name: {saving.metric_name} needs data.validation")
+            raise ValueError(f"checkpoint.metric_name: {saving.metric_name} needs data.validation, or keep_top_k=0")
         return self
 
 
@@ -511,12 +511,16 @@ def explain_invalid_config(error: pydantic.ValidationError) -> str:
 
 
 class ConfigLoader(yaml.SafeLoader):
-    """PyYAML alone reads 1e-6 as text, and lets a repeated key replace the first in silence."""
+    """PyYAML alone reads 1e-6 as text and a time limit of 3:30 as 210, and lets a repeated key win in silence."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         for key, count in Counter(str(key.value) for key, _ in node.value).items():
             if count > 1:
                 raise yaml.MarkedYAMLError(problem=f"the key {key!r} appears twice", problem_mark=node.start_mark)
+        for key, section in node.value:
+            if key.value in ("checkpoint", "guard") and isinstance(section, yaml.MappingNode):
+                for _, value in section.value:
+                    value.tag = "tag:yaml.org,2002:str" if ":" in value.value else value.tag
         return super().construct_mapping(node, deep)
 
 
@@ -1828,10 +1832,11 @@ class Layout:
             return f"TP {self.tensor} neither divides nor is a multiple of the model's key-value heads ({kv_heads})"
         if self.pipeline > model.num_hidden_layers:
             return f"PP {self.pipeline} is more than the model's {model.num_hidden_layers} layers"
-        # Each stage has a scheduler of its own, and those agree only if they manage the same kinds of cache.
+        # Each stage has a scheduler of its own, and those agree only if they manage the same kind of cache.
         kinds, stage = getattr(model, "layer_types", None) or [], model.num_hidden_layers // self.pipeline
-        if any(set(kinds[at : at + stage]) != set(kinds) for at in range(len(kinds) - stage + 1)):
-            return f"PP {self.pipeline} may leave a stage without one of the model's kinds of attention"
+        stages = {tuple(sorted(kinds[at : at + stage])) for at in range(0, len(kinds), stage)}
+        if len(set(kinds)) > 1 and (len(stages) > 1 or len(kinds) % self.pipeline):
+            return f"PP {self.pipeline} does not give each stage the same mix of the model's kinds of attention"
         if self.expert > 1 and not experts:
             return "expert parallelism needs a mixture of experts, and this model is dense"
         if self.expert not in (1, self.tensor, self.ranks // self.pipeline):
@@ -1941,6 +1946,7 @@ class MemoryPlan:
     offload_optimizer: bool = False
     offload_parameters: bool = False
     cache_bytes_per_token: int = 1
+    uneven_stages: bool = False
 
     def __str__(self) -> str:
         return (
@@ -2015,7 +2021,7 @@ class MemoryBudget:
             MemoryPlan(
                 chosen(config.packing.tokens, 1024), chosen(config.model.activation_checkpointing, False),
                 not parameters, chosen(config.vllm.sleep, False), wanted, sequences, max_length, None,
-                optimizer, parameters, per_token,
+                optimizer, parameters, per_token, self.shape.layers % self.layout.pipeline > 0,
             )
             for optimizer, parameters in dict.fromkeys(
                 (chosen(config.optimizer.offload, level > 0), chosen(config.model.offload, level > 1))
@@ -2036,9 +2042,12 @@ class MemoryBudget:
                 f"The model does not fit on {self.layout}: {kept}. Use more GPUs, a larger vllm.tensor_parallel_size, "
                 "offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib."
             )
-        # Offload only for the longest sample, or for a cache that would otherwise starve generation.
+        # Offload only for the longest sample, and the optimizer also for a cache that would starve generation.
         enough = min(wanted, 16 * per_sequence)
-        return min(plans, key=lambda plan: ((plan.tokens_that_fit or 0) < max_length, plan.kv_cache_bytes < enough))
+        return min(
+            plans,
+            key=lambda p: ((p.tokens_that_fit or 0) < max_length, p.offload_parameters, p.kv_cache_bytes < enough),
+        )
 
     def fit(self, plan: MemoryPlan, usable: float, host_bytes: float, least_cache: int) -> MemoryPlan:
         """Complete a plan that has its offloading and the cache that it would like."""
@@ -2718,10 +2727,10 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         "kv_cache_memory_bytes": plan.kv_cache_bytes,
         "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
     }
-    if layout.pipeline > 1:  # a stage with fewer layers would get more blocks, and then schedule differently
+    if plan.uneven_stages:  # a stage with fewer layers would get more blocks, and then schedule differently
         block = config.vllm.kwargs.get("block_size", 64 if gpu else 128)
         blocks = plan.kv_cache_bytes // plan.cache_bytes_per_token // block
-        arguments |= {"block_size": block, "num_gpu_blocks_override": blocks, "disable_hybrid_kv_cache_manager": True}
+        arguments |= {"block_size": block, "num_gpu_blocks_override": blocks}
     if gpu:
         # A third as many graphs as vLLM's default, for a faster start, and enough to cover every decode step.
         graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 48, *range(64, plan.max_sequences + 32, 32)]}
@@ -3061,7 +3070,8 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         """`path` is a checkpoint, or a run, which stands for its latest one."""
         self.folder = [path, *saved_checkpoints(path).values()][-1].resolve()
-        if self.folder.parent.name != "checkpoints" and not (self.folder / "checkpoint.json").exists():
+        in_a_run = self.folder.parent.name == "checkpoints" and self.folder.is_dir()
+        if not in_a_run and not (self.folder / "checkpoint.json").exists():
             raise ConfigError(f"{path} is neither a checkpoint nor a run that has one.")
         try:
             self.facts: dict[str, Any] = json.loads((self.folder / "checkpoint.json").read_bytes())

@@ -19,8 +19,17 @@ CASES = {
         ["loss.reference_policy_kl_penalty=0.1", "model.activation_checkpointing=true", "vllm.sleep=true"],
     ),
     "plain_path": ("gemma2", ["model.compile=false", "vllm.use_inductor=false"]),
+    "experts": ("qwen3-moe", ["vllm.sleep=true"]),
+    "offloaded_granite_experts": (
+        "granite-moe",
+        ["optimizer.offload=true", "model.offload=true", "loss.reference_policy_kl_penalty=0.1"],
+    ),
+    "latent_attention": ("deepseek-v3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
 }
 SHAPE = {"head_dim": 64, "initializer_range": 0.04}
+# vLLM's kernels for latent attention take DeepSeek-V3's own sizes.
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
 
 
 @pytest.mark.parametrize(("window", "compiled"), [(None, False), (100, False), (None, True)])
@@ -60,7 +69,8 @@ def test_flash_attention_over_shared_prompts_equals_attention_over_each_sample(w
 @pytest.mark.parametrize("case", CASES)
 def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     architecture, overrides = CASES[case]
-    jobs = {case: [f"model.name={model(architecture, **SHAPE)}", "packing.tokens=256", *overrides]}
+    shape = SHAPE | (LATENT if case == "latent_attention" else {})
+    jobs = {case: [f"model.name={model(architecture, **shape)}", "packing.tokens=256", *overrides]}
     folder = drive(torchrun(1), tmp_path, jobs, env={})[case]
     errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]
     gaps = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(folder)]
@@ -74,3 +84,21 @@ def test_planted_faults_are_caught(model, tmp_path):
     outcomes = json.loads((drive(torchrun(1), tmp_path, jobs, env={})["faults"] / "faults.json").read_text())
     assert outcomes.pop("healthy") == {"error": None, "moved": True}
     assert {name: outcome for name, outcome in outcomes.items() if outcome["moved"] or not outcome["error"]} == {}
+
+
+def test_a_run_resumes_with_its_optimizer_offloaded(model, tmp_path):
+    """The next stage of a run of two steps, from its first, must repeat the second."""
+    plain = [f"model.name={model('qwen2', **SHAPE)}", "vllm.use_inductor=false", "grpo.max_num_steps=2"]
+    stage = [f"checkpoint.resume_from={tmp_path}/whole/checkpoints/step_1", "optimizer.offload=true"]
+    jobs = {"whole": [*plain, "checkpoint.save_period=1"], "resumed": plain + stage}
+    whole, resumed = drive(torchrun(1), tmp_path, jobs, env={}).values()
+    assert read_jsonl(resumed / "samples/step_2.jsonl") == read_jsonl(whole / "samples/step_2.jsonl")
+    start = torch.load(whole / "updates.pt")[1]["weights"]
+    torch.testing.assert_close(torch.load(resumed / "updates.pt")[0]["weights"], start, rtol=0, atol=0)
+
+    def change(run):
+        read = train_grpo.Checkpoint(run).read
+        return {name: read(f"weights/{name}", range(old.numel())) - old.flatten() for name, old in start.items()}
+
+    print("resumed", gap := oracle.relative_error(change(resumed), change(whole)))
+    assert gap < 0.05  # without Adam's moments it would be near 1; the GPU sums gradients in no fixed order

@@ -1,13 +1,16 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from train_grpo import GIB, ConfigError, ModelShape, engine_arguments, load_config, plan_memory
+from train_grpo import GIB, ConfigError, Layout, MemoryBudget, ModelShape, engine_arguments, load_config, plan_memory
 
 SMALL = ModelShape(361_821_120, 47_185_920, 32, 960, 960, 320, 2560, 49152, 2)  # SmolLM2-360M
 MEDIUM = ModelShape(1_543_714_304, 233_373_696, 28, 1536, 1536, 256, 8960, 151936, 2)  # Qwen2.5-1.5B
 LARGE = ModelShape(7_615_616_512, 544_997_376, 28, 3584, 3584, 512, 18944, 152064, 2)  # Qwen2.5-7B
 CARD = 78 * GIB
+NO_OFFLOADING = ["optimizer.offload=false", "model.offload=false"]
 
 
 def configured(*overrides):
@@ -28,14 +31,38 @@ def test_the_engine_sleeps_and_layers_are_recomputed_only_when_memory_calls_for_
 
 def test_a_model_that_cannot_fit_is_refused_and_fits_on_more_ranks():
     with pytest.raises(ConfigError, match="does not fit"):
-        plan_memory(configured(), LARGE, 1, CARD, 2048)
-    assert plan_memory(configured(), LARGE, 8, CARD, 2048).pack_tokens >= 4096
+        plan_memory(configured(*NO_OFFLOADING), LARGE, 1, CARD, 2048)
+    assert plan_memory(configured(*NO_OFFLOADING), LARGE, 8, CARD, 2048).pack_tokens >= 4096
+
+
+def test_as_little_is_offloaded_as_will_do():
+    plans = [plan_memory(configured(), LARGE, ranks, gib * GIB, 2048) for ranks, gib in [(8, 78), (1, 78), (1, 60)]]
+    assert [plan.offload_optimizer + plan.offload_parameters for plan in plans] == [0, 1, 2]
+    with pytest.raises(ConfigError, match="GiB of host memory and has 64"):
+        MemoryBudget(configured(), LARGE, Layout(1)).plan(CARD, 2048, host_bytes=64 * GIB)
+
+
+def test_deepspeeds_names_for_offloading_are_understood():
+    config = configured("deepspeed.zero_optimization={offload_optimizer: {device: cpu}, offload_param: {device: cpu}}")
+    plan = plan_memory(config, SMALL, 1, CARD, 512)
+    assert plan.offload_optimizer and plan.offload_parameters
+
+
+def test_an_evaluation_needs_no_room_for_the_optimizer():
+    plan = MemoryBudget(configured(), LARGE, Layout(1), trains=False).plan(CARD, 2048)
+    assert not (plan.offload_optimizer or plan.offload_parameters or plan.sleep)
+
+
+def test_tensor_parallelism_splits_the_cache_only_down_to_one_head():
+    shape = replace(LARGE, kv_heads=4)
+    assert [shape.cache_bytes(Layout(8, tensor)) for tensor in (1, 4, 8)] == [57344, 14336, 14336]
+    assert replace(shape, latent=576).cache_bytes(Layout(8, 8)) == 28 * 576 * 2
 
 
 def test_a_cache_or_a_sample_that_cannot_fit_shows_in_the_plan():
     with pytest.raises(ConfigError, match="kv_cache_gib"):
         plan_memory(configured("vllm.kv_cache_gib=200"), SMALL, 1, CARD, 512)
-    assert plan_memory(configured(), MEDIUM, 1, 39 * GIB, 32768).tokens_that_fit < 32768
+    assert plan_memory(configured(*NO_OFFLOADING), MEDIUM, 1, 39 * GIB, 32768).tokens_that_fit < 32768
 
 
 def test_settings_win_over_the_plan():
@@ -55,7 +82,7 @@ def test_settings_win_over_the_plan():
 def test_the_cache_holds_the_longest_sample_and_fits_beside_the_trainer(shape, ranks, gib, length):
     plan = plan_memory(configured(), shape, ranks, gib * GIB, length)
     assert plan.kv_cache_bytes >= length * shape.layers * 2 * shape.kv * 2
-    assert plan.kv_cache_bytes + shape.parameters * (2 + 18 / ranks) < gib * GIB
+    assert plan.kv_cache_bytes + shape.parameters * (2 + (18 - 12 * plan.offload_optimizer) / ranks) < gib * GIB
 
 
 def test_without_inductor_cuda_graphs_stay():

@@ -6,3 +6,8 @@ LEARNING_RATE = 1e-12  # any real update would change the lengths, and so the wo
 def length_parity(completion_ids, **_):
     """Next to no group ties under this reward, so every sample is trained on."""
     return [float(len(ids) % 2) for ids in completion_ids]
+
+
+def token_parity(completion_ids, **_):
+    """The same, for completions that may all reach the limit."""
+    return [float(sum(ids) % 2) for ids in completion_ids]

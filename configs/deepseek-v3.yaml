@@ -1,0 +1,15 @@
+# DeepSeek-V3 (671B) on competition mathematics.
+# Hardware: 32 nodes of 8 x 141 GB (H200)
+# Check it: launch/run.sh --config configs/deepseek-v3.yaml --dry-run --ranks 256 --gpu-gib 140
+# Status: not run. It passes the dry run, and a tiny model of this architecture is tested.
+# The published weights are FP8. Convert them to bfloat16, remove quantization_config from config.json, and give
+# that folder as model.name.
+defaults: base/math.yaml
+output_dir: runs/deepseek-v3
+model:
+  name: models/DeepSeek-V3-bf16
+generation:
+  max_new_tokens: 4096
+vllm:
+  tensor_parallel_size: 8
+  expert_parallel_size: 256  # all ranks: one expert of each layer on each

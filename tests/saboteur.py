@@ -1,0 +1,77 @@
+"""The real command, with one mishap at a chosen moment: `saboteur.py MISHAP:MOMENT:STEP:RANK [arguments]`."""
+
+import os
+import resource
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import train_grpo
+
+# The mishap follows a call of this function, in this phase.
+MOMENTS = {
+    "generation": (train_grpo.Engine, "finish", "generate"),
+    "validation": (train_grpo.Engine, "finish", "generate"),
+    "training": (train_grpo.Policy, "accumulate", "train"),
+    "update": (train_grpo.Policy, "step", "train"),
+    "saving": (safetensors.torch, "save_file", "save"),
+    "pruning": (Path, "rename", "save"),
+    "export": (safetensors.torch, "save_file", "export"),
+}
+
+
+def stuck_in_the_saboteur():
+    while True:
+        time.sleep(1000)
+
+
+def cause(mishap):
+    if mishap == "hang":
+        stuck_in_the_saboteur()
+    elif mishap == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif mishap == "full-disk":  # for this process, which can no longer write a large file
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+    elif mishap == "out-of-memory":
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    else:
+        os.kill(os.getpid(), signal.Signals[mishap])
+
+
+def main(mishap, moment, step, rank):
+    train_grpo.EXPORT_SHARD_BYTES = 500_000  # so that a save has a middle
+    train_grpo.Watch.SILENCE_LIMIT = 10 if mishap == "freeze" else 300
+    trainers, start = [], train_grpo.Trainer.train
+    train_grpo.Trainer.train = lambda trainer: (trainers.append(trainer), start(trainer))
+    owner, name, phase = MOMENTS[moment]
+    original = getattr(owner, name)
+
+    def is_now(arguments):
+        trainer = trainers[0]
+        if moment == "validation" and trainer.steps_done != int(step):
+            return False
+        if moment == "pruning" and not str(arguments[1]).endswith(".partial"):
+            return False
+        return (trainer.ranks.phase, trainer.ranks.step, trainer.ranks.rank) == (phase, int(step), int(rank))
+
+    def sabotaged(*arguments, **keywords):
+        result = original(*arguments, **keywords)
+        if trainers and is_now(arguments):
+            trainers.clear()
+            if moment == "pruning":
+                shutil.rmtree(result / "model")
+            cause(mishap)
+        return result
+
+    setattr(owner, name, sabotaged)
+    train_grpo.main(sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1].split(":"))

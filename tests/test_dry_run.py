@@ -1,0 +1,70 @@
+"""--dry-run, on the recipes and on models of their sizes, without weights."""
+
+import re
+import sys
+
+import pytest
+from launching import ROOT, SCRIPT, execute
+from shapes import SHAPES, make_shape
+from tiny import write_jsonl
+
+import train_grpo
+
+RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in ("demo", "gsm8k")]
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    def for_recipe(path):
+        name = train_grpo.load_config(path).model.name.rpartition("/")[2]
+        rows = [{"problem": "Why\x1b[2J?", "answer": "1"}, {"problem": "x" * 900, "answer": "2"}]
+        data = write_jsonl(tmp_path / "rows.jsonl", rows)
+        local = [f"model.name={make_shape(tmp_path / name, name)}", f"output_dir={tmp_path / 'run'}"]
+        return ["--config", str(path), *local, f"data.train.path={data}", f"data.validation.aime.path={data}"], name
+
+    return for_recipe
+
+
+def dry_run(arguments):
+    options, config = train_grpo.parse_command([*arguments, "--dry-run"])
+    train_grpo.dry_run(config, options.ranks, options.gpu_gib)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_a_recipe_fits_the_hardware_that_it_states(recipe, arguments, capsys):
+    text = recipe.read_text()
+    flags = re.search(rf"--config configs/{recipe.name} --dry-run (--ranks (\d+) --gpu-gib (\d+))\n# Status: ", text)
+    assert int(re.search(r"Hardware: (\w+) nodes? of 8", text)[1].replace("one", "1")) * 8 == int(flags[2])
+    local, name = arguments(recipe)
+    dry_run([*local, *flags[1].split()])
+    report = capsys.readouterr().out
+    assert f"{SHAPES[name][0]:.2f}B parameters" in report
+    assert 0 < float(re.search(r"peak +([\d.]+)", report)[1]) < int(flags[3])
+
+
+def test_the_longest_context_is_the_edge_of_what_passes(arguments, capsys):
+    local = [
+        *arguments(ROOT / "configs/deepscaler-1.5b-8k.yaml")[0],
+        "data.validation.aime.max_new_tokens=8",
+        "--gpu-gib=28",
+        "--ranks=1",
+    ]
+    dry_run(local)
+    found = re.search(r"fits: ([\d,]+) tokens.* needs ([\d,]+)", capsys.readouterr().out).groups()
+    longest, needed = (int(number.replace(",", "")) for number in found)
+    dry_run([*local, f"generation.max_new_tokens={8192 + longest - needed}"])
+    with pytest.raises(train_grpo.ConfigError, match="may not fit|does not fit"):
+        dry_run([*local, f"generation.max_new_tokens={8192 + longest - needed + 1}"])
+
+
+@pytest.mark.slow
+def test_the_command_shows_prompts_and_phases_and_writes_nothing(arguments, tmp_path):
+    local = arguments(ROOT / "configs/qwen2.5-32b.yaml")[0]
+    result = execute(sys.executable, "-X", "importtime", SCRIPT, *local, "--dry-run", "--ranks", 32)
+    assert result.returncode == 0, result.stdout[-3000:]
+    assert "32 rank(s) as 8 engine(s) of TP 4 x PP 1, on cards of 80 GiB" in result.stdout
+    assert r"<bos>user: Why\x1b[2J? Think step by step" in result.stdout and "\x1b" not in result.stdout
+    assert re.findall(r"(?m)^  (\w+) +\d+\.\d", result.stdout) == ["generate", "train", "sync", "peak", "host"]
+    assert not re.search(r"\| +vllm\b", result.stdout) and not (tmp_path / "run").exists()
+    refused = execute(sys.executable, SCRIPT, *local, "--dry-run", "--ranks", 6)
+    assert refused.returncode == 2 and "vllm.tensor_parallel_size=2 vllm.pipeline_parallel_size=1" in refused.stdout
