@@ -2707,6 +2707,24 @@ def keep_cpu_weights_unpacked() -> None:
     _custom_ops._supports_onednn = False
 
 
+@contextmanager
+def private_cpu_shared_memory(ranks: Ranks) -> Iterator[None]:
+    """vLLM's CPU collectives name their shared memory alike in every job, and a killed job leaves it behind."""
+    if ranks.gpu:
+        yield
+        return
+    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed as Collectives
+
+    name, job = Collectives.make_group_name, ranks.from_first(lambda: os.urandom(8).hex())
+    Collectives.make_group_name = staticmethod(lambda group: f"{name(group)}-{job}")
+    try:
+        yield
+    finally:
+        Collectives.make_group_name = staticmethod(name)
+        for segment in Path("/dev/shm").glob(f"*{job}*"):  # by now every rank has mapped what it needs
+            segment.unlink(missing_ok=True)
+
+
 def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, Any]:
     layout = Layout.of(config.vllm, ranks=0)
     arguments: dict[str, Any] = {
@@ -2783,12 +2801,14 @@ class Engine:
         self.model_group = ranks.host_group if layout.data > 1 else self.group  # holds one whole model
         self.rollouts = 0
         torch.cuda.empty_cache()
-        self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
+        with private_cpu_shared_memory(ranks):
+            self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
         cache = self.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
         kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
         self.check_alike("has another size or kind", [("the KV cache", (cache.num_blocks, kinds))])
         self.version: int | None = None  # of the weights that it holds
         self.asleep = False
+        self.sleep()  # the first sync, like the others, needs the room of the cache
 
     def sleep(self) -> None:
         """Give up weights and KV cache until the next sync, if the memory plan says so."""

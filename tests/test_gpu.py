@@ -27,6 +27,7 @@ CASES = {
     "latent_attention": ("deepseek-v3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
 }
 SHAPE = {"head_dim": 64, "initializer_range": 0.04}
+WIDER = {"hidden_size": 256}  # for architectures whose head size vLLM takes from the hidden size
 # vLLM's kernels for latent attention take DeepSeek-V3's own sizes.
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
@@ -69,7 +70,7 @@ def test_flash_attention_over_shared_prompts_equals_attention_over_each_sample(w
 @pytest.mark.parametrize("case", CASES)
 def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     architecture, overrides = CASES[case]
-    shape = SHAPE | (LATENT if case == "latent_attention" else {})
+    shape = SHAPE | {"deepseek-v3": LATENT, "granite-moe": WIDER}.get(architecture, {})
     jobs = {case: [f"model.name={model(architecture, **shape)}", "packing.tokens=256", *overrides]}
     folder = drive(torchrun(1), tmp_path, jobs, env={})[case]
     errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]
@@ -88,7 +89,7 @@ def test_planted_faults_are_caught(model, tmp_path):
 
 def test_a_run_resumes_with_its_optimizer_offloaded(model, tmp_path):
     """The next stage of a run of two steps, from its first, must repeat the second."""
-    plain = [f"model.name={model('qwen2', **SHAPE)}", "vllm.use_inductor=false", "grpo.max_num_steps=2"]
+    plain = [f"model.name={model('qwen2', **SHAPE | WIDER)}", "vllm.use_inductor=false", "grpo.max_num_steps=2"]
     stage = [f"checkpoint.resume_from={tmp_path}/whole/checkpoints/step_1", "optimizer.offload=true"]
     jobs = {"whole": [*plain, "checkpoint.save_period=1"], "resumed": plain + stage}
     whole, resumed = drive(torchrun(1), tmp_path, jobs, env={}).values()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import oracle
 import pytest
@@ -95,8 +96,10 @@ def test_every_request_to_stop_saves_and_any_number_of_ranks_goes_on(train, undi
     assert "Stopped by SIGTERM. The same command resumes after step 1." in console
     console = train(ALONE, tmp_path, mishap="SIGUSR1:validation:2:0")
     assert "changed ranks: 2 -> 1" in console and "val/reward" not in results(tmp_path)[2]
+    segments = set(Path("/dev/shm").glob("*cpushm*"))
     console = train(torchrun(2), tmp_path, "vllm.tensor_parallel_size=2", "checkpoint.time_limit=1s")
     assert "Stopped by checkpoint.time_limit" in console and steps_saved(tmp_path) == [2, 3]
+    assert set(Path("/dev/shm").glob("*cpushm*")) <= segments, "these would block the next job"
     # The first update of step 4 is applied by now, so the step must be completed.
     console = train(ALONE, tmp_path, mishap="SIGINT:update:4:0", code=130)
     assert "Stopped by Ctrl-C" in console and steps_saved(tmp_path) == [3, 4]
