@@ -3692,8 +3692,11 @@ class Watch:
                     self.advanced_at = time.monotonic()
 
     def beat(self) -> None:
-        announced = False
+        announced, awake_at = False, time.monotonic()
         while not self.done.wait(0.5):
+            if time.monotonic() - awake_at > 30:  # this process was suspended, so it is no judge of the silence
+                self.heard_at, self.advanced_at = dict.fromkeys(self.heard_at, time.monotonic()), time.monotonic()
+            awake_at = time.monotonic()
             # The last resort, if C code keeps this thread from running. The traceback goes to the rank's log.
             faulthandler.dump_traceback_later(max(self.hang_limit, self.START_UP_LIMIT) + 600, exit=True)
             try:

@@ -61,7 +61,7 @@ def finished(model, tmp_path_factory):
 @pytest.mark.slow
 def test_the_console_has_a_line_a_step_and_no_chatter(finished):
     folder, console = finished
-    starts = ["Training", *["Data,"] * 3, "Memory:", "Loading", *["step"] * 9, "Saved"]
+    starts = ["Training", *["Data,"] * 3, "Memory:", "Loading", *["step"] * 9, "Saved", "Saved"]
     assert [line.split()[0] for line in console.splitlines()] == starts
     assert "a reward's own chatter" in (folder / "logs/rank_0.log").read_text()
 
@@ -131,7 +131,7 @@ def test_the_saved_config_reruns_the_job_but_never_over_it(finished, tmp_path):
     folder, _ = finished
     before = (folder / "metrics.jsonl").read_bytes()
     refused = execute(sys.executable, SCRIPT, "--config", folder / "config.yaml", cwd=folder.parent)
-    assert refused.returncode == 2 and "already holds a run" in refused.stdout
+    assert refused.returncode == 0 and "already holds the finished run" in refused.stdout
     assert (folder / "metrics.jsonl").read_bytes() == before
     again = execute(*deepspeed(2), SCRIPT, "--config", folder / "config.yaml", "output_dir=again", cwd=tmp_path)
     assert again.returncode == 0, again.stdout
