@@ -732,6 +732,8 @@ class Ranks:
 
     def measure_memory(self) -> int:
         """The bytes in use on the GPU. The allocator's own count would include a sleeping engine."""
+        if not self.gpu:
+            return 0
         torch.cuda.synchronize()
         free, total = torch.cuda.mem_get_info()
         self.peak_bytes = max(self.peak_bytes, total - free)
@@ -1878,6 +1880,7 @@ def decoder_layers(model: Any) -> list[Any]:
 
 HEAD_CHUNK_LOGITS = 1 << 28  # logits that exist at once
 BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
+HOST_WORKING_BYTES = 8 * GIB  # a rank's libraries, and the file that it is saving
 USABLE_SHARE = 0.92  # of the free memory. The rest is for fragmentation and the CUDA libraries.
 
 
@@ -1926,6 +1929,14 @@ class ModelShape:
         width = self.latent or 2 * self.kv // min(layout.tensor, self.kv_heads)
         return math.ceil(self.layers / layout.pipeline) * width * self.bytes_per_value
 
+    @property
+    def expert_workspace_bytes(self) -> int:
+        """For each token of an engine step."""
+        routed = self.experts_per_token * self.hidden
+        return (
+            self.bytes_per_value * (max(routed, self.feed_forward) + max(routed, 2 * self.feed_forward)) * (routed > 0)
+        )
+
     def activation_bytes(self, checkpointing: bool, compiled: bool) -> float:
         """For each token of a pack."""
         widths = (4 + 2 * self.experts_per_token) * self.hidden + 2 * (self.attention + self.kv) + 3 * self.feed_forward
@@ -1947,6 +1958,7 @@ class MemoryPlan:
     offload_parameters: bool = False
     cache_bytes_per_token: int = 1
     uneven_stages: bool = False
+    engine_step_tokens: int = 8192
 
     def __str__(self) -> str:
         return (
@@ -1982,14 +1994,17 @@ class MemoryBudget:
         """The bytes on a GPU in each phase, by what they hold."""
         shape, size, ranks = self.shape, self.shape.bytes_per_value, self.layout.ranks
         largest = max(shape.largest_tensor, BUCKET_ELEMENTS)
-        # vLLM's graphs and sampler do not sleep.
-        always = {"trainer": self.state_bytes(plan)[0], "runtime": 2 * GIB + 12 * plan.max_sequences * shape.vocabulary}
+        # None of this sleeps: vLLM's graphs and sampler, NCCL's buffers, and the experts' workspace for all engines.
+        runtime = (2 if ranks == 1 else 5) * GIB + 12 * plan.max_sequences * shape.vocabulary
+        runtime += self.layout.data * plan.engine_step_tokens * shape.expert_workspace_bytes
+        always = {"trainer": self.state_bytes(plan)[0], "runtime": runtime}
         engine = {"engine": shape.engine_bytes(self.layout), "KV cache": float(plan.kv_cache_bytes)}
         kept = size * shape.parameters if plan.keep_gathered and ranks > 1 else 0
         # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
         in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
         head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
-        reducing = 8 * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies in float32
+        on_the_wire = 4 if self.config.deepspeed.get("communication_data_type", "fp32") == "fp32" else 2
+        reducing = 2 * on_the_wire * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies
         stepping = (16 if plan.offload_optimizer else 4) * (largest / ranks + BUCKET_ELEMENTS)
         activations = pack_tokens * shape.activation_bytes(plan.activation_checkpointing, self.config.model.compile)
         training = {"gathered": kept + in_flight, "buffers": max(head, reducing, stepping), "activations": activations}
@@ -2017,17 +2032,24 @@ class MemoryBudget:
         per_sequence = per_token * (max_length + 256)  # with slack for part-filled blocks
         asked = None if config.vllm.kv_cache_gib == "auto" else int(config.vllm.kv_cache_gib * GIB)
         wanted = asked or sequences * per_sequence  # no request is ever pre-empted
+        step_tokens = max(sequences + 32, 8192 // self.layout.data)  # shared experts take all engines' tokens at once
+        wish = MemoryPlan(
+            pack_tokens=chosen(config.packing.tokens, 1024),
+            activation_checkpointing=chosen(config.model.activation_checkpointing, False),
+            keep_gathered=True,
+            sleep=chosen(config.vllm.sleep, False),
+            kv_cache_bytes=wanted,
+            max_sequences=sequences,
+            max_length=max_length,
+            cache_bytes_per_token=per_token,
+            uneven_stages=self.shape.layers % self.layout.pipeline > 0,
+            engine_step_tokens=config.vllm.kwargs.get("max_num_batched_tokens") or step_tokens,
+        )
+        offloading = [(chosen(config.optimizer.offload, n > 0), chosen(config.model.offload, n > 1)) for n in range(3)]
         starts = [
-            MemoryPlan(
-                chosen(config.packing.tokens, 1024), chosen(config.model.activation_checkpointing, False),
-                not parameters, chosen(config.vllm.sleep, False), wanted, sequences, max_length, None,
-                optimizer, parameters, per_token, self.shape.layers % self.layout.pipeline > 0,
-            )
-            for optimizer, parameters in dict.fromkeys(
-                (chosen(config.optimizer.offload, level > 0), chosen(config.model.offload, level > 1))
-                for level in range(3)
-            )
-        ]  # fmt: skip
+            replace(wish, offload_optimizer=optimizer, offload_parameters=parameters, keep_gathered=not parameters)
+            for optimizer, parameters in dict.fromkeys(offloading)
+        ]
         if free_bytes is None:
             return replace(starts[0], kv_cache_bytes=asked or max(min(wanted, 2 * GIB), 2 * per_sequence))
         plans, reasons = [], []
@@ -2061,8 +2083,8 @@ class MemoryBudget:
             return max(int(spare("train", **changes) / shape.activation_bytes(checkpointing, config.model.compile)), 0)
 
         on_gpu, on_host = self.state_bytes(plan)
-        if on_host > host_bytes:
-            raise ConfigError(f"a rank needs {on_host / GIB:.0f} GiB of host memory and has {host_bytes / GIB:.0f}")
+        if on_host and (needed_host := on_host + HOST_WORKING_BYTES) > host_bytes:
+            raise ConfigError(f"a rank needs {needed_host / GIB:.0f} GiB of host memory and has {host_bytes / GIB:.0f}")
         small = self.layout.ranks == 1 or shape.parameters * shape.bytes_per_value < 0.25 * (usable - on_gpu)
         plan = replace(plan, keep_gathered=plan.keep_gathered and small)
         # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
@@ -2733,7 +2755,6 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         "pipeline_parallel_size": layout.pipeline,
         "data_parallel_size": layout.data,
         "enable_expert_parallel": layout.expert > 1,
-        "disable_custom_all_reduce": True,  # it spins on its peers outside NCCL, with no time-out
         **({"async_scheduling": False} if layout.data > 1 or layout.pipeline > 1 else {}),
         "load_format": "dummy",  # the first sync brings the weights
         "logprobs_mode": "processed_logprobs",  # after the temperature
@@ -2753,7 +2774,7 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         # A third as many graphs as vLLM's default, for a faster start, and enough to cover every decode step.
         graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 48, *range(64, plan.max_sequences + 32, 32)]}
         arguments |= {
-            "max_num_batched_tokens": 8192,
+            "max_num_batched_tokens": plan.engine_step_tokens,
             "enable_sleep_mode": plan.sleep,
             "moe_backend": config.vllm.moe_backend,
             "compilation_config": graphs | ({} if config.vllm.use_inductor else {"backend": "eager"}),
@@ -2763,6 +2784,12 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         arguments |= {"max_num_batched_tokens": max(plan.max_length, 2048)}
         # The CPU's rotary kernel takes no strided heads, which latent attention gives it.
         arguments |= {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+    if layout.engine_ranks * layout.data > 1:
+        patience = int(Ranks.TIMEOUT.total_seconds())  # so that the Watch reports a hang before vLLM aborts
+        arguments |= {"distributed_timeout_seconds": patience, "cpu_distributed_timeout_seconds": patience}
+        # Only NCCL reduces. vLLM's own kernels spin on their peers' memory, where a fault would go unseen.
+        arguments["disable_custom_all_reduce"] = True
+        arguments["compilation_config"]["pass_config"] = {"fuse_allreduce_rms": False}
     return merge(arguments, config.vllm.kwargs)
 
 
@@ -2785,6 +2812,7 @@ class Engine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"  # or the ranks would name a request differently
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")  # as for the all-reduce kernels in engine_arguments
         self.layout = layout = Layout.of(config.vllm, ranks.size)
         if layout.data > 1:
             os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
@@ -2831,7 +2859,7 @@ class Engine:
         self.reload(recorded())
         self.check_weights({name: (elements, int(value)) for name, (elements, value) in sent.items()})
         if self.asleep:
-            self.ranks.measure_memory() if self.ranks.gpu else None
+            self.ranks.measure_memory()
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])
         self.clear_prefix_cache()
@@ -3077,6 +3105,12 @@ def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
     return dict(sorted((int(name[1]), run_folder / "checkpoints" / name[0]) for name in found if name))
 
 
+def origin_of(resume_from: str | Path, run_folder: Path) -> str:
+    """How a checkpoint records `resume_from`. Within the run it is relative, so that the run may move."""
+    path, home = Path(resume_from).resolve(), run_folder.resolve()
+    return str(path.relative_to(home) if path.is_relative_to(home) else path)
+
+
 class Checkpoint:
     """A saved step. Each rank wrote its span of every flattened tensor, so any number of ranks can read it.
 
@@ -3093,8 +3127,9 @@ class Checkpoint:
         in_a_run = self.folder.parent.name == "checkpoints" and self.folder.is_dir()
         if not in_a_run and not (self.folder / "checkpoint.json").exists():
             raise ConfigError(f"{path} is neither a checkpoint nor a run that has one.")
+        self.facts: dict[str, Any] = {}
         try:
-            self.facts: dict[str, Any] = json.loads((self.folder / "checkpoint.json").read_bytes())
+            self.facts |= json.loads((self.folder / "checkpoint.json").read_bytes())
             if self.facts["format"] > CHECKPOINT_FORMAT:
                 raise ConfigError(
                     f"{self.folder} has format {self.facts['format']}, and this release reads up to "
@@ -3111,7 +3146,9 @@ class Checkpoint:
 
     def damaged(self, how: str) -> ConfigError:
         others = [path for path in saved_checkpoints(self.folder.parents[1]).values() if path.resolve() != self.folder]
-        advice = f", or set checkpoint.resume_from={others[-1]}" if others else ""
+        # The checkpoint that it came from is named in the config already, and so would lead back here.
+        is_new = others and origin_of(others[-1], self.folder.parents[1]) != self.facts.get("resumed_from")
+        advice = f", or set checkpoint.resume_from={others[-1]}" if is_new else ""
         return ConfigError(
             f"The checkpoint {self.folder} is damaged: {how}. Nothing was changed. Restore it, or move it away{advice}."
         )
@@ -3194,11 +3231,12 @@ class Checkpoint:
                     stage()
             except Exception as error:  # the tokenizer's and safetensors' I/O errors are no OSError
                 failure = f"rank {ranks.rank}: {error}"
-            for failure, written in ranks.gather((failure, checksums if stage is fill else {})):  # noqa: B020
+            for problem, written in ranks.gather((failure, checksums if stage is fill else {})):
                 checksums.update(written)
-                if failure:
-                    shutil.rmtree(partial, ignore_errors=True) if ranks.first else None
-                    return failure
+                if problem:
+                    if ranks.first:
+                        shutil.rmtree(partial, ignore_errors=True)
+                    return problem
         return None
 
 
@@ -3343,15 +3381,19 @@ def find_start(config: Config, folder: Path, evaluating: bool = False) -> Checkp
     saved, asked = saved_checkpoints(folder), config.checkpoint.resume_from
     if not asked:
         return Checkpoint(folder) if saved else None
-    if evaluating:
-        return Checkpoint(Path(asked))
-    with suppress(ConfigError):  # or the command that is repeated after a crash would go back again
-        if saved and (latest := Checkpoint(folder)).facts["resumed_from"] == os.path.realpath(asked):
-            return latest
+    origin = None
+    for path in reversed(saved.values()):  # the latest that can be read says where this run came from
+        with suppress(ConfigError):
+            origin = Checkpoint(path).facts["resumed_from"]
+            break
+    wants_that_step = evaluating and (Path(asked) / "checkpoint.json").exists()
+    if origin == origin_of(asked, folder) and not wants_that_step:  # or each restart would go back again
+        return Checkpoint(folder)
     start = Checkpoint(Path(asked))
-    if start.folder.parent == (folder / "checkpoints").resolve():
+    if evaluating or start.folder.parent == (folder / "checkpoints").resolve():
         return start
     if saved:
+        Checkpoint(folder)  # if that is damaged, its origin is unknown
         raise ConfigError(
             f"output_dir: {folder} holds a run that did not begin from {asked}. Choose another folder, or continue "
             "that run with checkpoint.resume_from=null."
@@ -3829,12 +3871,12 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     )
     plan = budget.plan(free_bytes, inputs.max_length)
     print(f"Memory: {plan}\nGiB on each rank:")
-    phases = budget.expected(plan)
+    phases, on_host = budget.expected(plan), budget.state_bytes(plan)[1]
     for phase, parts in phases.items():
         terms = " + ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
         print(f"  {phase:<9}{sum(parts.values()) / GIB:6.1f} = {terms}")
     print(f"  {'peak':<9}{max(sum(parts.values()) for parts in phases.values()) / GIB:6.1f}")
-    print(f"  {'host':<9}{budget.state_bytes(plan)[1] / GIB:6.1f} offloaded")
+    print(f"  {'host':<9}{(on_host + HOST_WORKING_BYTES) / GIB:6.1f}, of which {on_host / GIB:.1f} are offloaded")
     print(f"A checkpoint takes {12 * budget.shape.parameters / GIB:,.1f} GiB.")
     if longest < inputs.max_length:
         raise ConfigError("The longest samples may not fit. Lower generation.max_new_tokens, or use more GPUs.")
@@ -3924,8 +3966,10 @@ class Trainer(Inputs):
             if failure := self.save():
                 raise ResourceError(failure) from stop
             raise Stopped(stop.reason, f"The same command resumes after step {self.steps_done}.") from None
+        self.engine.sleep()  # gathering needs the room of the cache
         with self.timed("export"):
             run.export(self.policy.weights(), self.files, self.dtype)
+        self.sync()  # for a caller that goes on to generate
 
     def evaluate(self) -> None:
         self.ranks.step = self.steps_done
@@ -3964,7 +4008,7 @@ class Trainer(Inputs):
         facts = {
             "step": step, "updates": self.policy.version, "draws": self.draws(step).stop, "ranks": self.ranks.size,
             "model": self.identity, "dtype": str(self.dtype).removeprefix("torch."), "shapes": self.shapes,
-            "resumed_from": origin and os.path.realpath(origin),
+            "resumed_from": origin and origin_of(origin, self.run.folder),
         }  # fmt: skip
         folder, began = self.run.folder / "checkpoints" / f"step_{step}", time.monotonic()
         with self.timed("save"):
@@ -4141,8 +4185,7 @@ class Trainer(Inputs):
         self.run.bar.set_postfix_str(phase)
         outer, self.ranks.phase, start = self.ranks.phase, phase, time.perf_counter()
         yield
-        if self.ranks.gpu:
-            self.memory[phase] = self.ranks.measure_memory()
+        self.memory[phase] = self.ranks.measure_memory()  # which waits for the GPU
         self.times[phase] += time.perf_counter() - start
         self.ranks.phase = outer  # not after an error, whose report names the phase
 

@@ -13,3 +13,5 @@ generation:
 vllm:
   tensor_parallel_size: 8
   expert_parallel_size: 256  # all ranks: one expert of each layer on each
+deepspeed:
+  communication_data_type: bf16  # in float32, reducing one layer's experts takes 56 GiB on every GPU

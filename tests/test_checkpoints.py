@@ -32,9 +32,9 @@ def fake_checkpoint(folder, step, tensor=None, ranks=1, **facts):
     return path
 
 
-def open_run(folder, *overrides):
+def open_run(folder, *overrides, evaluating=False):
     settings = ["model.name=a/b", "data.train=c/d", f"output_dir={folder}", "logger.verbose=true", *overrides]
-    return Run(load_config(None, settings))
+    return Run(load_config(None, settings), evaluating)
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 12))
@@ -121,6 +121,31 @@ def test_a_stage_refuses_a_used_folder_a_wrong_path_and_too_few_steps(tmp_path):
     fake_checkpoint(tmp_path / "new", 8, resumed_from=str(tmp_path / "first"))
     shutil.rmtree(tmp_path / "first")
     assert open_run(tmp_path / "new", origin).start.step == 8
+
+
+def test_a_rollback_is_not_repeated_after_a_move_or_over_a_damaged_checkpoint(tmp_path):
+    fake_checkpoint(tmp_path / "old", 2)
+    origin = train_grpo.origin_of(tmp_path / "old/checkpoints/step_2", tmp_path / "old")
+    for step in (8, 9):
+        fake_checkpoint(tmp_path / "old", step, resumed_from=origin)
+    run = (tmp_path / "old").rename(tmp_path / "new")
+    back = f"checkpoint.resume_from={run}/checkpoints/step_2"
+    assert open_run(run, back).start.step == 9
+    assert open_run(run, back, evaluating=True).start.step == 2
+    (run / "checkpoints/step_9/checksums.json").write_text("")
+    with pytest.raises(ConfigError, match="step_9 is damaged.*resume_from=.*step_8"):
+        open_run(run, back)
+    shutil.rmtree(run / "checkpoints/step_9")
+    assert "resume_from" not in str(Checkpoint(run).damaged("somehow")), "step_2 is what the config says already"
+
+
+def test_a_later_stage_evaluates_itself_and_reports_its_own_damage(tmp_path):
+    origin = fake_checkpoint(tmp_path / "first", 5).parents[1]
+    latest = fake_checkpoint(tmp_path / "second", 8, resumed_from=str(origin))
+    assert open_run(tmp_path / "second", f"checkpoint.resume_from={origin}", evaluating=True).start.step == 8
+    (latest / "checksums.json").unlink()
+    with pytest.raises(ConfigError, match="step_8 is damaged"):
+        open_run(tmp_path / "second", f"checkpoint.resume_from={origin}")
 
 
 def test_a_model_without_a_checkpoint_is_never_trained_over(tmp_path):

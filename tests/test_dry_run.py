@@ -39,7 +39,8 @@ def test_a_recipe_fits_the_hardware_that_it_states(recipe, arguments, capsys):
     dry_run([*local, *flags[1].split()])
     report = capsys.readouterr().out
     assert f"{SHAPES[name][0]:.2f}B parameters" in report
-    assert 0 < float(re.search(r"peak +([\d.]+)", report)[1]) < int(flags[3])
+    with pytest.raises(train_grpo.ConfigError, match="not fit"):
+        dry_run([*local, f"--ranks={flags[2]}", "--gpu-gib=10"])
 
 
 def test_the_longest_context_is_the_edge_of_what_passes(arguments, capsys):

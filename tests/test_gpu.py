@@ -67,17 +67,32 @@ def test_flash_attention_over_shared_prompts_equals_attention_over_each_sample(w
         assert (actual - expected).norm() / expected.norm() < 0.01
 
 
+def check_against_the_oracle(folder):
+    errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]
+    gaps = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(folder)]
+    print(folder.name, errors, gaps)
+    assert max(errors) < 1.05
+    assert len(gaps) == 3 and max(gaps) < 0.1  # bfloat16 keeps 8 bits, and each layer rounds many times
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     architecture, overrides = CASES[case]
     shape = SHAPE | {"deepseek-v3": LATENT, "granite-moe": WIDER}.get(architecture, {})
     jobs = {case: [f"model.name={model(architecture, **shape)}", "packing.tokens=256", *overrides]}
-    folder = drive(torchrun(1), tmp_path, jobs, env={})[case]
-    errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]
-    gaps = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(folder)]
-    print(case, errors, gaps)
-    assert max(errors) < 1.05
-    assert len(gaps) == 3 and max(gaps) < 0.1  # bfloat16 keeps 8 bits, and each layer rounds many times
+    check_against_the_oracle(drive(torchrun(1), tmp_path, jobs, env={})[case])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [("qwen3", []), ("qwen3", ["tensor"]), ("qwen3", ["pipeline"])]
+    + [("qwen3-moe", ["tensor", "expert"]), ("qwen3-moe", ["expert"])],
+)
+def test_layouts_of_two_gpus_follow_the_float32_oracle(architecture, sizes, model, tmp_path):
+    overrides = [f"model.name={model(architecture, **SHAPE)}", "packing.tokens=256", "vllm.sleep=true"]
+    overrides += [f"vllm.{size}_parallel_size=2" for size in sizes]
+    check_against_the_oracle(drive(torchrun(2), tmp_path, {"run": overrides}, env={})["run"])
 
 
 def test_planted_faults_are_caught(model, tmp_path):

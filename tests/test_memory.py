@@ -48,6 +48,16 @@ def test_deepspeeds_names_for_offloading_are_understood():
     assert plan.offload_optimizer and plan.offload_parameters
 
 
+def test_engines_that_share_experts_take_smaller_steps():
+    """vLLM's workspace grows with the tokens of all of them: at 8,192 each, DeepSeek-V3's would be 56 GiB."""
+    shape = replace(MEDIUM, hidden=7168, experts_per_token=8, feed_forward=9 * 2048)
+    assert 32 * 8192 * shape.expert_workspace_bytes == 56 * GIB
+    config = configured("vllm.tensor_parallel_size=8", "vllm.expert_parallel_size=256")
+    arguments = engine_arguments(config, plan_memory(config, shape, 256, CARD, 2048), gpu=True)
+    assert arguments["max_num_seqs"] <= arguments["max_num_batched_tokens"] < 512
+    assert (arguments["data_parallel_size"], arguments["enable_expert_parallel"]) == (32, True)
+
+
 def test_an_evaluation_needs_no_room_for_the_optimizer():
     plan = MemoryBudget(configured(), LARGE, Layout(1), trains=False).plan(CARD, 2048)
     assert not (plan.offload_optimizer or plan.offload_parameters or plan.sleep)
