@@ -3739,8 +3739,8 @@ class Watch:
             if time.monotonic() - awake_at > 30:  # this process was suspended, so it is no judge of the silence
                 self.heard_at, self.advanced_at = dict.fromkeys(self.heard_at, time.monotonic()), time.monotonic()
             awake_at = time.monotonic()
-            # The last resort, if C code keeps this thread from running. The traceback goes to the rank's log.
-            faulthandler.dump_traceback_later(max(self.hang_limit, self.START_UP_LIMIT) + 600, exit=True)
+            # C code that holds the GIL, such as a runaway regular expression, stops this thread but not this timer.
+            faulthandler.dump_traceback_later(self.limit + 15, file=self.console, exit=True)
             try:
                 call_in_thread(self.exchange, self.SILENCE_LIMIT)
             except (dist.DistError, TimeoutError) as error:
@@ -3755,9 +3755,13 @@ class Watch:
             if self.ranks.rank < 2:
                 self.judge()
 
+    @property
+    def limit(self) -> float:
+        starting = self.ranks.step is None or any(status["starting"] for status in self.statuses.values())
+        return max(self.hang_limit, self.START_UP_LIMIT) if starting else self.hang_limit
+
     def judge(self) -> None:
-        now, starting = time.monotonic(), any(status["starting"] for status in self.statuses.values())
-        limit = max(self.hang_limit, self.START_UP_LIMIT) if starting else self.hang_limit
+        now, limit = time.monotonic(), self.limit
         silences = {rank: now - heard for rank, heard in self.heard_at.items()}
         quietest = max(silences, key=silences.__getitem__)
         if silences[quietest] > self.SILENCE_LIMIT:

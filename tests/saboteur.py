@@ -1,6 +1,7 @@
 """The real command, with one mishap at a chosen moment: `saboteur.py MISHAP:MOMENT:STEP:RANK [arguments]`."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -34,6 +35,9 @@ def stuck_in_the_saboteur():
 def cause(mishap):
     if mishap == "hang":
         stuck_in_the_saboteur()
+    elif mishap == "runaway":
+        time.sleep(2)  # for the Watch to see that start-up is over
+        re.fullmatch("(a+)+b", "a" * 100)  # holds the GIL
     elif mishap == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
     elif mishap == "full-disk":  # for this process, which can no longer write a large file

@@ -223,6 +223,11 @@ def test_trouble_on_one_node_ends_the_other_with_the_cause(settings, tmp_path, m
         assert word in first.stdout
 
 
+def test_a_hang_that_holds_the_interpreter_ends_with_its_place(train, tmp_path):
+    console = train(ALONE, tmp_path, "guard.hang_timeout=8", mishap="runaway:training:1:0", code=1)
+    assert "Timeout" in console and "in fullmatch" in console
+
+
 def test_a_frozen_node_is_named(settings, tmp_path):
     arguments = [TESTS / "saboteur.py", "freeze:generation:1:1", *settings, f"output_dir={tmp_path}"]
     launchers = two_nodes()
