@@ -458,8 +458,12 @@ class Config(Section):
                 raise ValueError(f"deepspeed.zero_optimization.{key}: remove it, and set {name}.offload instead")
             section.offload = True if device == "cpu" else section.offload
         saving = self.checkpoint
-        if saving.keep_top_k and saving.metric_name.startswith("val/") and not self.data.validation:
-            raise ValueError(f"checkpoint.metric_name: {saving.metric_name} needs data.validation, or keep_top_k=0")
+        if saving.keep_top_k and (metric := saving.metric_name).startswith("val/"):
+            if not self.data.validation:
+                raise ValueError(f"checkpoint.metric_name: {metric} needs data.validation, or keep_top_k=0")
+            sets = tuple(f"val/{name}/" for name in self.data.validation)
+            if metric != "val/reward" and not metric.startswith(sets):
+                raise ValueError(f"checkpoint.metric_name: must be val/reward or begin with {' or '.join(sets)}")
         return self
 
 
@@ -612,7 +616,8 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
     parsed, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
-        raise ConfigError(f"{unknown[0]} is no option. Give a setting as key.path=value, without dashes.")
+        advice = did_you_mean(unknown[0], ["--config", "--dry-run", "--eval", "--ranks", "--gpu-gib"])
+        raise ConfigError(f"{unknown[0]} is no option.{advice} Give a setting as key.path=value, without dashes.")
     for value in (parsed.ranks, parsed.gpu_gib):
         if value is not None and not (parsed.dry_run and 0 < value <= 1 << 16):
             raise ConfigError("--ranks and --gpu-gib go with --dry-run, and take a positive number up to 65536.")
@@ -3126,7 +3131,10 @@ class Checkpoint:
         self.folder = [path, *saved_checkpoints(path).values()][-1].resolve()
         in_a_run = self.folder.parent.name == "checkpoints" and self.folder.is_dir()
         if not in_a_run and not (self.folder / "checkpoint.json").exists():
-            raise ConfigError(f"{path} is neither a checkpoint nor a run that has one.")
+            steps = ", ".join(saved.name for saved in saved_checkpoints(path.parent.parent).values())
+            raise ConfigError(
+                f"{path} is neither a checkpoint nor a run that has one." + f" There are {steps}." * bool(steps)
+            )
         self.facts: dict[str, Any] = {}
         try:
             self.facts |= json.loads((self.folder / "checkpoint.json").read_bytes())
@@ -3450,7 +3458,9 @@ class Run:
     def is_finished(self) -> bool:
         rolls_back = self.start and self.start.step < max(saved_checkpoints(self.folder), default=0)
         done = max(self.history, default=0) >= self.config.grpo.max_num_steps
-        return done and (self.folder / "final").exists() and not rolls_back
+        if rolls_back or not (self.start and done and (self.folder / "final").exists()):
+            return False
+        return self.start.settings["model"]["name"] == self.config.model.name  # another is checked as for a resume
 
     def rewind(self) -> None:
         """Move aside all that lies beyond the start, so that no step appears twice and nothing is lost."""
@@ -3492,6 +3502,15 @@ class Run:
         complete = metrics.get("time/validation" if name.startswith("val") else "train/updates")
         if self.config.checkpoint.keep_top_k and complete and not any(name in line for line in self.history.values()):
             raise ConfigError(f"checkpoint.metric_name: there is no metric {name!r}.{did_you_mean(name, metrics)}")
+
+    def warn_of_pruning(self) -> None:
+        """A forgotten override must not cost the best checkpoint unannounced."""
+        if self.start and not self.evaluating:
+            steps = [step for step in saved_checkpoints(self.folder) if step <= self.start.step] + [self.start.step + 1]
+            before = CheckpointConfig.model_validate(self.start.settings["checkpoint"])
+            old, new = (steps_to_keep(steps, saving, self.history) for saving in (before, self.config.checkpoint))
+            for step in sorted(old - new):
+                self.say(f"Warning: the earlier checkpoint settings kept step {step}. Under these, it will be removed.")
 
     def prune_checkpoints(self) -> None:
         saved, saving = saved_checkpoints(self.folder), self.config.checkpoint
@@ -3865,9 +3884,14 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     for draw in range(min(2, len(inputs.prompts))):
         prompt = draw_prompt(inputs.prompts, draw, config.seed, config.data.shuffle)
         print(f"Prompt {draw + 1} (row {prompt.row}, {len(prompt.token_ids):,} tokens): {excerpt(prompt.text, 2000)}")
+    try:
+        if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
+            print(f"Start: {start.folder}")
+    except ConfigError as error:  # an earlier stage may not have run yet
+        print(f"Warning: the run could not start now. {error}")
     print(f"Model: {config.model.name}, {budget.shape.parameters / 1e9:.2f}B parameters in {outline.dtype}")
-    print(f"Layout: {inputs.layout}, on cards of {gpu_gib:.0f} GiB")
-    free_bytes = int((gpu_gib - 1) * GIB)  # the driver and the CUDA context take the rest
+    print(f"Layout: {inputs.layout}, on cards of {gpu_gib:.3g} GiB")
+    free_bytes = int(max(gpu_gib - 1, 0.1) * GIB)  # the driver and the CUDA context take the rest
     longest = budget.longest_context(free_bytes)
     print(
         f"Longest context that fits: {longest:,} tokens. The model's own is {inputs.files.context:,}, "
@@ -3942,6 +3966,9 @@ class Trainer(Inputs):
             old, new = start.settings | {"ranks": start.facts["ranks"]}, self.config.model_dump(mode="json")
             for change in changed_settings(old, new | {"ranks": ranks.size}):
                 run.say(f"  changed {change}")
+            run.warn_of_pruning()
+        elif run.evaluating:
+            run.say(f"There is no checkpoint in {run.folder.parent}, so this is model.name as it is.")
         return start
 
     def train(self) -> None:
@@ -3965,14 +3992,21 @@ class Trainer(Inputs):
                     run.log_metrics(step, metrics)
                 longest = max(longest, time.monotonic() - began)
                 if ranks.from_first(functools.partial(run.wants_checkpoint, step)) and (failure := self.save()):
-                    run.say(f"Warning: {failure} The run goes on.")
+                    run.say(f"Warning: {failure}")
         except Stopped as stop:
+            if run.first:  # of the abandoned step, which the resumed run repeats
+                (run.folder / "samples" / f"step_{self.steps_done + 1}.jsonl").unlink(missing_ok=True)
             if failure := self.save():
                 raise ResourceError(failure) from stop
             raise Stopped(stop.reason, f"The same command resumes after step {self.steps_done}.") from None
         self.engine.sleep()  # gathering needs the room of the cache
-        with self.timed("export"):
-            run.export(self.policy.weights(), self.files, self.dtype)
+        try:
+            with self.timed("export"):
+                run.export(self.policy.weights(), self.files, self.dtype)
+        except ResourceError as error:
+            raise ResourceError(
+                f"{error}\nWith more room, the same command resumes after step {self.steps_saved}."
+            ) from error
         self.sync()  # for a caller that goes on to generate
 
     def evaluate(self) -> None:
@@ -4213,6 +4247,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         watch = Watch(config, ranks, console)
         if ranks.from_first(lambda: run.is_finished):
             run.say(f"{run.folder} already holds the finished run. To go on, raise grpo.max_num_steps.")
+            if config.checkpoint.resume_from:
+                run.say("checkpoint.resume_from applies once. To start from there again, choose a new output_dir.")
         else:
             trainer = Trainer(config, run, ranks)
             trainer.evaluate() if options.eval else trainer.train()

@@ -1,6 +1,7 @@
 """The rules for saved steps and for a run's folder, without a trainer."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -73,9 +74,22 @@ def test_a_step_is_saved_on_its_period_at_the_end_and_when_it_is_the_best(tmp_pa
 
 
 def test_a_mistyped_metric_is_refused_at_its_first_chance(tmp_path):
-    run = open_run(tmp_path, "data.validation=e/f", "checkpoint.keep_top_k=1", "checkpoint.metric_name=val/rewrad")
-    with pytest.raises(ConfigError, match="Did you mean 'val/reward'"):
-        run.log_metrics(0, {"val/reward": 0.5, "time/validation": 1})
+    best = ["data.validation=e/f", "checkpoint.keep_top_k=1"]
+    with pytest.raises(ConfigError, match="must be val/reward or begin with val/default/"):
+        open_run(tmp_path, *best, "checkpoint.metric_name=val/rewrad")
+    run = open_run(tmp_path, *best, "checkpoint.metric_name=val/default/rewrad")
+    with pytest.raises(ConfigError, match="Did you mean 'val/default/reward'"):
+        run.log_metrics(0, {"val/default/reward": 0.5, "time/validation": 1})
+
+
+def test_a_resume_that_forgets_the_best_checkpoint_is_warned(tmp_path, capsys):
+    for step in (3, 8, 9):
+        (fake_checkpoint(tmp_path, step) / "config.yaml").write_text("checkpoint: {keep_top_k: 1}")
+    (tmp_path / "metrics.jsonl").write_text('{"step": 3, "val/reward": 1}\n{"step": 9, "val/reward": 0}\n')
+    open_run(tmp_path, "data.validation=e/f", "checkpoint.keep_top_k=1").warn_of_pruning()
+    assert capsys.readouterr().out == ""
+    open_run(tmp_path).warn_of_pruning()
+    assert re.findall(r"kept step (\d+)", capsys.readouterr().out) == ["3"]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +127,7 @@ def test_a_stage_refuses_a_used_folder_a_wrong_path_and_too_few_steps(tmp_path):
     assert open_run(tmp_path / "new", origin).start.step == 5
     with pytest.raises(ConfigError, match="counts all stages"):
         open_run(tmp_path / "new", origin, "grpo.max_num_steps=5")
-    with pytest.raises(ConfigError, match="neither a checkpoint nor a run"):
+    with pytest.raises(ConfigError, match="neither a checkpoint nor a run.* There are step_5"):
         open_run(tmp_path / "new", f"{origin}/checkpoints/step_6")
     fake_checkpoint(tmp_path / "used", 7)
     with pytest.raises(ConfigError, match="holds a run that did not begin from"):

@@ -129,7 +129,7 @@ def test_a_finished_run_is_left_alone_until_it_gets_more_steps(train, copy, undi
 def test_a_rollback_loses_nothing_and_happens_once(train, copy, undisturbed):
     back = [f"checkpoint.resume_from={copy}/checkpoints/step_2", "optimizer.lr=1e-4", "checkpoint.keep_last=1"]
     train(ALONE, copy, *back, mishap="SIGTERM:training:4:0")
-    assert steps_saved(copy) == [2, 3]
+    assert steps_saved(copy) == [2, 3] and not (copy / "samples/step_4.jsonl").exists()
     assert f"Resuming from {copy}/checkpoints/step_3" in train(ALONE, copy, *back)
     assert [line["step"] for line in results(copy)] == list(range(STEPS + 1))
     assert results(copy)[:3] == results(undisturbed)[:3] and results(copy)[3]["train/lr"] == 1e-4
@@ -152,7 +152,7 @@ def test_the_next_stage_has_the_optimizer_and_the_original_reference(train, undi
 
 def test_a_changed_model_is_refused(train, copy, undisturbed, tmp_path):
     more = "grpo.max_num_steps=7"
-    assert "has other weights" in train(ALONE, copy, more, f"model.name={undisturbed / 'final'}", code=2)
+    assert "has other weights" in train(ALONE, copy, f"model.name={undisturbed / 'final'}", code=2)
     wider = make_model(tmp_path / "wider", intermediate_size=256)
     assert "another shape (first at model.layers.0.mlp.gate_proj" in train(
         ALONE, copy, more, f"model.name={wider}", code=2
