@@ -688,11 +688,12 @@ class Ranks:
         self.progress = 0  # grows with each piece of work
         self.stop_reason = ""
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.host_group)
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        """Every rank's value, on every rank of a gloo group or else of the job."""
+        group = group or self.host_group
+        values = [value] * group.size()
+        if len(values) > 1:
+            dist.all_gather_object(values, value, group=group)
         return values
 
     def from_first(self, make: Callable[[], T]) -> T:
@@ -2904,9 +2905,7 @@ class Engine:
                 name = re.sub(r"mla_attn\..*", "kv_b_proj.weight", name)
             if not name.endswith(".W_UK_T"):
                 held.append((name, estimate_whole(model, name, tensor, sent.get(name, [None])[0])))
-        everyone: list[Any] = [held] * self.model_group.size()
-        if len(everyone) > 1:
-            dist.all_gather_object(everyone, held, group=self.model_group)
+        everyone = self.ranks.gather(held, self.model_group)
         if problems := find_stale(sent, average_estimates(itertools.chain(*everyone))):
             title = f"The weight sync of engine {self.number} is incomplete in {len(problems)} place(s):"
             raise GuardError("\n  ".join([title, *problems[:8]]))
@@ -2980,8 +2979,7 @@ class Engine:
         digest = stable_hash(requests)
         if self.ranks.maximum([digest, -digest], self.group) == [digest, -digest]:
             return
-        everyone = [requests] * self.layout.engine_ranks
-        dist.all_gather_object(everyone, requests, group=self.group)
+        everyone = self.ranks.gather(requests, self.group)
         usual, first = max(everyone, key=everyone.count), self.number * self.layout.engine_ranks
         for rank, theirs in enumerate(everyone, first):
             if request := first_difference(theirs, usual):
@@ -3100,8 +3098,9 @@ def identify_model(files: ModelFiles) -> str:
     return digest.hexdigest()
 
 
-def tensor_shapes(outline: Any) -> dict[str, list[int]]:
-    return {name: list(t.shape) for name, t in [*outline.named_parameters(), *persistent_buffers(outline).items()]}
+def saved_tensors(outline: Any) -> dict[str, Tensor]:
+    """What a checkpoint holds of a model. Tied tensors come once."""
+    return dict(outline.named_parameters()) | persistent_buffers(outline)
 
 
 def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
@@ -3152,6 +3151,9 @@ class Checkpoint:
         self.check_files(["checkpoint.json"])
         self.stored: dict[int, dict[str, StoredFile]] = {}
 
+    def belongs_to(self, run_folder: Path) -> bool:
+        return self.folder.parent == (run_folder / "checkpoints").resolve()
+
     def damaged(self, how: str) -> ConfigError:
         others = [path for path in saved_checkpoints(self.folder.parents[1]).values() if path.resolve() != self.folder]
         # The checkpoint that it came from is named in the config already, and so would lead back here.
@@ -3168,8 +3170,8 @@ class Checkpoint:
             if checksum(self.folder / name) != self.checksums.get(name):
                 raise self.damaged(f"{name} is not as it was written")
 
-    def check_model(self, name: str, identity: str, outline: Any) -> None:
-        shapes, saved = tensor_shapes(outline), self.facts["shapes"]
+    def check_model(self, name: str, identity: str, shapes: dict[str, list[int]]) -> None:
+        saved = self.facts["shapes"]
         changed = [key for key in saved | shapes if saved.get(key) != shapes.get(key)]
         if changed or identity != self.facts["model"]:
             how = f"has another shape (first at {changed[0]})" if changed else "has other weights or another vocabulary"
@@ -3398,7 +3400,7 @@ def find_start(config: Config, folder: Path, evaluating: bool = False) -> Checkp
     if origin == origin_of(asked, folder) and not wants_that_step:  # or each restart would go back again
         return Checkpoint(folder)
     start = Checkpoint(Path(asked))
-    if evaluating or start.folder.parent == (folder / "checkpoints").resolve():
+    if evaluating or start.belongs_to(folder):
         return start
     if saved:
         Checkpoint(folder)  # if that is damaged, its origin is unknown
@@ -3466,7 +3468,7 @@ class Run:
         """Move aside all that lies beyond the start, so that no step appears twice and nothing is lost."""
         if not self.first or self.evaluating:
             return
-        is_own = self.start and self.start.folder.parent == (self.folder / "checkpoints").resolve()
+        is_own = self.start and self.start.belongs_to(self.folder)
         step = self.start.step if self.start and is_own else -1
         later = [self.folder / "final"] * (self.folder / "final").exists()
         later += [path for number, path in reversed(saved_checkpoints(self.folder).items()) if number > step]
@@ -3925,11 +3927,12 @@ class Trainer(Inputs):
         if self.layout.expert > 1 and not ranks.gpu:
             run.say("Warning: vLLM's CPU back end lacks expert parallelism, and will fail unless it is patched.")
         outline = build_outline(config.model, self.files, ranks.gpu)
-        self.dtype, self.shapes = outline.dtype, tensor_shapes(outline)
+        self.dtype = outline.dtype
+        self.shapes = {name: list(tensor.shape) for name, tensor in saved_tensors(outline).items()}
         plan = self.plan_memory(MemoryBudget(config, ModelShape.of(outline, self.dtype), self.layout, trains))
         check_vllm_build(ranks.gpu)
         self.identity = ranks.from_first(lambda: identify_model(self.files))
-        start = self.check_start(outline)
+        start = self.check_start()
         self.first_step = start.step + 1 if start else 1
         self.first_draw: int = start.facts["draws"] if start else 0
         self.steps_done = self.steps_saved = self.first_step - 1
@@ -3953,7 +3956,7 @@ class Trainer(Inputs):
         free = self.ranks.gather((torch.cuda.mem_get_info()[0], host_bytes))
         return budget.plan(min(gpu for gpu, _ in free), self.max_length, min(host for _, host in free))
 
-    def check_start(self, outline: Any) -> Checkpoint | None:
+    def check_start(self) -> Checkpoint | None:
         """The checkpoint to begin from, once it is known to be whole and of this model."""
         ranks, run = self.ranks, self.run
         if not all(ranks.gather((run.folder / ".lock").exists())):
@@ -3962,7 +3965,7 @@ class Trainer(Inputs):
             run.say(f"{'Reading' if run.evaluating else 'Resuming from'} {start.folder}")
             start.check_files(sorted(start.checksums)[ranks.rank :: ranks.size])
             ranks.fence()
-            start.check_model(self.config.model.name, self.identity, outline)
+            start.check_model(self.config.model.name, self.identity, self.shapes)
             old, new = start.settings | {"ranks": start.facts["ranks"]}, self.config.model_dump(mode="json")
             for change in changed_settings(old, new | {"ranks": ranks.size}):
                 run.say(f"  changed {change}")

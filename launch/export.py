@@ -21,14 +21,14 @@ from train_grpo import (
     build_outline,
     end_with,
     export_model,
-    persistent_buffers,
+    saved_tensors,
 )
 
 
 def weights(checkpoint: Checkpoint, outline: Any) -> Iterator[tuple[str, torch.Tensor]]:
     from transformers.core_model_loading import revert_weight_conversion
 
-    for name, empty in [*outline.named_parameters(), *persistent_buffers(outline).items()]:
+    for name, empty in saved_tensors(outline).items():
         whole = checkpoint.read(f"weights/{name}", range(empty.numel())).to(empty.dtype).view(empty.shape)
         yield from revert_weight_conversion(outline, {name: whole}).items()
 
