@@ -18,3 +18,7 @@ generation:
   max_new_tokens: 8
 optimizer:
   lr: 3.0e-5
+checks:
+  - median(train/token_mult_prob_error) < 1.05  # measured: 1.0000 in float32; the margin is for a GPU's bfloat16
+  - val/reward[-1] > 0.5  # measured: 0.84, on only 16 sums
+  - val/reward[-1] > val/reward[0] + 0.3  # measured: from 0.17
