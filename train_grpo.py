@@ -9,7 +9,8 @@ A step samples a group of completions for each prompt and minimises the mean ove
     w * max(-A * r, -A * clip(r, 1 - ratio_clip_min, 1 + ratio_clip_max)) + kl_penalty * KL(policy, reference)
 
 A is the sample's reward, standardised within its group. r is policy / previous policy. w is previous
-policy / engine, truncated. `--help` lists every setting. The same command resumes a run that was stopped.
+policy / engine, truncated. Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO and others.
+`--help` lists every setting. The same command resumes a run that was stopped.
 """
 
 # Sections, each using only those above it:
@@ -42,6 +43,7 @@ import os
 import pkgutil
 import queue
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -102,6 +104,10 @@ class GuardError(RunError):
     exit_code = 3
 
 
+class Disagreement(GuardError):
+    """Found by all ranks at once, while the weights are still those of the last whole step."""
+
+
 class RewardError(RunError):
     """A reward failed."""
 
@@ -136,6 +142,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 # ============================================================ Config
 
 BUILT_IN_REWARDS = ("math", "exact_match", "format")
+OVERLONG_PENALTY = "overlong_penalty"  # its name among a sample's rewards
 # The memory plan and the agreement of trainer and engine rest on these, so vllm.kwargs may not change them.
 RESERVED_VLLM_KWARGS = {
     "model", "dtype", "distributed_executor_backend", "logprobs_mode", "generation_config", "quantization",
@@ -221,6 +228,15 @@ def name_validation_sets(value: Any) -> Any:
     return {str(name): expand(source, "path") for name, source in sets.items() if source is not None}
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def read_scale(value: Any) -> Any:
+    """NeMo-RL's setting of this name is true or false, and a typed None arrives as null."""
+    return {"true": "group", "false": "none"}.get(str(value).lower(), str(value).lower())
+
+
 def list_rewards(value: Any) -> list[Any]:
     return [expand(reward, "name") for reward in (value if isinstance(value, list) else [value])]
 
@@ -229,7 +245,9 @@ Auto = Literal["auto"]
 Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
 Function = Annotated[str, AfterValidator(locate_function)]
 Template = Annotated[str, AfterValidator(check_template)]
-Kwargs = Annotated[dict[str, Any], AfterValidator(read_booleans)]
+Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v), AfterValidator(read_booleans)]
+Texts = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], BeforeValidator(as_list)]
+SequenceLevel = bool | Literal["product"]  # true: the geometric mean of a sequence's ratios
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(read_duration)]
@@ -251,6 +269,8 @@ class ModelConfig(Section):
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
     offload: bool | Auto = setting("auto", "Keep the trainer's and the reference's weight shards in host memory.")
     compile: bool = setting(True, "Compile the trainer's layers and head on a GPU.")
+    float32_head: bool = setting(False, "Trainer and engine both give float32 logits, which brings them closer.")
+    routing_replay: bool = setting(False, "In a mixture of experts, the trainer uses those that the engine chose.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     lora: Annotated[Any, only(None, "LoRA")] = setting(None, "Not supported yet.")
 
@@ -333,6 +353,13 @@ class RewardConfig(Section):
         return self.label or self.name.rpartition(":")[2]
 
 
+class RewardShapingConfig(Section):
+    overlong_buffer_length: float = setting(
+        0, "The last tokens before max_new_tokens, over which a penalty grows. Below 1, a share of it. 0 is off.", ge=0
+    )
+    overlong_buffer_penalty: float = setting(1.0, "Taken from the reward at max_new_tokens.", ge=0)
+
+
 class GrpoConfig(Section):
     num_prompts_per_step: PositiveInt = setting(32, "Prompts in a rollout, over all ranks.")
     num_generations_per_prompt: int = setting(16, "The size of a group.", ge=2)
@@ -342,22 +369,69 @@ class GrpoConfig(Section):
     val_at_end: bool = setting(True, "Validate after the last step.")
     train_global_batch_size: PositiveInt | None = setting(None, "Samples per update. null is the whole rollout.")
     num_epochs: PositiveInt = setting(1, "Passes over each rollout.")
+    use_leave_one_out_baseline: bool = setting(False, "The baseline is the mean of the group's other samples.")
+    normalize_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(read_scale)] = setting(
+        "group", "group, batch or none: whose standard deviation divides the advantages."
+    )
+    use_dynamic_sampling: bool = setting(False, "Draw prompts until num_prompts_per_step groups differ in reward.")
+    dynamic_sampling_reward: str | None = setting(None, "The reward that must differ. null is the weighted sum.")
+    dynamic_sampling_max_gen_batches: PositiveInt = setting(10, "Rounds in a step. Then it trains on what it has.")
+    batch_multiplier: float = setting(1.0, "A round draws so many times num_prompts_per_step.", ge=1, le=100)
+    reward_shaping: RewardShapingConfig = setting({}, "")
+    overlong_filtering: bool = setting(False, "Samples cut off at max_new_tokens count in the baseline, not the loss.")
 
 
 class GenerationConfig(Section):
     temperature: float = setting(1.0, "Applied by engine and trainer alike.", ge=0.01)  # vLLM raises lower ones
-    top_p: Annotated[float, only(1.0, "training with top-p")] = setting(1.0, "Not supported yet.")
-    top_k: Annotated[int | None, only(None, "training with top-k")] = setting(None, "Not supported yet.")
+    top_p: float = setting(1.0, "Nucleus sampling, after top_k. The trainer renormalises alike.", gt=0, le=1)
+    top_k: int | None = setting(None, "Sample among the k likeliest tokens. null is all.", ge=2)
     max_new_tokens: PositiveInt = setting(1024, "The longest completion.")
+    stop_strings: Texts = setting([], "A completion ends with the first of these, in validation too.")
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
 
 
 class LossConfig(Section):
-    reference_policy_kl_penalty: float = setting(0.0, "At 0 no reference model is loaded.", ge=0)
+    normalization: Literal["token", "sequence", "constant"] = setting(
+        "token", "token: mean of all tokens. sequence: mean of samples' means. constant: over samples x max_new_tokens."
+    )
+    sequence_level_importance_ratios: SequenceLevel = setting(
+        False, "One ratio for a sample: true is the geometric mean of its tokens' ratios, product is their product."
+    )
     force_on_policy_ratio: bool = setting(False, "Fix the ratio at 1 and skip the previous-policy pass.")
-    use_importance_sampling_correction: bool = setting(True, "Weigh each token by previous policy / engine.")
-    truncated_importance_sampling_ratio: float = setting(2.0, "The cap on that weight.", ge=1)
     ratio_clip_min: float = setting(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
     ratio_clip_max: float = setting(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
+    ratio_clip_c: float | None = setting(None, "Dual clipping: caps the ratio where the advantage is negative.", gt=1)
+    use_cispo: bool = setting(False, "The clipped ratio only weighs the logprob, so every token keeps a gradient.")
+    reference_policy_kl_penalty: float = setting(0.0, "At 0 no reference model is loaded.", ge=0)
+    reference_policy_kl_type: Literal["k1", "k2", "k3"] = setting(
+        "k3", "k1, k2 or k3. k1 pulls towards the reference only with use_on_policy_kl_approximation."
+    )
+    use_on_policy_kl_approximation: bool = setting(False, "Weigh the KL by policy / the policy that drew the token.")
+    entropy_bonus: float = setting(0.0, "Times each token's entropy, taken from its loss.", ge=0)
+    use_importance_sampling_correction: bool = setting(True, "Weigh each token by previous policy / engine.")
+    sequence_level_correction: SequenceLevel = setting(False, "One such weight for a sample, as for the ratio.")
+    truncated_importance_sampling_ratio: float = setting(2.0, "The upper bound of that weight.", ge=1)
+    truncated_importance_sampling_ratio_min: float = setting(0.0, "Its lower bound.", ge=0, le=1)
+    truncated_importance_sampling_type: Literal["truncate", "mask"] = setting(
+        "truncate", "truncate moves a weight outside the bounds onto them. mask makes it 0."
+    )
+    seq_logprob_error_threshold: float | None = setting(
+        None, "Samples whose own token_mult_prob_error is above this get no loss.", gt=1
+    )
+
+    @property
+    def needs_whole_sequences(self) -> bool:
+        corrects = self.use_importance_sampling_correction and self.sequence_level_correction
+        return bool(self.sequence_level_importance_ratios or corrects or self.seq_logprob_error_threshold)
+
+    @pydantic.model_validator(mode="after")
+    def check_together(self) -> Self:
+        if self.use_cispo and self.ratio_clip_c:
+            raise ValueError("ratio_clip_c has no meaning with use_cispo, whose weight ratio_clip_max bounds")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -418,6 +492,8 @@ class CheckpointConfig(Section):
 class LoggerConfig(Section):
     max_samples: int | None = setting(None, "Training samples saved each step. null is all.", ge=0)
     verbose: bool = setting(False, "Leave libraries' and rewards' output on the console instead of in logs/.")
+    wandb_enabled: bool = setting(False, "Also send the config and the metrics to Weights & Biases.")
+    wandb: Kwargs = setting({}, "Arguments of wandb.init, such as project, entity, name or mode.")
 
 
 class Config(Section):
@@ -438,6 +514,25 @@ class Config(Section):
     guard: GuardConfig = setting({}, "")
     checkpoint: CheckpointConfig = setting({}, "")
     logger: LoggerConfig = setting({}, "")
+    checks: Texts = setting([], "What the finished run's metrics should satisfy, for launch/check_metrics.py.")
+
+    @property
+    def overlong_buffer_tokens(self) -> float:
+        length = self.grpo.reward_shaping.overlong_buffer_length
+        return length * self.generation.max_new_tokens if length < 1 else length
+
+    @pydantic.model_validator(mode="after")
+    def check_algorithm(self) -> Self:
+        titles, named = [reward.title for reward in self.rewards], self.grpo.dynamic_sampling_reward
+        if named is not None and named not in titles:
+            raise ValueError(f"grpo.dynamic_sampling_reward: {named!r} is none of the rewards ({', '.join(titles)})")
+        if self.overlong_buffer_tokens > self.generation.max_new_tokens:
+            raise ValueError("grpo.reward_shaping.overlong_buffer_length: is more than generation.max_new_tokens")
+        if self.overlong_buffer_tokens and OVERLONG_PENALTY in titles:
+            raise ValueError(f"rewards: {OVERLONG_PENALTY!r} is the name of grpo.reward_shaping; choose another label")
+        if self.model.routing_replay and self.vllm.pipeline_parallel_size > 1:
+            raise ValueError("model.routing_replay: vLLM reports no routing with vllm.pipeline_parallel_size above 1")
+        return self
 
     @pydantic.model_validator(mode="after")
     def check_together(self) -> Self:
@@ -584,9 +679,21 @@ def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> 
     return tree | {key: apply_override(tree.get(key), rest, value, key)}
 
 
-def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+def locate_preset(preset: str) -> Path:
+    """A file, or the name of one in configs/algorithms/ beside this script."""
+    known = {path.stem: path for path in sorted((Path(__file__).parent / "configs" / "algorithms").glob("*.yaml"))}
+    path = known.get(re.sub(r"[-. _]+", "_", preset.lower()).replace("drgrpo", "dr_grpo"), Path(preset).expanduser())
+    if not path.is_file():
+        names = f"none of {', '.join(known)}" if known else "this script has no configs/algorithms/ beside it"
+        raise ConfigError(f"--preset: {preset!r} is no file, and {names}.")
+    return path
+
+
+def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), presets: Iterable[str] = ()) -> Config:
     folders: list[Path] = []
     tree = read_config_file(Path(path), folders) if path else {}
+    for preset in presets:
+        tree = merge(tree, read_config_file(locate_preset(preset), folders))
     for override in overrides:
         key, equals, text = override.lstrip("+").partition("=")
         if not equals or not key:
@@ -607,7 +714,11 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
         description=__doc__, epilog=config_help(), formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file")
-    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="applied over the file, in order")
+    parser.add_argument(
+        "--preset", action="append", default=[], metavar="NAME",
+        help="grpo, dapo, dr_grpo, gspo, cispo, rloo or a YAML file, applied over --config; may be repeated",
+    )  # fmt: skip
+    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="applied over the files, in order")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="only validate the run's checkpoint, or else the model")
     mode.add_argument("--dry-run", action="store_true", help="print layout, memory and prompts, without GPU or weights")
@@ -616,12 +727,12 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
     parsed, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
-        advice = did_you_mean(unknown[0], ["--config", "--dry-run", "--eval", "--ranks", "--gpu-gib"])
+        advice = did_you_mean(unknown[0], ["--config", "--preset", "--dry-run", "--eval", "--ranks", "--gpu-gib"])
         raise ConfigError(f"{unknown[0]} is no option.{advice} Give a setting as key.path=value, without dashes.")
     for value in (parsed.ranks, parsed.gpu_gib):
         if value is not None and not (parsed.dry_run and 0 < value <= 1 << 16):
             raise ConfigError("--ranks and --gpu-gib go with --dry-run, and take a positive number up to 65536.")
-    return parsed, load_config(parsed.config, parsed.overrides)
+    return parsed, load_config(parsed.config, parsed.overrides, parsed.preset)
 
 
 def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
@@ -792,6 +903,8 @@ class Sample:
     logged_columns: dict[str, Any] = field(default_factory=dict)
     reward: float | None = None  # None keeps the sample out of the baseline and the loss
     advantage: float = 0.0
+    dropped: bool = False  # with its group, by dynamic sampling
+    experts: np.ndarray | None = None  # that the engine chose, with routing replay: [tokens - 1, layers, choices]
 
     @classmethod
     def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
@@ -1563,53 +1676,144 @@ MAX_LOG_RATIO = 20.0  # keeps exp finite
 GUARD_GAP_CAP = 5.0  # so that a stray token cannot trip the guard, while a broken sample does
 
 
+def deviation(rewards: Iterable[float | None]) -> float:
+    scored = [reward for reward in rewards if reward is not None]
+    return (float(np.std(scored, ddof=1)) if len(scored) > 1 else 0.0) + 1e-6
+
+
 def group_advantages(rewards: Sequence[float | None]) -> list[float]:
     """Rewards standardised within a group. None takes no part, and the mean up to rounding gives exactly 0."""
     scored = np.array([reward for reward in rewards if reward is not None], np.float64)
     if len(scored) < 2:
         return [0.0] * len(rewards)
-    mean, scale = scored.mean(), scored.std(ddof=1) + 1e-6
+    mean, scale = scored.mean(), deviation(rewards)
     rounding = 2.0**-22 * np.abs(scored).max() + 1e-12  # of float32, in which a reward may have been computed
     return [0.0 if r is None or abs(r - mean) <= rounding else float((r - mean) / scale) for r in rewards]
+
+
+def rollout_advantages(groups: Sequence[Sequence[float | None]], config: GrpoConfig) -> list[float]:
+    """For all samples in order. Another baseline or scale is a factor on `group_advantages`, and so keeps its ties."""
+    advantages, of_batch = [], deviation(itertools.chain(*groups))
+    for rewards in groups:
+        own, size = deviation(rewards), sum(reward is not None for reward in rewards)
+        factor = own / {"group": own, "batch": of_batch, "none": 1.0}[config.normalize_rewards]
+        factor *= size / max(size - 1, 1) if config.use_leave_one_out_baseline else 1
+        advantages += [advantage * factor for advantage in group_advantages(rewards)]
+    return advantages
+
+
+def has_signal(group: Sequence[Sample], reward: str | None) -> bool:
+    return any(group_advantages([s.rewards[reward] if reward and s.reward is not None else s.reward for s in group]))
+
+
+def overlong_penalty(length: int, limit: int, buffer: float) -> float:
+    """DAPO's: 0 until the buffer begins, and from there in a line to -1 at the limit."""
+    return min(0.0, (limit - buffer - length) / buffer)
 
 
 def bounded(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
-def kl_estimate(log_ratio: Tensor) -> Tensor:
-    """Schulman's k3: KL(q, p) from log(p / q) at tokens drawn from q."""
+def kl_estimate(log_ratio: Tensor, kind: str = "k3") -> Tensor:
+    """Schulman's estimators of KL(q, p), from log(p / q) at tokens drawn from q."""
     log_ratio = bounded(log_ratio)
-    return log_ratio.expm1() - log_ratio
+    return -log_ratio if kind == "k1" else log_ratio.square() / 2 if kind == "k2" else log_ratio.expm1() - log_ratio
+
+
+def over_sequences(values: Tensor, sequences: Tensor | None, level: SequenceLevel) -> Tensor:
+    """Give each token its sequence's mean of `values`, or for a product of ratios the sum. false changes nothing."""
+    if not level:
+        return values
+    numbers = torch.zeros_like(values, dtype=torch.int64) if sequences is None else sequences
+
+    def total(terms: Tensor) -> Tensor:
+        return torch.zeros_like(terms).index_add(0, numbers, terms).index_select(0, numbers)
+
+    return total(values) if level == "product" else total(values) / total(torch.ones_like(values))
+
+
+def surrogate_losses(logprobs: Tensor, ratio: Tensor, advantages: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """The policy-gradient term, and where its ratio was clipped."""
+    clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
+    if config.use_cispo:
+        return -advantages * clipped.detach() * logprobs, clipped != ratio
+    pessimistic = torch.where(advantages * clipped < advantages * ratio, clipped, ratio)
+    if config.ratio_clip_c:
+        pessimistic = torch.where(advantages < 0, pessimistic.clamp(max=config.ratio_clip_c), pessimistic)
+    return -advantages * pessimistic, pessimistic != ratio
+
+
+def engine_weights(gap: Tensor, sequences: Tensor | None, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """From log(previous policy / engine): the importance weight, and where it was out of bounds."""
+    weights = bounded(over_sequences(gap, sequences, config.sequence_level_correction)).exp()
+    within = weights.clamp(config.truncated_importance_sampling_ratio_min, config.truncated_importance_sampling_ratio)
+    outside = within != weights
+    return within * ~outside if config.truncated_importance_sampling_type == "mask" else within, outside
 
 
 def token_losses(
-    logprobs: Tensor,
-    advantages: Tensor,
-    sampled: Tensor,
-    previous: Tensor | None,
-    reference: Tensor | None,
-    config: LossConfig,
-) -> tuple[Tensor, dict[str, Tensor]]:
+    logprobs: Tensor, advantages: Tensor, sampled: Tensor, previous: Tensor | None, reference: Tensor | None,
+    config: LossConfig, sequences: Tensor | None = None, entropies: Tensor | None = None,
+    untruncated: Tensor | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
     """Each token's loss and statistics. Every tensor is [tokens].
 
     `sampled` holds the engine's logprobs. With no `previous` the update is on-policy and the ratio is 1.
+    `sequences` numbers each token's sample from 0. `untruncated` are the logprobs without top-p and top-k.
     """
     previous = logprobs.detach() if previous is None else previous
-    ratio = bounded(logprobs - previous).exp()
-    plain = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
-    losses = torch.where(clipped > plain, clipped, plain)
-    statistics = {"clip_fraction": clipped > plain, "approx_kl": kl_estimate(logprobs.detach() - previous)}
+    change, gap, weights = logprobs - previous, previous - sampled, torch.ones_like(sampled)
+    ratio = bounded(over_sequences(change, sequences, config.sequence_level_importance_ratios)).exp()
+    losses, clipped = surrogate_losses(logprobs, ratio, advantages, config)
+    statistics = {"clip_fraction": clipped, "approx_kl": kl_estimate(change.detach())}
     if config.use_importance_sampling_correction:
-        weights = bounded(previous - sampled).exp()
-        losses = losses * weights.clamp(max=config.truncated_importance_sampling_ratio)
-        statistics["truncated_importance_fraction"] = weights > config.truncated_importance_sampling_ratio
+        weights, statistics["truncated_importance_fraction"] = engine_weights(gap, sequences, config)
+        losses, statistics["importance_weight"] = losses * weights, weights
     if reference is not None:
-        kl = kl_estimate(reference - logprobs)
-        losses = losses + config.reference_policy_kl_penalty * kl
-        statistics["kl"] = kl.detach()
+        kind = config.reference_policy_kl_type
+        kl = kl_estimate(reference - (logprobs if untruncated is None else untruncated), kind)
+        if config.use_on_policy_kl_approximation:
+            # For the gradient of KL(policy, reference), k1 and k3 need that of the ratio too. k2 has it by itself.
+            kl = kl * weights * bounded(change.detach() if kind == "k2" else change).exp()
+        losses, statistics["kl"] = losses + config.reference_policy_kl_penalty * kl, kl.detach()
+    if config.entropy_bonus and entropies is not None:
+        losses = losses - config.entropy_bonus * entropies
+    if config.seq_logprob_error_threshold:
+        left_out = over_sequences(bounded(gap.abs()).exp(), sequences, True) > config.seq_logprob_error_threshold
+        losses, statistics["logprob_error_masked_fraction"] = losses * ~left_out, left_out
     return losses, statistics
+
+
+@torch.no_grad()
+def find_cut(
+    logits: Tensor, temper: Callable[[Tensor], Tensor], top_p: float, top_k: int | None, width: int = 256
+) -> tuple[Tensor, Tensor]:
+    """Top-k, then top-p, on logits [rows, vocabulary]: the lowest one that is kept, and how many kept ones equal it.
+
+    `temper` is the rising function from these logits to those that are sampled from.
+    """
+    top = logits.topk(min(top_k or width, logits.shape[1])).values
+    probabilities = (temper(top) - temper(top if top_k else logits).logsumexp(1, keepdim=True)).exp()
+    mass = probabilities.cumsum(1)
+    count = (mass[:, :-1] < (top_p if top_p < 1 else math.inf)).sum(1, keepdim=True) + 1
+    lowest = top.gather(1, count - 1)
+    places = count - (top > lowest).sum(1, keepdim=True)
+    # Most nuclei are narrow, so only the other rows pay for a longer sort.
+    if not top_k and width < logits.shape[1] and len(wide := (mass[:, -1] < top_p).nonzero()[:, 0]):
+        lowest[wide], places[wide] = find_cut(logits[wide], temper, top_p, None, 32 * width)
+    return lowest, places
+
+
+def kept_weights(logits: Tensor, is_target: Tensor, lowest: Tensor, places: Tensor) -> Tensor:
+    """Each token's part in the kept set [rows, vocabulary]. The sampled one is always in.
+
+    bfloat16 logits often tie at the cut. Which of them the engine kept is unknown, so they share the places.
+    """
+    tied = logits == lowest
+    rivals = tied & ~is_target
+    share = (places - (tied & is_target).sum(1, keepdim=True)) / rivals.sum(1, keepdim=True).clamp(min=1)
+    return torch.where(rivals, share, (logits > lowest) | is_target)
 
 
 def mismatch(trainer: Tensor, engine: Tensor) -> dict[str, Tensor]:
@@ -1711,11 +1915,19 @@ def bundle_tokens(bundle: Sequence[Sample]) -> int:
     return sum(len(sample.token_ids) - 1 for sample in bundle) - (len(bundle) - 1) * (shared - shared // 8)
 
 
+def share_a_prompt(one: Sample, other: Sample) -> bool:
+    """Rounding can make the engine route one prompt in two ways, and a replay then needs both."""
+    if one.group != other.group or one.experts is None or other.experts is None:
+        return one.group == other.group
+    shared = len(one.prompt.token_ids) - 1
+    return np.array_equal(one.experts[:shared], other.experts[:shared])
+
+
 def bundle_samples(samples: Sequence[Sample], limit: int) -> list[list[Sample]]:
     """Cut each group into runs of at most `limit` tokens, or of one sample. These are what gets packed."""
     bundles: list[list[Sample]] = []
     for sample in samples:
-        if bundles and bundles[-1][0].group == sample.group and bundle_tokens([*bundles[-1], sample]) <= limit:
+        if bundles and share_a_prompt(bundles[-1][0], sample) and bundle_tokens([*bundles[-1], sample]) <= limit:
             bundles[-1].append(sample)
         else:
             bundles.append([sample])
@@ -1740,15 +1952,21 @@ class Pack:
     sampled: Tensor
     previous: Tensor | None = None
     reference: Tensor | None = None
+    sequences: Tensor | None = None  # the place of a token's sample in `samples`
+    lengths: Tensor | None = None  # of a token's sample
+    samples: Sequence[Sample] = ()
+    experts: Tensor | None = None  # to replay: [tokens, layers, choices], and -1 for the filler
 
     @classmethod
     def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
         """A filler segment rounds the length up to `multiple`, and is all that an empty pack holds."""
         inputs, positions, keys, rows = [], [], [], []
+        routes: list[np.ndarray] = []
         length = 0
 
-        def add_segment(token_ids: np.ndarray, context: np.ndarray) -> np.ndarray:
+        def add_segment(token_ids: np.ndarray, context: np.ndarray, experts: np.ndarray | None = None) -> np.ndarray:
             nonlocal length
+            routes.extend([] if experts is None else [experts[len(context) : len(context) + len(token_ids)]])
             places = np.arange(length, length := length + len(token_ids))
             inputs.append(token_ids)
             positions.append(len(context) + np.arange(len(token_ids)))
@@ -1759,12 +1977,17 @@ class Pack:
         for bundle in bundles:
             # Each sample keeps the prompt's last token, which predicts its first. Its own last token predicts nothing.
             shared = len(bundle[0].prompt.token_ids) - 1 if len(bundle) > 1 else 0
-            prompt = add_segment(bundle[0].token_ids[:shared], nothing) if shared else nothing
+            prompt = add_segment(bundle[0].token_ids[:shared], nothing, bundle[0].experts) if shared else nothing
             for sample in bundle:
-                rows.append(add_segment(sample.token_ids[shared:-1], prompt)[sample.chosen[shared + 1 :]])
+                rows.append(
+                    add_segment(sample.token_ids[shared:-1], prompt, sample.experts)[sample.chosen[shared + 1 :]]
+                )
         if filler := -length % multiple if bundles else multiple:
             add_segment(np.zeros(filler, np.int64), nothing)
-        samples = list(itertools.chain(*bundles))
+        samples, experts = list(itertools.chain(*bundles)), None
+        if routes:
+            routes.append(np.full((filler, *routes[0].shape[1:]), -1))
+            experts = torch.from_numpy(np.concatenate(routes, dtype=np.int16, casting="unsafe")).to(device)
 
         def join(arrays: Iterable[np.ndarray], dtype: torch.dtype) -> Tensor:
             return torch.from_numpy(np.concatenate([nothing, *arrays])).to(device, dtype)
@@ -1779,13 +2002,24 @@ class Pack:
             targets=join((s.token_ids[s.chosen] for s in samples), torch.int64),
             advantages=join((np.full(s.length, s.advantage) for s in samples), torch.float32),
             sampled=join((s.logprobs[s.chosen] for s in samples), torch.float32),
+            sequences=join((np.full(s.length, number) for number, s in enumerate(samples)), torch.int64),
+            lengths=join((np.full(s.length, s.length) for s in samples), torch.float32),
+            samples=samples,
+            experts=experts,
         )
 
     def losses(
-        self, logprobs: Tensor, config: LossConfig, span: slice = slice(None)
+        self, logprobs: Tensor, config: LossConfig, span: slice = slice(None), **more: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        previous, reference = (None if values is None else values[span] for values in (self.previous, self.reference))
-        return token_losses(logprobs, self.advantages[span], self.sampled[span], previous, reference, config)
+        """Terms that the batch's normaliser turns into its loss. `more` goes to `token_losses`."""
+        previous, reference, sequences, lengths = (
+            None if values is None else values[span]
+            for values in (self.previous, self.reference, self.sequences, self.lengths)
+        )
+        losses, statistics = token_losses(
+            logprobs, self.advantages[span], self.sampled[span], previous, reference, config, sequences, **more
+        )
+        return losses / lengths if config.normalization == "sequence" and lengths is not None else losses, statistics
 
 
 # ============================================================ Layout
@@ -2009,6 +2243,7 @@ class MemoryBudget:
         # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
         in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
         head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
+        head += 6 * HEAD_CHUNK_LOGITS * (self.config.model.float32_head + self.config.generation.truncates)
         on_the_wire = 4 if self.config.deepspeed.get("communication_data_type", "fp32") == "fp32" else 2
         reducing = 2 * on_the_wire * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies
         stepping = (16 if plan.offload_optimizer else 4) * (largest / ranks + BUCKET_ELEMENTS)
@@ -2129,7 +2364,7 @@ def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int |
 
 # ============================================================ Policy
 
-ChunkLoss = Callable[[Tensor, slice], Tensor]
+ChunkLoss = Callable[..., Tensor]  # of logprobs, their span, and by name what else has a gradient
 PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
 
 
@@ -2219,65 +2454,191 @@ class KnownGradients(torch.autograd.Function):
         return None, *(gradient.mul_(scale) for gradient in gradients)
 
 
+class Float32Product(torch.autograd.Function):
+    """hidden @ weight.T, not rounded to their dtype. As in vLLM, a GPU needs no float32 copy of the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        if hidden.is_cuda:
+            return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        return hidden.float() @ weight.float().T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        hidden, weight = ctx.saved_tensors
+        gradient = gradient.to(weight.dtype)
+        return gradient @ weight, gradient.T @ hidden
+
+
+@dataclass
+class Scores:
+    """What a pass says of a pack's chosen tokens, each [chosen tokens]. It unpacks as (logprobs, entropies)."""
+
+    logprobs: Tensor  # of the distribution that is sampled from
+    entropies: Tensor  # of the whole distribution
+    untruncated: Tensor | None = None  # these two only with top-p or top-k
+    forced: Tensor | None = None  # 1 where the token lay outside the trainer's kept set
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.logprobs, self.entropies)[index]
+
+    def for_loss(self, entropies: bool) -> dict[str, Tensor]:
+        named = {"entropies": self.entropies if entropies else None, "untruncated": self.untruncated}
+        return {name: values for name, values in named.items() if values is not None}
+
+
 class ChunkedHead(nn.Module):
     """Stands in for the output layer, under its names, and never holds the logits of a whole pack."""
 
-    def __init__(self, linear: Any, model_config: Any, temperature: float, compiled: bool) -> None:
+    def __init__(
+        self, linear: Any, model_config: Any, temperature: float, compiled: bool,
+        top_p: float = 1.0, top_k: int | None = None, float32: bool = False, trains_entropy: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__()
         self.weight = linear.weight
         self.register_parameter("bias", linear.bias)
         self.chunk = max(1, HEAD_CHUNK_LOGITS // model_config.vocab_size // (1 if torch.cuda.is_available() else 16))
+        self.truncates, self.trains_entropy = top_p < 1 or top_k is not None, trains_entropy
         scale = (getattr(model_config, "logit_scale", None) or 1) / (getattr(model_config, "logits_scaling", None) or 1)
         cap = getattr(model_config, "final_logit_softcapping", None)
 
-        def score(hidden: Tensor, targets: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
-            logits = F.linear(hidden, *parameters).float()
-            logits = (logits * (scale / cap)).tanh() * (cap / temperature) if cap else logits * (scale / temperature)
+        def temper(raw: Tensor) -> Tensor:
+            raw = raw.float()
+            return (raw * (scale / cap)).tanh() * (cap / temperature) if cap else raw * (scale / temperature)
+
+        def read(raw: Tensor, targets: Tensor, *cut: Tensor) -> tuple[Tensor, ...]:
+            logits = temper(raw)
             total = logits.logsumexp(1)
-            with torch.no_grad():
+            with torch.set_grad_enabled(trains_entropy and raw.requires_grad):
                 entropy = total - ((logits - total[:, None]).exp() * logits).sum(1)
             # A comparison, not a gather, so that the backward pass fuses and needs no scatter into zeros.
             is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-            return torch.where(is_target, logits, 0).sum(1) - total, entropy
+            logprobs = torch.where(is_target, logits, 0).sum(1) - total
+            if not cut:
+                return logprobs, entropy
+            kept_mass = ((logits - total[:, None]).exp() * kept_weights(raw, is_target, *cut)).sum(1)
+            return logprobs - kept_mass.log(), entropy, logprobs, (is_target & (raw < cut[0])).any(1)
 
-        self.score = compile_for_any_length(score, 0) if compiled else score
+        def score(hidden: Tensor, targets: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+            return read(F.linear(hidden, *parameters), targets)
 
-    def forward(self, hidden: Tensor, targets: Tensor, loss: ChunkLoss | None) -> tuple[Tensor, Tensor, Tensor]:
-        """From hidden [rows, width] and targets [rows]: a scalar with the gradient of `loss`, logprobs, entropies."""
+        def score_in_stages(hidden: Tensor, targets: Tensor, weight: Tensor, *bias: Tensor) -> tuple[Tensor, ...]:
+            """Neither the float32 product nor the search for the cut is compiled."""
+            if float32 and hidden.dtype != torch.float32:
+                raw = functools.reduce(torch.add, bias, Float32Product.apply(hidden, weight))
+            else:
+                raw = F.linear(hidden, weight, *bias)
+            parts = raw.detach().chunk(8) if self.truncates else []  # a sort needs ten times its input
+            cuts = [find_cut(part, temper, top_p, top_k) for part in parts]
+            return read_stage(raw, targets, *map(torch.cat, zip(*cuts, strict=True)))
+
+        fused, read_stage = (compile_for_any_length(part, 0) if compiled else part for part in (score, read))
+        self.score = score_in_stages if float32 or self.truncates else fused
+
+    def forward(
+        self, hidden: Tensor, targets: Tensor, loss: ChunkLoss | None, whole_sequences: bool = False
+    ) -> tuple[Tensor, ...]:
+        """From hidden [rows, width] and targets [rows]: a scalar with the gradient of `loss`, then `Scores`' fields."""
+        if loss and whole_sequences:
+            loss = self.linearised(loss, Scores(*self.forward(hidden, targets, None)[1:]))
         parameters = list(self.parameters())
         leaves = [nn.Parameter(parameter.data, requires_grad=loss is not None) for parameter in parameters]
-        logprobs, entropies = hidden.new_empty((2, len(targets)), dtype=torch.float32)
+        results = hidden.new_empty((4 if self.truncates else 2, len(targets)), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         totals = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in leaves if loss]
         edges = np.linspace(0, len(targets), math.ceil(len(targets) / self.chunk) + 1).astype(int).tolist()
         for span in itertools.starmap(slice, itertools.pairwise(edges)):
             part = hidden[span].detach().clone().requires_grad_(loss is not None)
-            values, entropy = self.score(part, targets[span].clone(), *leaves)
-            logprobs[span], entropies[span] = values.detach(), entropy.detach()
+            values = self.score(part, targets[span].clone(), *leaves)
+            for result, value in zip(results, values, strict=True):
+                result[span] = value.detach()
             if loss:
-                hidden_gradient[span], *gradients = torch.autograd.grad(loss(values, span), [part, *leaves])
+                chunk_loss = loss(values[0], span, **Scores(*values).for_loss(self.trains_entropy))
+                hidden_gradient[span], *gradients = torch.autograd.grad(chunk_loss, [part, *leaves])
                 for total, gradient in zip(totals, gradients, strict=True):
                     total += gradient
         carrier = (
             KnownGradients.apply([hidden_gradient, *totals], hidden, *parameters) if loss else hidden.new_zeros(())
         )
-        return carrier, logprobs, entropies
+        return carrier, *results
+
+    def linearised(self, loss: ChunkLoss, scores: Scores) -> ChunkLoss:
+        """A loss that couples tokens cannot be taken by chunks. This sum over tokens has the same gradient."""
+        named = {"logprobs": scores.logprobs} | scores.for_loss(self.trains_entropy)
+        logprobs, *more = leaves = [values.clone().requires_grad_() for values in named.values()]
+        whole = loss(logprobs, slice(None), **dict(zip(list(named)[1:], more, strict=True)))
+        slopes = torch.stack(torch.autograd.grad(whole, leaves, materialize_grads=True))
+        return lambda values, span, **more: (slopes[:, span] * torch.stack([values, *more.values()])).sum()
+
+
+# For each family: how its router turns logits into scores, and the order of the router's results.
+ROUTERS = {
+    "qwen3_moe": ("softmax", ("logits", "weights", "experts")),
+    "mixtral": ("softmax", ("logits", "weights", "experts")),
+    "granitemoe": ("softmax", ("experts", "weights", "logits")),
+    "deepseek_v3": ("sigmoid", ("logits", "weights", "experts")),
+}
+
+
+def check_routing_replay(model_config: Any) -> None:
+    if model_config.model_type not in ROUTERS:
+        raise ConfigError(
+            f"model.routing_replay: is for the mixtures of experts {', '.join(ROUTERS)}, not {model_config.model_type}."
+        )
+
+
+def make_routers_replay(lm: Any) -> dict[int, Any]:
+    """By layer, routers that take their experts from `replayed`. The experts' weights remain their own, and learn."""
+    scoring, order = ROUTERS[lm.config.model_type]
+    routers = {
+        number: module
+        for number, layer in enumerate(decoder_layers(lm))
+        for module in layer.modules()
+        if type(module).__name__.endswith("Router")
+    }
+    original: Any = type(next(iter(routers.values())))
+
+    def forward(router: Any, hidden: Tensor) -> tuple[Tensor, ...]:
+        own = dict(zip(order, original.forward(router, hidden), strict=True))
+        experts = torch.where(router.replayed < 0, own["experts"], router.replayed)
+        router.overruled = (own["experts"][:, :, None] != experts[:, None]).all(2).any(1)
+        logits = own["logits"].float()
+        scores = (logits.log_softmax(1) if scoring == "softmax" else F.logsigmoid(logits)).gather(1, experts)
+        weights = scores.softmax(1) if getattr(router, "norm_topk_prob", True) else scores.exp()
+        weights = (weights * getattr(router, "routed_scaling_factor", 1.0)).to(own["weights"].dtype)
+        return tuple((own | {"experts": experts, "weights": weights})[name] for name in order)
+
+    replaying = type(original.__name__, (original,), {"forward": forward})  # one class, so that layers compile once
+    for router in routers.values():
+        router.__class__ = replaying
+    return routers
 
 
 class PackedModel(nn.Module):
     """A transformers model that takes a pack."""
 
-    def __init__(self, lm: Any, packed: bool, longest: int) -> None:
+    def __init__(self, lm: Any, packed: bool, longest: int, replays_routing: bool = False) -> None:
         super().__init__()
         self.lm, self.packed, self.longest = lm, packed, longest
+        self.routers = make_routers_replay(lm) if replays_routing else {}
 
-    def forward(self, pack: Pack, loss: ChunkLoss | None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, pack: Pack, loss: ChunkLoss | None, whole_sequences: bool = False) -> tuple[Tensor, ...]:
+        for layer, router in self.routers.items():  # they keep it for the recomputation in the backward pass
+            router.replayed = pack.token_ids.new_full((len(pack.token_ids), router.top_k), -1)
+            if pack.experts is not None:
+                router.replayed.copy_(pack.experts[:, layer])
+            torch._dynamo.maybe_mark_dynamic(router.replayed, 0)
         segments = {name: getattr(pack, name) for name in ("query_bounds", "key_bounds", "key_tokens")}
         hidden = self.lm.base_model(
             input_ids=pack.token_ids[None], position_ids=pack.positions[None], use_cache=False,
             **(segments | {"longest": self.longest} if self.packed else {}),
         ).last_hidden_state[0]  # fmt: skip
-        return self.lm.get_output_embeddings()(hidden[pack.rows], pack.targets, loss)
+        return self.lm.get_output_embeddings()(hidden[pack.rows], pack.targets, loss, whole_sequences)
+
+    def overruled(self, pack: Pack) -> Tensor:
+        """After a pass, for each chosen token: the share of layers whose router would have chosen other experts."""
+        return torch.stack([router.overruled for router in self.routers.values()]).float().mean(0)[pack.rows]
 
 
 def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = None) -> Any:
@@ -2437,10 +2798,14 @@ class Policy:
         if load:
             self.load()
 
-        compiled = config.model.compile and ranks.gpu
-        head = ChunkedHead(self.lm.get_output_embeddings(), files.config, config.generation.temperature, compiled)
+        compiled, sampling = config.model.compile and ranks.gpu, config.generation
+        head = ChunkedHead(
+            self.lm.get_output_embeddings(), files.config, sampling.temperature, compiled, sampling.top_p,
+            sampling.top_k, config.model.float32_head, trains_entropy=config.loss.entropy_bonus > 0,
+        )  # fmt: skip
         self.lm.set_output_embeddings(head)
-        model = PackedModel(self.lm, self.packed, max(plan.max_length, PACK_MULTIPLE)).requires_grad_(not frozen)
+        model = PackedModel(self.lm, self.packed, max(plan.max_length, PACK_MULTIPLE), config.model.routing_replay)
+        self.model = model.requires_grad_(not frozen)
         layers = decoder_layers(self.lm)
         for layer in layers:
             if compiled and self.packed and dtype != torch.float32:
@@ -2551,20 +2916,22 @@ class Policy:
         return [Pack.build([bundles[item] for item in members], ranks.device, multiple) for members in mine]
 
     @torch.no_grad()
-    def logprobs(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        """Logprobs and entropies [chosen tokens], at the run's temperature."""
+    def logprobs(self, pack: Pack) -> Scores:
+        """At the run's temperature, top-p and top-k."""
         self.ranks.trainers_turn()
-        return self.zero(pack, None)[1:]
+        return Scores(*self.zero(pack, None)[1:])
 
-    def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> tuple[Tensor, Tensor]:
-        """Add the pack's share of the gradient of a mean over `batch_tokens`. Returns what `logprobs` does."""
+    def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> Scores:
+        """Add the gradient of the pack's losses over the batch's normaliser. Returns what `logprobs` does."""
         self.ranks.trainers_turn()
         scale = self.ranks.size / batch_tokens  # DeepSpeed averages over ranks, where a sum is wanted
-        carrier, logprobs, entropies = self.zero(
-            pack, lambda values, span: pack.losses(values, config, span)[0].sum() * scale
-        )
+
+        def loss(logprobs: Tensor, span: slice, **more: Tensor) -> Tensor:
+            return pack.losses(logprobs, config, span, **more)[0].sum() * scale
+
+        carrier, *scores = self.zero(pack, loss, config.needs_whole_sequences)
         self.zero.backward(carrier, scale_wrt_gas=False)
-        return logprobs, entropies
+        return Scores(*scores)
 
     def step(self, lr: float) -> float:
         """Apply the accumulated gradient. Returns its norm before clipping."""
@@ -2578,6 +2945,13 @@ class Policy:
             )
         self.version += 1
         return float(self.zero.get_global_grad_norm())
+
+
+def reference_config(config: Config) -> Config:
+    """The reference has experts of its own choice, and the KL is taken over the whole vocabulary."""
+    model = config.model.model_copy(update={"routing_replay": False})
+    generation = config.generation.model_copy(update={"top_p": 1.0, "top_k": None})
+    return config.model_copy(update={"model": model, "generation": generation})
 
 
 @dataclass(frozen=True)
@@ -2625,6 +2999,34 @@ class Sampling:
     max_new_tokens: int
     top_p: float = 1.0
     top_k: int | None = None
+    stop_strings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: GenerationConfig) -> Sampling:
+        return cls(config.temperature, config.max_new_tokens, config.top_p, config.top_k, tuple(config.stop_strings))
+
+
+class StopStrings:
+    """Finds where a completion's text first contains one of them, however it falls into tokens."""
+
+    def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
+        self.strings, self.decode = strings, functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self.window = max((len(string.encode()) for string in strings), default=0) + 1  # a token has a byte at least
+        self.may_end_one: dict[int, bool] = {}  # decoding after every token would double the time of a step
+
+    def reached(self, token_ids: Sequence[int]) -> bool:
+        """To be asked after every token."""
+        if (token := token_ids[-1]) not in self.may_end_one:
+            piece = self.decode([token, token])  # twice, as some tokenizers drop a leading space
+            self.may_end_one[token] = "\ufffd" in piece or any(string[-1] in piece for string in self.strings)
+        if not self.may_end_one[token]:
+            return False
+        tail = self.decode(token_ids[-self.window :])
+        return any(string in tail for string in self.strings)
+
+    def cut(self, text: str) -> str:
+        """The last token may go on past the string."""
+        return text[: min((text.index(s) + len(s) for s in self.strings if s in text), default=None)]
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
@@ -2735,6 +3137,27 @@ def keep_cpu_weights_unpacked() -> None:
     _custom_ops._supports_onednn = False
 
 
+def record_cpu_routing(experts: Any, record: Callable[[Tensor], None]) -> None:
+    """vLLM's CPU kernel chooses the experts itself, past the router that would report them."""
+    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+
+    forward, select = experts.forward_monolithic, cpu_fused_moe.select_experts
+
+    def select_and_record(**arguments: Any) -> tuple[Tensor, Tensor]:
+        weights, numbers = select(**arguments)
+        record(numbers)
+        return weights, numbers
+
+    def recording_forward(**arguments: Any) -> Tensor:
+        cpu_fused_moe.select_experts = select_and_record
+        try:
+            return forward(**arguments)
+        finally:
+            cpu_fused_moe.select_experts = select
+
+    experts.forward_monolithic = recording_forward
+
+
 @contextmanager
 def private_cpu_shared_memory(ranks: Ranks) -> Iterator[None]:
     """vLLM's CPU collectives name their shared memory alike in every job, and a killed job leaves it behind."""
@@ -2771,6 +3194,8 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         "max_num_seqs": plan.max_sequences,
         "kv_cache_memory_bytes": plan.kv_cache_bytes,
         "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
+        **({"hf_overrides": {"head_dtype": "float32"}} if config.model.float32_head else {}),
+        **({"enable_return_routed_experts": True} if config.model.routing_replay else {}),
     }
     if plan.uneven_stages:  # a stage with fewer layers would get more blocks, and then schedule differently
         block = config.vllm.kwargs.get("block_size", 64 if gpu else 128)
@@ -2840,9 +3265,23 @@ class Engine:
         cache = self.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
         kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
         self.check_alike("has another size or kind", [("the KV cache", (cache.num_blocks, kinds))])
+        self.stops = StopStrings((), files.tokenizer)
+        self.routes: dict[str, list[np.ndarray]] = defaultdict(list)  # for each running request, its experts so far
+        self.reports_routing = config.model.routing_replay
+        if self.reports_routing:
+            self.connect_routers()
         self.version: int | None = None  # of the weights that it holds
         self.asleep = False
         self.sleep()  # the first sync, like the others, needs the room of the cache
+
+    def connect_routers(self) -> None:
+        for layer in self.model.modules():
+            if hasattr(layer, "routed_experts") and layer.is_monolithic:
+                if self.ranks.gpu:
+                    raise ConfigError(
+                        "model.routing_replay: these kernels hide the routing. Set vllm.moe_backend=triton."
+                    )
+                record_cpu_routing(layer.routed_experts, layer.router.capture_fn)
 
     def sleep(self) -> None:
         """Give up weights and KV cache until the next sync, if the memory plan says so."""
@@ -2919,12 +3358,12 @@ class Engine:
 
         Every rank calls this, with its engine's groups. It returns early if the run is asked to stop.
         """
-        from vllm import SamplingParams
-
         if self.version is None:
             raise GuardError("The engine has no weights: it must be synced before it generates.")
         self.clear_prefix_cache()  # a hit changes the rounding, and a resumed run would not have it
         self.rollouts += 1
+        self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
+        self.routes.clear()
         engine, drawn = self.llm.llm_engine, defaultdict[str, Any](lambda: ([], []))
         requests = {
             f"request {self.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row})": (sample, group)
@@ -2935,25 +3374,31 @@ class Engine:
             try:
                 submitted = []
                 for name, (sample, _) in requests.items():
-                    tokens = sample.token_ids.tolist()
-                    parameters = SamplingParams(
-                        temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
-                        max_tokens=sampling.max_new_tokens - sample.length, stop_token_ids=list(self.files.stop_ids),
-                        seed=stable_hash(seed, sample.group, sample.index, tokens),  # never the rank
-                        logprobs=0, detokenize=False,
-                    )  # fmt: skip
-                    engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
+                    parameters = self.parameters(sample, sampling, seed)
+                    engine.add_request(name, {"prompt_token_ids": sample.token_ids.tolist()}, parameters)
                     submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
                 self.check_alike("was given other input", submitted)
                 for _ in self.rounds():
                     for name, token_ids, logprobs, finish_reason in self.step(drawn):
                         sample, group = requests.pop(name)
                         sample.extend(token_ids, logprobs, self.version)
+                        if self.reports_routing:
+                            sample.experts = np.sort(np.concatenate(self.routes.pop(name)))
                         self.finish(sample, finish_reason)
                         if all(member.finish_reason for member in group):
                             yield group
             finally:
                 engine.abort_request(list(requests), internal=True)
+
+    def parameters(self, sample: Sample, sampling: Sampling, seed: int) -> Any:
+        from vllm import SamplingParams
+
+        return SamplingParams(
+            temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
+            max_tokens=sampling.max_new_tokens - sample.length, stop_token_ids=list(self.files.stop_ids),
+            seed=stable_hash(seed, sample.group, sample.index, sample.token_ids.tolist()),  # never the rank
+            logprobs=0, detokenize=False,
+        )  # fmt: skip
 
     def rounds(self) -> Iterator[None]:
         """Yield before each step, until no batch is in flight. This relies on vLLM's private interface."""
@@ -2990,7 +3435,9 @@ class Engine:
 
     def finish(self, sample: Sample, reason: str) -> None:
         sample.engine, sample.finish_reason = self.number, reason
-        sample.completion = self.files.decode(sample.completion_ids)
+        sample.completion = self.stops.cut(self.files.decode(sample.completion_ids))
+        if sample.experts is not None and len(sample.experts) != len(sample.token_ids) - 1:
+            raise GuardError(f"The engine did not report the experts of every token: {sample.place}")
         if reason not in ("stop", "length"):
             raise GuardError(f"The engine ended a request with {reason!r}: {sample.place}")
         if not np.isfinite(sample.logprobs).all():
@@ -3008,12 +3455,21 @@ class Engine:
             self.check_alike("drew another token", [(output.request_id, output.new_token_ids) for output in outputs])
         for output in outputs:
             token_ids, logprobs = drawn[output.request_id]
+            name, stopped = output.request_id, False
             for position, token in enumerate(output.new_token_ids):
                 token_ids.append(token)
                 logprobs.append(output.new_logprobs.logprobs.item(position, 0))  # the sampled token comes first
+                if self.stops.strings and (stopped := self.stops.reached(token_ids)):
+                    break
+            if self.reports_routing and output.routed_experts is not None:
+                self.routes[name].append(output.routed_experts.copy())  # a view would keep the whole step's alive
             if output.finish_reason is not None:
-                engine.output_processor.abort_requests([output.request_id], internal=True)  # only forgets it
-                yield output.request_id, *drawn.pop(output.request_id), str(output.finish_reason)
+                engine.output_processor.abort_requests([name], internal=True)  # only forgets it
+            elif stopped:
+                engine.abort_request([name], internal=True)
+            else:
+                continue
+            yield name, *drawn.pop(name), "stop" if stopped else str(output.finish_reason)
 
 
 # ============================================================ Checkpoints
@@ -3331,9 +3787,57 @@ def sample_record(sample: Sample) -> dict[str, Any]:
         "reward": sample.reward,
         "advantage": sample.advantage,
         "finish_reason": sample.finish_reason,
+        **({"dropped": True} if sample.dropped else {}),
         **({"failures": sample.failures} if sample.failures else {}),
         **({"extra": sample.logged_columns} if sample.logged_columns else {}),
     }
+
+
+def mismatch_record(sample: Sample, trainer_logprobs: np.ndarray, tokenizer: Any) -> dict[str, Any]:
+    """A sample with both sides' logprobs, token by token. launch/diagnose.py reads it back."""
+    tokens = [
+        {"position": int(at), "id": (token := int(sample.token_ids[at])), "text": tokenizer.decode([token]),
+         "engine": float(sample.logprobs[at]), "trainer": float(logprob) if np.isfinite(logprob) else None}
+        for at, logprob in zip(sample.chosen.nonzero()[0], trainer_logprobs, strict=True)
+    ]  # fmt: skip
+    return {
+        "row": sample.prompt.row, "engine_number": sample.engine, "updates": int(sample.versions[-1]),
+        "prompt": sample.prompt.text, "completion": sample.completion, "tokens": tokens,
+        "token_ids": sample.token_ids.tolist(),
+    }  # fmt: skip
+
+
+def write_jsonl(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:  # a lone surrogate as its JSON escape
+        for record in records:
+            print(json.dumps(record, ensure_ascii=False, default=str), file=file)
+
+
+def start_wandb(config: Config, folder: Path) -> Any:
+    """A folder keeps its W&B run through resumes. Charts go by `step`, since W&B's own cannot go back."""
+    try:
+        import wandb
+    except ImportError as error:
+        raise ConfigError("logger.wandb_enabled: needs the wandb package. Run: pip install wandb") from error
+    if not (identity := folder / "wandb_id").exists():
+        replace_text(identity, os.urandom(8).hex())
+    name = f"{folder.parent.name}/eval" if folder.name == "eval" else folder.name
+    defaults: dict[str, Any] = {
+        "project": "train_grpo",
+        "name": name,
+        "id": identity.read_text().strip(),
+        "resume": "allow",
+    }
+    defaults |= {"dir": str(folder), "config": config.model_dump(mode="json"), "settings": {"console": "off"}}
+    try:
+        run = wandb.init(**merge(defaults, config.logger.wandb))
+    except (wandb.Error, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"logger.wandb: {error}\nWithout an account or a network, set logger.wandb.mode=offline."
+        ) from error
+    run.define_metric("*", step_metric="step")
+    return run
 
 
 def divert_output(log: Path) -> TextIO:
@@ -3445,6 +3949,7 @@ class Run:
             )
         self.purge_from: int | None = None
         self.console = sys.stdout if config.logger.verbose else divert_output(self.folder / "logs" / f"rank_{rank}.log")
+        self.wandb = start_wandb(config, self.folder) if self.first and config.logger.wandb_enabled else None
         self.bar = tqdm(
             total=config.grpo.max_num_steps, file=self.console, unit="step", leave=False, dynamic_ncols=True,
             disable=None if self.first else True,  # None: only on a terminal
@@ -3550,6 +4055,8 @@ class Run:
         for name, value in metrics.items():
             self.tensorboard.add_scalar(name, value, step)
         self.tensorboard.flush()
+        if self.wandb:
+            self.wandb.log({"step": step} | metrics)
         title = f"step {step:>{len(str(self.config.grpo.max_num_steps))}}/{self.config.grpo.max_num_steps}"
         if "time/step" in metrics:
             self.bar.update()
@@ -3569,18 +4076,18 @@ class Run:
         if not self.first or not samples:
             return
         prefix = f"val_{validation_set}_" if validation_set else ""
-        (self.folder / "samples").mkdir(exist_ok=True)
-        # backslashreplace writes a lone surrogate as its JSON escape.
-        with (self.folder / "samples" / f"{prefix}step_{step}.jsonl").open(
-            "w", encoding="utf-8", errors="backslashreplace"
-        ) as file:
-            for sample in samples:
-                print(json.dumps(sample_record(sample), ensure_ascii=False, default=str), file=file)
+        write_jsonl(self.folder / "samples" / f"{prefix}step_{step}.jsonl", map(sample_record, samples))
         shown = "\n\n".join(
             f"[row {s.prompt.row}, reward {s.reward}]\n{s.prompt.text}{s.completion}" for s in samples[:4]
         )
         as_code_block = textwrap.indent(shown, "    ")  # TensorBoard reads Markdown
         self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
+
+    def close(self, exit_code: int = 0) -> None:
+        """W&B gets a bounded time, so that a network fault cannot hold up the job's end."""
+        if self.wandb:
+            with suppress(Exception):
+                call_in_thread(functools.partial(self.wandb.finish, exit_code), 20)
 
     def export(self, weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype) -> None:
         if self.first:
@@ -3825,6 +4332,7 @@ class Watch:
 
 WARN_ABOVE_ERROR = 1.1
 PROBE_SAMPLES = 8  # checked for each engine whose samples the update does not reach
+WORST_SAMPLES = 8  # saved when the guard trips
 
 
 @dataclass
@@ -3833,7 +4341,39 @@ class Batch:
 
     samples: list[Sample]  # of all ranks
     packs: list[Pack]  # of this rank
-    tokens: int  # that the loss is divided by, with those of samples that have no gradient
+    tokens: int  # the normaliser: tokens, samples or a constant for each, with the samples that have no gradient
+
+
+class Agreement(TokenStatistics):
+    """Trainer against engine, with the logprobs behind the statistics."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[Pack, Tensor]] = []
+
+    def compare(self, pack: Pack, scores: Scores, model: PackedModel) -> None:
+        """Right after the pass that gave `scores`."""
+        self.seen.append((pack, scores.logprobs))
+        self.add(mismatch(scores.logprobs, pack.sampled))
+        if scores.forced is not None:
+            self.add({"forced_token_fraction": scores.forced})
+        if model.routers:
+            self.add({"routing_overruled_fraction": model.overruled(pack)})
+
+    def worst(self, ranks: Ranks) -> list[tuple[float, Sample, np.ndarray]]:
+        """Collective. Samples with their error and the trainer's logprobs, by what they add to the guard's figure."""
+        found = []
+        for pack, logprobs in self.seen:
+            errors = mismatch(logprobs, pack.sampled)["token_mult_prob_error_capped"].nan_to_num(
+                math.exp(MAX_LOG_RATIO)
+            )
+            parts = (values.cpu().split([sample.length for sample in pack.samples]) for values in (errors, logprobs))
+            found += [(e.mean().item(), s, ours.numpy()) for s, e, ours in zip(pack.samples, *parts, strict=True)]
+
+        def top(items: Iterable[tuple[float, Sample, np.ndarray]]) -> list[tuple[float, Sample, np.ndarray]]:
+            return sorted(items, key=lambda item: (1 - item[0]) * item[1].length)[:WORST_SAMPLES]
+
+        return top(itertools.chain(*ranks.gather(top(found))))
 
 
 class Inputs:
@@ -3852,14 +4392,15 @@ class Inputs:
         self.scorer = Scorer(config.rewards)
         self.files = ModelFiles(config.model)
         layout.check(self.files.config)
-        self.sampling = Sampling(generation.temperature, generation.max_new_tokens)
+        if config.model.routing_replay:
+            check_routing_replay(self.files.config)
+        self.sampling = Sampling.of(generation)
         self.prompts = once(lambda: self.load_source("train", config.data.train, self.sampling)) if trains else []
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
         for name, source in config.data.validation.items():
             temperature = generation.temperature if source.temperature is None else source.temperature
-            sampling = Sampling(
-                temperature, source.max_new_tokens or generation.max_new_tokens, source.top_p, source.top_k
-            )
+            length = source.max_new_tokens or generation.max_new_tokens
+            sampling = Sampling(temperature, length, source.top_p, source.top_k, self.sampling.stop_strings)
             prompts = once(functools.partial(self.load_source, f"validation {name}", source, sampling))
             self.validation_sets[name] = prompts, sampling
         sources = [(self.prompts, self.sampling), *self.validation_sets.values()]
@@ -3935,6 +4476,7 @@ class Trainer(Inputs):
         start = self.check_start()
         self.first_step = start.step + 1 if start else 1
         self.first_draw: int = start.facts["draws"] if start else 0
+        self.extra_draws = 0  # that dynamic sampling has used since
         self.steps_done = self.steps_saved = self.first_step - 1
         self.save_seconds = 0.0
         run.rewind()
@@ -3946,7 +4488,7 @@ class Trainer(Inputs):
             self.policy.restore(start.read, start.facts["updates"])
         self.reference = None
         if config.loss.reference_policy_kl_penalty and trains:
-            self.reference = Policy(config, self.files, outline, plan, ranks, frozen=True)
+            self.reference = Policy(reference_config(config), self.files, outline, plan, ranks, frozen=True)
         self.engine = Engine(config, self.files, self.dtype, plan, ranks)
 
     def plan_memory(self, budget: MemoryBudget) -> MemoryPlan:
@@ -3966,7 +4508,10 @@ class Trainer(Inputs):
             start.check_files(sorted(start.checksums)[ranks.rank :: ranks.size])
             ranks.fence()
             start.check_model(self.config.model.name, self.identity, self.shapes)
-            old, new = start.settings | {"ranks": start.facts["ranks"]}, self.config.model_dump(mode="json")
+            # A setting that the checkpoint's release did not have was at its default.
+            defaults = load_config(None, ["model.name=?", "data.train=?"]).model_dump(mode="json")
+            old = merge(defaults, start.settings) | {"ranks": start.facts["ranks"]}
+            new = self.config.model_dump(mode="json")
             for change in changed_settings(old, new | {"ranks": ranks.size}):
                 run.say(f"  changed {change}")
             run.warn_of_pruning()
@@ -4002,6 +4547,10 @@ class Trainer(Inputs):
             if failure := self.save():
                 raise ResourceError(failure) from stop
             raise Stopped(stop.reason, f"The same command resumes after step {self.steps_done}.") from None
+        except Disagreement:
+            if failure := self.save(prune=False):  # the diagnosis needs the weights that drew the samples
+                run.say(f"Warning: {failure}")
+            raise
         self.engine.sleep()  # gathering needs the room of the cache
         try:
             with self.timed("export"):
@@ -4037,11 +4586,12 @@ class Trainer(Inputs):
             raise Stopped(min(filter(None, ranks.gather(reason))))
 
     def draws(self, step: int) -> range:
+        """Those that the next step begins with, or that the last one ended with."""
         count = self.config.grpo.num_prompts_per_step
-        start = self.first_draw + (step - self.first_step) * count
+        start = self.first_draw + self.extra_draws + (step - self.first_step) * count
         return range(start, start + count)
 
-    def save(self) -> str | None:
+    def save(self, prune: bool = True) -> str | None:
         """Write a checkpoint of the last whole step, and only then remove older ones. Returns what went wrong."""
         step, origin = self.steps_done, self.config.checkpoint.resume_from
         if step == self.steps_saved:
@@ -4055,31 +4605,71 @@ class Trainer(Inputs):
         with self.timed("save"):
             if failure := Checkpoint.write(folder, self.policy, self.config, facts):
                 return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
-            self.run.prune_checkpoints()
+            if prune:
+                self.run.prune_checkpoints()
         self.steps_saved, self.save_seconds = step, time.monotonic() - began
         self.run.say(f"Saved {folder} in {self.save_seconds:.0f} s")
         return None
 
     def step(self, step: int) -> Metrics:
-        config, draws = self.config, self.draws(step)
+        config = self.config
         self.times.clear()
         with self.timed("step"):
-            prompts = {draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle) for draw in draws}
-            samples = self.roll_out(
-                prompts, config.grpo.num_generations_per_prompt, self.sampling, config.seed, step - 1
-            )
-            for group in by_group(samples):
-                for sample, advantage in zip(group, group_advantages([s.reward for s in group]), strict=True):
-                    sample.advantage = advantage
+            samples, drawing = self.fill_batch(step)
+            self.assign_advantages(samples)
             self.run.log_samples(step, samples[: config.logger.max_samples])  # first, so a tripped guard leaves them
             with self.timed("train"):
                 trained = self.update(samples, learning_rate(config.optimizer, step, config.grpo.max_num_steps))
             self.sync()
-            trained |= rollout_metrics(samples) | {"epoch": draws.stop / len(self.prompts)}
+            self.extra_draws += samples[-1].group + 1 - self.draws(step).stop
+            trained |= drawing | rollout_metrics(samples) | {"epoch": self.draws(step).stop / len(self.prompts)}
         metrics = {f"train/{name}": value for name, value in trained.items()}
         metrics |= {f"time/{name}": seconds for name, seconds in self.times.items()}
         metrics["performance/tokens_per_second"] = trained["completion_tokens"] / self.times["step"]
         return metrics | self.memory_metrics()
+
+    def fill_batch(self, step: int) -> tuple[list[Sample], Metrics]:
+        """The step's scored samples, in draw order. Dynamic sampling goes on in rounds and marks what it drops.
+
+        Groups past the last one that is needed are forgotten, and the next step draws their prompts again.
+        """
+        config, grpo, draws = self.config, self.config.grpo, self.draws(step)
+
+        def draw_groups(numbers: range) -> list[Sample]:
+            prompts = {draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle) for draw in numbers}
+            return self.roll_out(prompts, grpo.num_generations_per_prompt, self.sampling, config.seed, step - 1)
+
+        if not grpo.use_dynamic_sampling:
+            return draw_groups(draws), {}
+        samples: list[Sample] = []
+        kept, rounds, size = 0, 0, math.ceil(grpo.batch_multiplier * len(draws))
+        while kept < len(draws) and rounds < grpo.dynamic_sampling_max_gen_batches:
+            for group in by_group(draw_groups(range(start := draws.start + rounds * size, start + size))):
+                if kept < len(draws):
+                    kept += (signal := has_signal(group, grpo.dynamic_sampling_reward))
+                    samples += [replace(sample, dropped=not signal) for sample in group]
+            rounds += 1
+        if kept < len(draws):
+            self.run.say(
+                f"Warning: step {step} trains on {kept} of {len(draws)} groups. After {rounds} rounds "
+                f"(grpo.dynamic_sampling_max_gen_batches) and {rounds * size} prompts, no others differed in "
+                f"{grpo.dynamic_sampling_reward or 'reward'}. The prompts may be too easy or too hard; if not, raise "
+                "that bound or grpo.batch_multiplier."
+            )
+        return samples, {"dynamic_sampling_num_gen_batches": rounds, "dynamic_sampling_kept_groups": kept}
+
+    def assign_advantages(self, samples: Sequence[Sample]) -> None:
+        """The penalty for length comes after dynamic sampling, or it would pass for a signal."""
+        config, buffer = self.config, self.config.overlong_buffer_tokens
+        for sample in samples:
+            if buffer and sample.reward is not None:
+                penalty = overlong_penalty(sample.length, config.generation.max_new_tokens, buffer)
+                sample.rewards[OVERLONG_PENALTY] = penalty
+                sample.reward += config.grpo.reward_shaping.overlong_buffer_penalty * penalty
+        groups = by_group(sample for sample in samples if not sample.dropped)
+        advantages = rollout_advantages([[sample.reward for sample in group] for group in groups], config.grpo)
+        for sample, advantage in zip(itertools.chain(*groups), advantages, strict=True):
+            sample.advantage = advantage
 
     def memory_metrics(self) -> Metrics:
         """Of the fullest rank."""
@@ -4130,28 +4720,30 @@ class Trainer(Inputs):
         if not batches:
             return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
 
-        statistics, agreement = TokenStatistics(), TokenStatistics()
+        statistics, agreement = TokenStatistics(), Agreement()
         for batch in batches:
             for pack in batch.packs:
                 self.stop_if_asked()
                 if self.reference:
                     pack.reference = self.reference.logprobs(pack)[0]
                 if keeps_previous and batch is not batches[0]:  # the first gets them from its own training pass
-                    pack.previous = policy.logprobs(pack)[0]
-                    agreement.add(mismatch(pack.previous, pack.sampled))
+                    agreement.compare(pack, scores := policy.logprobs(pack), policy.model)
+                    pack.previous = scores.logprobs
         norms, losses = [], []
         for number, batch in enumerate(batches * config.grpo.num_epochs):
             loss = torch.zeros((), device=self.ranks.device)
             for pack in batch.packs:
                 if number == 0:
                     self.stop_if_asked()
-                logprobs, entropies = policy.accumulate(pack, config.loss, batch.tokens)
-                token_loss, token_statistics = pack.losses(logprobs, config.loss)
+                scores = policy.accumulate(pack, config.loss, batch.tokens)
+                token_loss, token_statistics = pack.losses(
+                    scores.logprobs, config.loss, slice(None), **scores.for_loss(True)
+                )
                 loss += token_loss.sum() / batch.tokens
-                statistics.add(token_statistics | {"entropy": entropies})
+                statistics.add(token_statistics | {"entropy": scores.entropies})
                 if number == 0:
-                    agreement.add(mismatch(logprobs, pack.sampled))
-                    pack.previous = logprobs if keeps_previous else None
+                    agreement.compare(pack, scores, policy.model)
+                    pack.previous = scores.logprobs if keeps_previous else None
             if number == 0:
                 metrics |= self.check_agreement(agreement, compared)
             losses.append(sum(self.ranks.gather(loss.item())))
@@ -4160,15 +4752,31 @@ class Trainer(Inputs):
             norms.append(policy.step(lr))
         metrics |= {"loss": fmean(losses), "grad_norm": fmean(norms), "updates": len(norms)}
         metrics["trained_tokens"] = sum(sample.length for batch in batches for sample in batch.samples)
-        return metrics | statistics.reduce(self.ranks)
+        metrics |= statistics.reduce(self.ranks)
+        if min(metrics.get("importance_weight", 1), 1 - metrics.get("logprob_error_masked_fraction", 0)) < 0.5:
+            self.run.say(
+                "Warning: the correction for the engine's logprobs takes away most of the loss. Widen its bounds or "
+                "loss.seq_logprob_error_threshold, and use no loss.sequence_level_correction=product on long samples."
+            )
+        return metrics
 
     def make_batches(self, samples: Sequence[Sample]) -> list[Batch]:
         """The mini-batches that have a gradient."""
-        size, batches = self.config.grpo.train_global_batch_size or len(samples), []
+        grpo, loss, batches = self.config.grpo, self.config.loss, []
+        samples = [sample for sample in samples if not sample.dropped]
+        size = grpo.train_global_batch_size or max(len(samples), 1)
         for start in range(0, len(samples), size):
-            scored = [sample for sample in samples[start : start + size] if sample.reward is not None]
-            if active := [sample for sample in scored if sample.advantage or self.reference]:
-                batches.append(Batch(active, self.policy.make_packs(active), sum(sample.length for sample in scored)))
+            counted = [sample for sample in samples[start : start + size] if sample.reward is not None]
+            counted = [
+                sample for sample in counted if not (grpo.overlong_filtering and sample.finish_reason == "length")
+            ]
+            normaliser = {
+                "token": sum(sample.length for sample in counted),
+                "sequence": len(counted),
+                "constant": len(counted) * self.config.generation.max_new_tokens,
+            }[loss.normalization]
+            if active := [sample for sample in counted if sample.advantage or self.reference or loss.entropy_bonus]:
+                batches.append(Batch(active, self.policy.make_packs(active), normaliser))
         return batches
 
     def probe(self, samples: Sequence[Sample], covered_engines: set[int]) -> Metrics:
@@ -4179,10 +4787,10 @@ class Trainer(Inputs):
             chosen += drawn[:: math.ceil(len(drawn) / PROBE_SAMPLES)]
         if not chosen:
             return {}
-        agreement = TokenStatistics()
+        agreement = Agreement()
         for pack in self.policy.make_packs(chosen):
-            logprobs, entropies = self.policy.logprobs(pack)
-            agreement.add(mismatch(logprobs, pack.sampled) | {"entropy": entropies})
+            agreement.compare(pack, scores := self.policy.logprobs(pack), self.policy.model)
+            agreement.add({"entropy": scores.entropies})
         return self.check_agreement(agreement, chosen)
 
     def check_agreement(self, agreement: TokenStatistics, compared: Iterable[Sample]) -> Metrics:
@@ -4190,17 +4798,34 @@ class Trainer(Inputs):
         error, capped = metrics["token_mult_prob_error"], metrics["token_mult_prob_error_capped"]
         figures = f"token_mult_prob_error is {error:.4g}, and the largest logprob gap {metrics['max_logprob_gap']:.3g}"
         if not math.isfinite(metrics["max_logprob_gap"]):
-            raise GuardError("The trainer's logprobs are NaN or infinite. The update was not applied.")
+            advice = self.save_worst(agreement)
+            raise GuardError(f"The trainer's logprobs are NaN or infinite. The update was not applied.{advice}")
         # In bfloat16 a single token can be off by more than 1, which must not end a run whose batch has only a few.
         if capped > limit + 5 / sum(sample.length for sample in compared):
-            raise GuardError(
+            raise Disagreement(
                 f"Trainer and engine disagree: {figures}. Capped, the error is {capped:.4g}, above "
-                f"guard.max_token_mult_prob_error={limit}. The update was not applied. To rule out compiled kernels, "
-                "try vllm.use_inductor=false or model.compile=false."
+                f"guard.max_token_mult_prob_error={limit}. The update was not applied.{self.save_worst(agreement)}"
             )
         if error > WARN_ABOVE_ERROR:
             self.run.say(f"Warning: {figures}.")
         return metrics
+
+    def save_worst(self, agreement: TokenStatistics) -> str:
+        """Collective. Returns what to tell the user."""
+        if not isinstance(agreement, Agreement):
+            return ""
+        worst, path = agreement.worst(self.ranks), self.run.folder / "mismatch" / f"step_{self.steps_done + 1}.jsonl"
+        records = (
+            {"error": error} | mismatch_record(sample, ours, self.files.tokenizer) for error, sample, ours in worst
+        )
+        self.ranks.from_first(lambda: write_jsonl(path, records))
+        on_this_node = min(self.ranks.size, torch.cuda.device_count() or self.ranks.size)
+        ranks = max(on_this_node, self.layout.engine_ranks * self.layout.data)
+        launcher = "python" if ranks == 1 else f"torchrun --nproc-per-node {ranks}"
+        return (
+            f"\nThe {len(worst)} worst samples are saved, with both logprobs of each token. To find the cause, run:\n"
+            f"  {launcher} launch/diagnose.py {shlex.quote(str(path))}"
+        )
 
     def sync(self) -> None:
         with self.timed("sync"):
@@ -4232,7 +4857,7 @@ class Trainer(Inputs):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    console, ranks = os.fdopen(os.dup(2), "w", errors="backslashreplace"), None
+    console, ranks, run = os.fdopen(os.dup(2), "w", errors="backslashreplace"), None, None
     try:
         try:
             options, config = parse_command(arguments)
@@ -4257,9 +4882,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             trainer.evaluate() if options.eval else trainer.train()
         run.bar.close()
         watch.close()
+        run.close()
         dist.destroy_process_group()
         report_outcome({"code": 0, "stopped": False, "message": ""})
     except (Exception, KeyboardInterrupt) as error:
+        if run:
+            run.close(explain_failure(error, "")[0])
         end_with(error, console, ranks.phase if ranks else "start-up")
 
 
