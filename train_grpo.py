@@ -384,7 +384,9 @@ class GrpoConfig(Section):
 class GenerationConfig(Section):
     temperature: float = setting(1.0, "Applied by engine and trainer alike.", ge=0.01)  # vLLM raises lower ones
     top_p: float = setting(1.0, "Nucleus sampling, after top_k. The trainer renormalises alike.", gt=0, le=1)
-    top_k: int | None = setting(None, "Sample among the k likeliest tokens. null is all.", ge=2)
+    top_k: Annotated[int | None, Field(ge=2), BeforeValidator(lambda k: None if k in (0, -1) else k)] = setting(
+        None, "Sample among the k likeliest tokens. null, 0 or -1 is all."
+    )
     max_new_tokens: PositiveInt = setting(1024, "The longest completion.")
     stop_strings: Texts = setting([], "A completion ends with the first of these, in validation too.")
 

@@ -4,14 +4,14 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-inputs=(--requirement requirements.txt --requirement tests/requirements.txt)
+inputs=(--requirement requirements.txt --requirement launch/requirements.txt --requirement tests/requirements.txt)
 if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
   device=GPU
 else
   device=CPU
   inputs+=(--requirement launch/cpu-requirements.txt --override launch/cpu-overrides.txt)
 fi
-stamp="$device $(cat requirements.txt tests/requirements.txt launch/cpu-*.txt | sha256sum)"
+stamp="$device $(cat requirements.txt tests/requirements.txt launch/*.txt | sha256sum)"
 
 exec 9<launch/setup.sh
 flock 9 # two first runs at once would install over each other

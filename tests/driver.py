@@ -2,6 +2,7 @@
 
 Each job's folder gets updates.pt, with the weights and the gradient at every optimizer step, and passes.json.
 rewarded_by_R.json lists the samples that rank R scored.
+routes.json compares the experts that each side used, and in a job with `contrary` the engine chooses unusual ones.
 A job with `faults` then has each fault of faults.py planted in turn.
 """
 
@@ -16,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import cpu_experts
 import faults
+import routing
 
 import train_grpo
 
@@ -85,17 +87,19 @@ def main(jobs):
     train_grpo.HEAD_CHUNK_LOGITS = 300 * 16 * 20
     train_grpo.EXPORT_SHARD_BYTES = 500_000
     for job in jobs:
-        config = train_grpo.load_config(job["config"], ["logger.verbose=true", *job["overrides"]])
+        config = train_grpo.parse_arguments(["--config", job["config"], "logger.verbose=true", *job["overrides"]])
         run = train_grpo.Run(config)
-        with cpu_experts.supplied(config.vllm.expert_parallel_size > 1):
+        with cpu_experts.supplied(config.vllm.expert_parallel_size > 1), routing.contrary_engine(job.get("contrary")):
             trainer = train_grpo.Trainer(config, run)
             updates, passes = observe(trainer)
             rewarded = observe_rewards(trainer)
+            routes = routing.compare_sides(trainer) if config.model.routing_replay else {}
             trainer.train()
         (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
         assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
         if run.first:
             torch.save(updates, run.folder / "updates.pt")
+            (run.folder / "routes.json").write_text(json.dumps(routes))
             (run.folder / "passes.json").write_text(json.dumps(passes))
         outcomes = faults.plant_each(trainer) if job["faults"] else {}
         if run.first:

@@ -108,15 +108,30 @@ def base_config(folder):
     return folder / "base.yaml"
 
 
+def diagnose_each(launcher, folder, jobs, env=CPU):
+    """Run diagnosing.py on {name: (fault, overrides)}, and read each report."""
+    config, common = str(base_config(folder)), ["generation.max_new_tokens=200"]
+    listed = [
+        {"config": config, "overrides": [*common, *overrides, f"output_dir={folder / name}"], "fault": fault}
+        for name, (fault, overrides) in jobs.items()
+    ]
+    (folder / "jobs.json").write_text(json.dumps(listed))
+    result = execute(*launcher, TESTS / "diagnosing.py", folder / "jobs.json", env=env)
+    assert result.returncode == 0, result.stdout[-6000:]
+    return {name: json.loads((folder / name / "diagnosis/report.json").read_text()) for name in jobs}
+
+
 def drive(launcher, folder, jobs, env=CPU):
-    """Run driver.py on {name: overrides}. A job whose name ends in `faults` also gets the planted faults."""
+    """Run driver.py on {name: overrides}. Its options go by the name: `...faults` and `contrary...`."""
     config = str(base_config(folder))
     listed = [
         {"config": config, "overrides": [*overrides, f"output_dir={folder / name}"], "faults": name.endswith("faults")}
+        | {"contrary": name.startswith("contrary")}
         for name, overrides in jobs.items()
     ]
     (folder / "jobs.json").write_text(json.dumps(listed))
     launchers = launcher if isinstance(launcher[0], list) else [launcher]
     for result in execute_together(launchers, TESTS / "driver.py", folder / "jobs.json", env=env):
         assert result.returncode == 0, result.stdout[-6000:]
+        (folder / "output.txt").write_text(result.stdout)
     return {name: folder / name for name in jobs}

@@ -16,6 +16,7 @@ class Update:
     gradient: dict
     entropy: float
     clip_fraction: float
+    batch: list  # its samples, each with `prompt_ids`, `expected_advantage`, and the logprobs `old` and `reference`
 
 
 def load_model(folder, weights=None):
@@ -37,56 +38,127 @@ def distributions(model, samples, temperature):
     return logprobs, logprobs.gather(1, ids[completion][:, None])[:, 0]
 
 
-def read_rollout(folder, step, tokenizer, group_size):
-    samples = read_jsonl(folder / "samples" / f"step_{step}.jsonl")
-    for start in range(0, len(samples), group_size):
-        scored = [sample for sample in samples[start : start + group_size] if sample["reward"] is not None]
-        rewards = [sample["reward"] for sample in scored]
-        for sample in scored:
-            chat = [{"role": "user", "content": sample["prompt"]}]
-            sample["prompt_ids"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            centred = sample["reward"] - statistics.mean(rewards)
-            sample["expected_advantage"] = centred / (statistics.stdev(rewards) + 1e-6) if abs(centred) > 1e-9 else 0.0
+def truncated(everything, token_ids, top_p, top_k):
+    """The drawn tokens' logprobs within the kept set, which is made to hold them."""
+    logprobs = []
+    for row, token in zip(everything, token_ids, strict=True):
+        ranked = sorted(enumerate(row.exp().tolist()), key=lambda pair: -pair[1])[:top_k]
+        kept, mass, whole = {token}, 0, sum(probability for _, probability in ranked)
+        for candidate, probability in ranked:
+            if top_p == 1 or mass < top_p * whole:
+                kept.add(candidate)
+            mass += probability
+        logprobs.append(row[token] - row[sorted(kept)].logsumexp(0))
+    return torch.stack(logprobs)
+
+
+def read_rollout(folder, step, tokenizer, config):
+    grpo, longest = config["grpo"], config["generation"]["max_new_tokens"]
+    samples = [s for s in read_jsonl(folder / "samples" / f"step_{step}.jsonl") if not s.get("dropped")]
+    scored = [sample for sample in samples if sample["reward"] is not None]
+    cache, factor = grpo["reward_shaping"].values()
+    cache *= longest if cache < 1 else 1
+    for sample in scored:
+        chat = [{"role": "user", "content": sample["prompt"]}]
+        sample["prompt_ids"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        sample["total"] = sum(score for name, score in sample["rewards"].items() if name != "overlong_penalty")
+        if len(sample["completion_ids"]) > longest - cache:
+            sample["total"] += factor * ((longest - cache) - len(sample["completion_ids"])) / cache
+    for sample in scored:
+        group = [other for other in scored if other["group"] == sample["group"]]
+        peers = [other for other in group if other is not sample] if grpo["use_leave_one_out_baseline"] else group
+        advantage = sample["total"] - statistics.mean(other["total"] for other in peers or group)
+        if abs(advantage) < 1e-9:
+            advantage = 0.0
+        elif among := {"group": group, "batch": scored, "none": None}[grpo["normalize_rewards"]]:
+            advantage /= statistics.stdev(other["total"] for other in among) + 1e-6
+        sample["expected_advantage"] = advantage
     return samples
+
+
+def pooled(log_ratio, level):
+    return {False: log_ratio, True: log_ratio.mean(), "product": log_ratio.sum()}[level].exp().expand_as(log_ratio)
+
+
+def sample_losses(loss, advantage, new, old, sampled, whole, reference, entropy):
+    """One sample's loss for each token, and where it was clipped. `whole` is `new` without top-p and top-k."""
+    ratio = pooled(new - old, loss["sequence_level_importance_ratios"])
+    bounded = ratio.clamp(1 - loss["ratio_clip_min"], 1 + loss["ratio_clip_max"])
+    if loss["use_cispo"]:
+        gain, clipped = bounded.detach() * advantage * new, bounded != ratio
+    else:
+        gain = torch.minimum(ratio * advantage, bounded * advantage)
+        if loss["ratio_clip_c"] and advantage < 0:
+            gain = torch.maximum(gain, torch.tensor(loss["ratio_clip_c"] * advantage))
+        clipped = gain != ratio * advantage
+    weight = 1
+    if loss["use_importance_sampling_correction"]:
+        weight = pooled(old - sampled, loss["sequence_level_correction"])
+        low, high = loss["truncated_importance_sampling_ratio_min"], loss["truncated_importance_sampling_ratio"]
+        masks = loss["truncated_importance_sampling_type"] == "mask"
+        weight = weight * ((low <= weight) & (weight <= high)) if masks else weight.clamp(low, high)
+    away, kind = whole - reference, loss["reference_policy_kl_type"]
+    kl = {"k1": away, "k2": away**2 / 2, "k3": (-away).exp() + away - 1}[kind]
+    if loss["use_on_policy_kl_approximation"]:
+        kl = kl * weight * ((new.detach() if kind == "k2" else new) - old).exp()
+    losses = loss["reference_policy_kl_penalty"] * kl - weight * gain - loss["entropy_bonus"] * entropy
+    trusted = (old - sampled).abs().exp().mean() <= (loss["seq_logprob_error_threshold"] or float("inf"))
+    return losses * trusted, clipped
 
 
 def replay(folder):
     """Yield what each optimizer step of a recorded run should have seen, beside what it did see."""
     config = yaml.safe_load((folder / "config.yaml").read_text())
-    name, grpo, loss = config["model"]["name"], config["grpo"], config["loss"]
-    temperature, penalty = config["generation"]["temperature"], loss["reference_policy_kl_penalty"]
-    tokenizer, original, recorded = (
-        AutoTokenizer.from_pretrained(name),
-        load_model(name),
+    name, grpo, loss, generation = config["model"]["name"], config["grpo"], config["loss"], config["generation"]
+    tokenizer, original = AutoTokenizer.from_pretrained(name), load_model(name)
+    recorded, trains_all = (
         torch.load(folder / "updates.pt"),
+        loss["reference_policy_kl_penalty"] + loss["entropy_bonus"],
     )
+
+    def score(model, batch):
+        """By sample: logprobs as sampled, logprobs over the whole vocabulary, and entropies."""
+        everything, whole = distributions(model, batch, generation["temperature"])
+        token_ids, kept = [token for sample in batch for token in sample["completion_ids"]], whole
+        if generation["top_p"] < 1 or generation["top_k"]:
+            kept = truncated(everything, token_ids, generation["top_p"], generation["top_k"])
+        lengths = [len(sample["completion_ids"]) for sample in batch]
+        return [values.split(lengths) for values in (kept, whole, -(everything.exp() * everything).sum(1))]
+
     for step in range(1, grpo["max_num_steps"] + 1):
-        rollout = read_rollout(folder, step, tokenizer, grpo["num_generations_per_prompt"])
-        size, sampler = grpo["train_global_batch_size"] or len(rollout), None
+        rollout, sampler = read_rollout(folder, step, tokenizer, config), None
+        size = grpo["train_global_batch_size"] or len(rollout) or 1
         for start in [*range(0, len(rollout), size)] * grpo["num_epochs"]:
             batch = [sample for sample in rollout[start : start + size] if sample["reward"] is not None]
-            advantages = torch.tensor([s["expected_advantage"] for s in batch for _ in s["completion_ids"]])
-            if not batch or not (penalty or advantages.any()):
+            batch = [s for s in batch if s["finish_reason"] == "stop" or not grpo["overlong_filtering"]]
+            if not any(trains_all or sample["expected_advantage"] for sample in batch):
                 continue
             seen = recorded.pop(0)
             model = load_model(name, seen["weights"])
             sampler = sampler or model
-            everything, new = distributions(model, batch, temperature)
+            new, whole, entropies = score(model, batch)
             with torch.no_grad():
-                sampled, reference = (distributions(m, batch, temperature)[1] for m in (sampler, original))
-            old = new.detach() if loss["force_on_policy_ratio"] else sampled
-            ratio = (new - old).exp()
-            bounded = ratio.clamp(1 - loss["ratio_clip_min"], 1 + loss["ratio_clip_max"])
-            gain = torch.minimum(ratio * advantages, bounded * advantages)
-            if loss["use_importance_sampling_correction"]:
-                gain = gain * (old - sampled).exp().clamp(max=loss["truncated_importance_sampling_ratio"])
-            total = (penalty * ((reference - new).exp() - (reference - new) - 1) - gain).mean()
+                sampled, reference = score(sampler, batch)[0], score(original, batch)[1]
+            total, trained_entropies, clips = 0, [], []
+            for n, sample in enumerate(batch):
+                old = new[n].detach() if loss["force_on_policy_ratio"] else sampled[n]
+                sample |= {"old": old, "reference": reference[n]}
+                advantage = sample["expected_advantage"]
+                losses, clipped = sample_losses(
+                    loss, advantage, new[n], old, sampled[n], whole[n], reference[n], entropies[n]
+                )
+                total += {
+                    "token": losses.sum() / sum(map(len, new)),
+                    "sequence": losses.mean() / len(batch),
+                    "constant": losses.sum() / len(batch) / generation["max_new_tokens"],
+                }[loss["normalization"]]
+                if trains_all or advantage:
+                    trained_entropies.append(entropies[n])
+                    clips.append(clipped.float())
             total.backward()
-            trained = (advantages != 0) | bool(penalty)
-            entropy = -(everything.exp() * everything).sum(1)[trained].mean().item()
-            clipped = (bounded * advantages < ratio * advantages)[trained].float().mean().item()
             gradient = {key: parameter.grad for key, parameter in model.named_parameters()}
-            yield Update(step, total.item(), gradient, entropy, clipped), seen
+            entropy, clipped = (torch.cat(values).mean().item() for values in (trained_entropies, clips))
+            yield Update(step, total.item(), gradient, entropy, clipped, batch), seen
     assert not recorded, "the trainer made more optimizer steps than the oracle"
 
 

@@ -51,6 +51,34 @@ def test_any_number_survives_an_override(lr):
     assert configured(f"optimizer.lr={lr!r}").optimizer.lr == lr
 
 
+@pytest.mark.parametrize(
+    "name", ["dr_grpo", "Dr. GRPO", "DrGRPO", "dr-grpo", f"{ROOT}/configs/algorithms/dr_grpo.yaml"]
+)
+def test_a_preset_goes_over_the_config_and_under_the_overrides(name, tmp_path):
+    (tmp_path / "run.yaml").write_text("loss: {normalization: sequence, entropy_bonus: 0.1}")
+    arguments = ["loss.ratio_clip_max=0.3", "--preset", name, "--config", str(tmp_path / "run.yaml"), *REQUIRED]
+    loss = train_grpo.parse_arguments(arguments).loss
+    assert (loss.normalization, loss.entropy_bonus, loss.ratio_clip_max) == ("constant", 0.1, 0.3)
+
+
+def test_an_unknown_preset_lists_the_known_ones():
+    with pytest.raises(ConfigError, match="'ppo' is no file, and none of cispo, dapo"):
+        train_grpo.parse_arguments(["--preset", "ppo", *REQUIRED])
+
+
+def test_other_trainers_spellings_of_off_are_understood():
+    assert [configured(f"generation.top_k={off}").generation.top_k for off in (0, -1, "null")] == [None] * 3
+    scales = [configured(f"grpo.normalize_rewards={text}").grpo.normalize_rewards for text in ("True", "false", "None")]
+    assert scales == ["group", "none", "none"]
+
+
+def test_routing_replay_is_refused_with_a_pipeline_or_without_experts(model):
+    with pytest.raises(ConfigError, match="no routing with vllm.pipeline_parallel_size"):
+        configured("model.routing_replay=true", "vllm.pipeline_parallel_size=2")
+    with pytest.raises(ConfigError, match="for the mixtures of experts .* not llama"):
+        train_grpo.dry_run(configured(f"model.name={model()}", "model.routing_replay=true"), 1, 80)
+
+
 def test_overrides_reach_into_shorthands():
     config = configured("data.train.split=dev", "rewards=[math, exact_match]", "rewards.1.weight=0.5")
     assert (config.data.train.path, config.data.train.split) == ("some/data", "dev")
@@ -82,8 +110,14 @@ def test_sources_inherit_from_data_unless_they_say_otherwise():
         ("rewards=[]", "rewards"),
         ("rewards.3.weight=1", "position from 0 to 0"),
         ("rewards=missing.py:score", "missing.py is neither"),
-        ("generation.top_p=0.9", "top-p is not supported"),
-        ("generation.top_k=20", "top-k is not supported"),
+        ("generation.top_p=0", "greater than 0"),
+        ("generation.top_k=1", "greater than or equal to 2"),
+        ('generation.stop_strings=[""]', "at least 1 character"),
+        ("grpo.dynamic_sampling_reward=maths", r"'maths' is none of the rewards \(math\)"),
+        ("grpo.reward_shaping.overlong_buffer_length=1025", "more than generation.max_new_tokens"),
+        ("grpo.normalize_rewards=prompt", "'group', 'batch' or 'none'"),
+        ("loss={use_cispo: true, ratio_clip_c: 3}", "no meaning with use_cispo"),
+        ("grpo.seq_logprob_error_threshold=2", "Did you mean 'loss.seq_logprob_error_threshold'"),
         ("generation.temperature=0", "generation.temperature"),
         ("vllm.tensor_parallel_size=0", "greater than 0"),
         ("guard.hang_timeout=soon", "guard.hang_timeout: 'soon' must be seconds"),

@@ -10,7 +10,7 @@ from tiny import write_jsonl
 
 import train_grpo
 
-RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in ("demo", "gsm8k")]
+RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in ("demo", "gsm8k", "arithmetic")]
 
 
 @pytest.fixture

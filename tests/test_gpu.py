@@ -12,6 +12,7 @@ from tiny import read_jsonl
 import train_grpo
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+GENTLE = ["optimizer.lr=3e-4", "vllm.use_inductor=false"]  # at the usual rate, a nucleus shrinks to one token
 CASES = {
     "windows_and_sleep": ("gemma3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
     "reference_and_checkpointing": (
@@ -24,6 +25,15 @@ CASES = {
         "granite-moe",
         ["optimizer.offload=true", "model.offload=true", "loss.reference_policy_kl_penalty=0.1"],
     ),
+    "float32_head_and_sequence_ratios": (
+        "qwen3",
+        ["--preset=gspo", "model.float32_head=true", "loss.entropy_bonus=0.01", "vllm.use_inductor=false"],
+    ),
+    "truncation_and_stop_strings": (
+        "qwen3",
+        ["--preset=dapo", "generation={top_p: 0.9, top_k: 20, stop_strings: [a, b, c]}", *GENTLE],
+    ),
+    "nucleus": ("qwen3", ["--preset=grpo", "generation.top_p=0.9", *GENTLE]),
     "latent_attention": ("deepseek-v3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
 }
 SHAPE = {"head_dim": 64, "initializer_range": 0.04}
@@ -81,6 +91,25 @@ def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     shape = SHAPE | {"deepseek-v3": LATENT, "granite-moe": WIDER}.get(architecture, {})
     jobs = {case: [f"model.name={model(architecture, **shape)}", "packing.tokens=256", *overrides]}
     check_against_the_oracle(drive(torchrun(1), tmp_path, jobs, env={})[case])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape", "overrides"),
+    [
+        ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, ["model.activation_checkpointing=true"]),
+        ("deepseek-v3", LATENT, ["vllm.use_inductor=false", "vllm.sleep=true"]),
+        ("granite-moe", WIDER | {"num_local_experts": 16}, ["vllm.use_inductor=false"]),
+    ],
+)
+def test_with_routing_replay_both_sides_use_the_same_experts(architecture, shape, overrides, model, tmp_path):
+    overrides = [f"model.name={model(architecture, **SHAPE | shape)}", "model.routing_replay=true", *overrides]
+    run = drive(torchrun(1), tmp_path, {"run": [*overrides, "grpo.num_prompts_per_step=12"]}, env={})["run"]
+    routes, lines = json.loads((run / "routes.json").read_text()), read_jsonl(run / "metrics.jsonl")
+    overruled = [line["train/routing_overruled_fraction"] for line in lines]
+    print(architecture, routes, overruled, errors := [line["train/token_mult_prob_error"] for line in lines])
+    assert routes["compared"] > 1000 and routes["different"] == 0
+    assert 0 < max(overruled) < 0.2, "rounding changes some choices, and experts of other tokens would change most"
+    assert max(errors) < 1.05
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

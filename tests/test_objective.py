@@ -1,15 +1,45 @@
 import math
 import statistics
 
+import oracle
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from train_grpo import LossConfig, OptimizerConfig, group_advantages, learning_rate, mismatch, token_losses
+from train_grpo import (
+    GrpoConfig,
+    LossConfig,
+    OptimizerConfig,
+    group_advantages,
+    learning_rate,
+    mismatch,
+    overlong_penalty,
+    rollout_advantages,
+    token_losses,
+)
 
 moderate = st.floats(-6, 0)
 extreme = st.floats(-1e4, 0)
+levels = st.sampled_from([False, True, "product"])
+losses_of_any_kind = st.builds(
+    lambda clip, **axes: LossConfig(**clip, **axes),
+    st.sampled_from([{}, {"ratio_clip_c": 3}, {"use_cispo": True}]),
+    ratio_clip_max=st.sampled_from([0.28, 4]),
+    sequence_level_importance_ratios=levels,
+    sequence_level_correction=levels,
+    use_importance_sampling_correction=st.booleans(),
+    truncated_importance_sampling_type=st.sampled_from(["truncate", "mask"]),
+    truncated_importance_sampling_ratio_min=st.sampled_from([0, 0.5]),
+    reference_policy_kl_penalty=st.just(0.1),
+    reference_policy_kl_type=st.sampled_from(["k1", "k2", "k3"]),
+    use_on_policy_kl_approximation=st.booleans(),
+    entropy_bonus=st.sampled_from([0, 0.01]),
+    seq_logprob_error_threshold=st.sampled_from([None, 1.5]),
+)
+advantages_of_any_kind = st.builds(
+    GrpoConfig, use_leave_one_out_baseline=st.booleans(), normalize_rewards=st.sampled_from(["group", "batch", "none"])
+)
 
 
 @given(st.lists(st.none() | st.integers(-5, 5).map(float), max_size=12))
@@ -43,6 +73,92 @@ def test_extreme_ratios_and_no_tokens_stay_finite(tokens):
     losses, _ = token_losses(new.requires_grad_(), *others, LossConfig(reference_policy_kl_penalty=0.1))
     assert losses.isfinite().all() and torch.autograd.grad(losses.sum(), new)[0].isfinite().all()
     assert all(values.isfinite().all() for values in mismatch(new, others[1]).values())
+
+
+@given(st.lists(st.lists(st.none() | st.integers(-3, 3), max_size=5), max_size=4), advantages_of_any_kind)
+def test_each_baseline_and_scale_follows_its_definition(groups, config):
+    expected, batch = [], [reward for group in groups for reward in group if reward is not None]
+    for group in groups:
+        scored = [reward for reward in group if reward is not None]
+        for reward in group:
+            if reward is None or len(set(scored)) < 2:
+                expected.append(0)
+                continue
+            others = (sum(scored) - reward) / (len(scored) - 1)
+            baseline = others if config.use_leave_one_out_baseline else statistics.mean(scored)
+            scales = {"group": statistics.stdev(scored), "batch": statistics.stdev(batch), "none": 1}
+            expected.append((reward - baseline) / scales[config.normalize_rewards])
+    assert rollout_advantages(groups, config) == pytest.approx(expected, rel=1e-4, abs=0)
+
+
+@given(st.lists(st.tuples(st.floats(-1e9, 1e9), st.integers(1, 8)), max_size=4), advantages_of_any_kind)
+def test_ties_and_groups_of_one_have_no_advantage_under_any_baseline(groups, config):
+    rewards = [([reward, math.nextafter(reward, math.inf)] * size)[:size] for reward, size in groups]
+    assert rollout_advantages(rewards, config) == [0] * sum(size for _, size in groups)
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(0, 999), losses_of_any_kind)
+def test_packed_losses_and_gradients_are_those_of_each_sample_alone(lengths, seed, config):
+    random = torch.Generator().manual_seed(seed)
+    values = torch.randn(6, sum(lengths), generator=random, dtype=torch.float64) * 0.5 - 2
+    new, whole, entropy = leaves = [row.clone().requires_grad_() for row in values[:3]]
+    old, sampled, reference = values[3:]
+    advantages = torch.randn(len(lengths), generator=random, dtype=torch.float64)
+    numbers = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    ours = token_losses(new, advantages[numbers], sampled, old, reference, config, numbers, entropy, whole)[0]
+    samples = zip(
+        advantages.tolist(), *(x.split(lengths) for x in (new, old, sampled, whole, reference, entropy)), strict=True
+    )
+    expected = torch.cat([oracle.sample_losses(config.model_dump(), *sample)[0] for sample in samples])
+    torch.testing.assert_close(ours, expected)
+    gradients = (torch.autograd.grad(losses.sum(), leaves, materialize_grads=True) for losses in (ours, expected))
+    torch.testing.assert_close(*gradients)
+
+
+@given(st.lists(st.tuples(extreme, st.floats(-4, 4), extreme, extreme, extreme), max_size=6), losses_of_any_kind)
+def test_every_loss_stays_finite_at_extreme_ratios_and_without_tokens(tokens, config):
+    new, *others = torch.tensor(tokens).reshape(-1, 5).T
+    losses, found = token_losses(new.requires_grad_(), *others, config, torch.arange(len(tokens)) // 3, -new)
+    assert losses.isfinite().all() and torch.autograd.grad(losses.sum(), new)[0].isfinite().all()
+    assert all(values.isfinite().all() for values in found.values())
+
+
+@pytest.mark.parametrize("kind", ["k1", "k2", "k3"])
+def test_the_corrected_kl_has_the_true_gradient_on_samples_of_an_older_policy(kind):
+    torch.manual_seed(0)
+    logits = torch.randn(3, 30, dtype=torch.float64, requires_grad=True)
+    policy, (older, reference) = logits[0].log_softmax(0), logits[1:].detach().log_softmax(1)
+
+    def gradient(value):
+        return torch.autograd.grad(value, logits, retain_graph=True)[0]
+
+    def estimate(corrected):
+        settings = {"reference_policy_kl_type": kind, "use_on_policy_kl_approximation": corrected}
+        config = LossConfig(reference_policy_kl_penalty=1, **settings)
+        return gradient((older.exp() * token_losses(policy, 0 * older, older, older, reference, config)[0]).sum())
+
+    true = gradient((policy.exp() * (policy - reference)).sum())
+    torch.testing.assert_close(estimate(True), true)
+    assert (estimate(False) - true).norm() > 0.1 * true.norm()
+
+
+def test_a_sequence_level_mask_keeps_a_long_sample_with_ordinary_rounding():
+    torch.manual_seed(0)
+    trainer = torch.full((30_000,), -1.0)
+    engine = trainer + 0.05 * torch.randn(30_000) + 0.05**2 / 2
+
+    def weight(level):
+        bounds = {"truncated_importance_sampling_type": "mask", "truncated_importance_sampling_ratio_min": 0.5}
+        config = LossConfig(sequence_level_correction=level, **bounds)
+        return token_losses(trainer, torch.ones(30_000), engine, None, None, config)[1]["importance_weight"].mean()
+
+    assert weight(True) == pytest.approx(1, abs=0.01)
+    assert weight("product") == 0
+
+
+def test_the_length_penalty_has_dapos_values():
+    penalties = [overlong_penalty(length, 20480, 4096) for length in (1, 16384, 17408, 20480)]
+    assert penalties == [0, 0, -0.25, -1]
 
 
 def test_mismatch_metrics_estimate_the_divergences_that_they_name():

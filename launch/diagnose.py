@@ -1,0 +1,131 @@
+"""Find why trainer and engine give different logprobs. Exits with 0 if all is well, and with 3 on a fault.
+
+    python launch/diagnose.py runs/mine/mismatch/step_7.jsonl     # the samples that the guard saved
+    python launch/diagnose.py runs/mine                           # a run, at its latest checkpoint
+    python launch/diagnose.py --config run.yaml [key.path=value ...]
+
+With tensor, pipeline or expert parallelism, start it with torchrun on as many ranks as an engine has.
+It writes to OUTPUT_DIR/diagnosis/, and changes nothing else.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import torch.distributed as dist
+
+import train_grpo
+from diagnosis.modes import Examination
+from diagnosis.report import write_report
+from diagnosis.verdict import Finding, context_findings, find_causes
+from diagnosis.workload import Saved, first_prompts, lengthened, read_saved
+from export import export
+from train_grpo import Checkpoint, Config, ConfigError, ModelFiles, Ranks
+
+
+def parse(arguments: Sequence[str] | None) -> tuple[Config, Saved | None, int]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("items", nargs="*", metavar="[RUN | SAVED.jsonl | FILE.yaml] key.path=value")
+    parser.add_argument("--config", metavar="FILE", help="by default the run's config.yaml")
+    parser.add_argument("--preset", action="append", default=[], metavar="NAME", help="as for train_grpo.py")
+    parser.add_argument("--new-tokens", type=int, default=256, metavar="N", help="the most that a sample gets (256)")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    options = parser.parse_intermixed_args(arguments)
+    if options.new_tokens < 1:
+        raise ConfigError("--new-tokens must be positive.")
+    overrides, config_file, saved = options.items, options.config, None
+    if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()):
+        path = Path(overrides.pop(0)).absolute()
+        if not path.exists():
+            raise ConfigError(f"There is no {path}. Give a run's folder, its config, or a file from its mismatch/.")
+        if path.suffix.lower() in (".yaml", ".yml"):
+            config_file = path
+        else:
+            saved, run = (None, path) if path.is_dir() else (read_saved(path), path.parents[1])
+            if not config_file:
+                config_file = run / "config.yaml"
+                overrides.insert(0, f"output_dir={run}")  # it may have moved
+    return train_grpo.load_config(config_file, overrides, options.preset), saved, options.new_tokens
+
+
+@contextmanager
+def weights_on_disk(config: Config, start: Checkpoint | None, folder: Path, ranks: Ranks) -> Iterator[Config]:
+    """The config, with the checkpoint as its model if there is one. transformers and vLLM need it exported."""
+    if not start:
+        yield config
+        return
+    model = config.model.model_copy(update={"name": str(folder)})
+    try:
+        ranks.from_first(lambda: shutil.rmtree(folder, ignore_errors=True))
+        ranks.from_first(lambda: export(start.folder, folder, None, model.trust_remote_code))
+        yield config.model_copy(update={"model": model})
+    finally:
+        if ranks.first:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def diagnose(
+    config: Config, saved: Saved | None, new_tokens: int, folder: Path, ranks: Ranks, say: Callable[[str], None]
+) -> list[Finding]:
+    """Collective. Only the first rank's findings are complete."""
+    files = ModelFiles(config.model)
+    train_grpo.Layout.of(config.vllm, ranks.size).check(files.config)
+    train_grpo.check_vllm_build(ranks.gpu)
+    if config.model.routing_replay:
+        train_grpo.check_routing_replay(files.config)
+    start = ranks.from_first(lambda: train_grpo.find_start(config, folder.parent, evaluating=True))
+    say(f"Diagnosing {start.folder if start else config.model.name} on {ranks.size} rank(s)")
+    if saved and any(not 0 <= token < files.config.vocab_size for s in saved.engine for token in s.token_ids):
+        raise ConfigError(f"The saved samples have tokens that {config.model.name} lacks. Give their run's --config.")
+    prompts = [sample.prompt for sample in saved.engine] if saved else first_prompts(config, files)
+    longest = max(len(prompt.token_ids) for prompt in prompts)
+    findings = context_findings(config, files, longest)
+    if saved and saved.updates != (updates := start.facts["updates"] if start else 0):
+        detail = (
+            f"They were drawn after {saved.updates} updates, and these weights have had {updates}, so only their "
+            "prompts are used. To choose the weights, set checkpoint.resume_from."
+        )
+        findings, saved = [*findings, Finding("the saved samples are of other weights", detail, is_fault=False)], None
+    length = min(longest + config.generation.max_new_tokens + 1, files.context)  # a prefill draws one more token
+    new_tokens = max(min(new_tokens, (length - longest) // 2), 1)
+    prompts += lengthened(prompts, length - new_tokens - 1)
+    with weights_on_disk(config, start, folder / "model", ranks) as config:
+        files = ModelFiles(config.model)
+        evidence = Examination(config, files, prompts, length, new_tokens, ranks, say).run(saved)
+    findings += find_causes(evidence, config, files)
+    if ranks.first:
+        say(f"\nThe report and error_by_position.png go to {folder}\n\n{write_report(evidence, findings, folder)}")
+    return findings
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    console = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    try:
+        config, saved, new_tokens = parse(arguments)
+        folder, rank = Path(config.output_dir).expanduser().absolute() / "diagnosis", os.environ.get("RANK", "0")
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        with train_grpo.lock_folder(folder) if rank == "0" else open(os.devnull):
+            output = sys.stdout if config.logger.verbose else train_grpo.divert_output(folder / f"logs/rank_{rank}.log")
+            ranks = Ranks()
+
+            def say(text: str) -> None:
+                if ranks.first:
+                    train_grpo.write_line(text, output)
+
+            findings = diagnose(config, saved, new_tokens, folder, ranks, say)
+        faulty = ranks.from_first(lambda: any(finding.is_fault for finding in findings))
+        dist.destroy_process_group()
+    except KeyboardInterrupt:
+        train_grpo.end_with(train_grpo.Stopped("Ctrl-C"), console)
+    except Exception as error:
+        train_grpo.end_with(error, console, "diagnosis")
+    sys.exit(train_grpo.GuardError.exit_code if faulty else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The table, the verdict and the plot."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from tabulate import tabulate
+
+from diagnosis import modes
+from diagnosis.modes import Evidence
+from diagnosis.reference import error_of
+from diagnosis.verdict import Finding
+
+ORDER = [
+    modes.SAVED_TRAINER, modes.SAVED_ENGINE, modes.TRAINER, modes.UNCOMPILED, modes.UNSHARED, modes.UNPACKED,
+    modes.ENGINE, modes.INDUCTOR, modes.GRAPHS, modes.EAGER, modes.DISK, modes.AWAKE, modes.PLAIN, modes.UNCACHED,
+    modes.ALONE, modes.AT_ONE, modes.PREFILL,
+]  # fmt: skip
+PLOTTED = [modes.TRAINER, modes.ENGINE, modes.PREFILL, modes.SAVED_TRAINER, modes.SAVED_ENGINE]
+BINS = 16
+
+
+def table(evidence: Evidence) -> list[dict[str, Any]]:
+    lines = []
+    for name in sorted(evidence.rows, key=ORDER.index):
+        row = evidence.rows[name]
+        short, long = (half and half.error for half in row.halves(evidence.length))
+        lines.append({
+            "mode": name, "temp": row.temperature, "tokens": len(row.gaps), "error": row.error, "short": short,
+            "long": long, "limit": row.limit, "tok/s": row.tokens_per_second,
+            "result": "ok" if row.passes(evidence.length) else "FAIL",
+        })  # fmt: skip
+    return lines
+
+
+def describe(finding: Finding) -> str:
+    cure = f"\n  Override: {finding.cure}" if finding.cure else "\n  No override cures this." * finding.is_fault
+    return f"{'Fault' if finding.is_fault else 'Warning'}: {finding.cause}. {finding.detail}{cure}"
+
+
+def plot(evidence: Evidence, path: Path) -> None:
+    axes = Figure(figsize=(8, 4.5), layout="constrained").add_subplot()
+    curves = {name: (row.positions, row.gaps) for name in PLOTTED if (row := evidence.rows.get(name))}
+    if (own := evidence.rows[modes.ENGINE]).rounding.any():
+        curves["transformers in the run's dtype"] = own.positions, own.rounding
+    for name, (positions, gaps) in curves.items():
+        bins = [
+            positions * BINS // evidence.length == number for number in np.unique(positions * BINS // evidence.length)
+        ]
+        excess = [max(error_of(gaps[members]) - 1, 1e-8) for members in bins]
+        axes.semilogy([positions[members].mean() for members in bins], excess, marker="o", label=name)
+    axes.set(xlabel="Position of the token", ylabel="Error against float32, less 1")
+    axes.legend()
+    axes.figure.savefig(path, dpi=110)  # type: ignore[union-attr]
+
+
+def write_report(evidence: Evidence, findings: Sequence[Finding], folder: Path) -> str:
+    """Returns the text, which is also in report.md."""
+    lines, between = table(evidence), error_of(evidence.between_sides)
+    faults = [finding.cause for finding in findings if finding.is_fault]
+    formats = ["", "g", "", ".4f", ".4f", ".4f", ".4f", ",.0f", ""]
+    parts = [
+        "The error is the mean of exp(abs(gap)) to the logprobs of transformers in float32.\n"
+        f"The limit is what rounding explains. Long positions begin at {evidence.length // 2:,}.",
+        tabulate(lines, headers="keys", tablefmt="github", floatfmt=formats, intfmt=",", missingval="-"),
+        f"Trainer against engine, as the guard sees it: {between:.4f}",
+        *map(describe, sorted(findings, key=lambda finding: finding.is_fault)),
+        f"Verdict: {', '.join(faults) or 'healthy'}",
+    ]
+    plot(evidence, folder / "error_by_position.png")
+    facts = {"rows": lines, "trainer_against_engine": between, "findings": list(map(asdict, findings))}
+    (folder / "report.json").write_text(json.dumps(facts, indent=2) + "\n")
+    (folder / "report.md").write_text((text := "\n\n".join(parts)) + "\n", encoding="utf-8")
+    return text

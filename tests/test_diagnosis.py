@@ -1,0 +1,133 @@
+"""launch/diagnose.py on the real vLLM, with planted faults, and from a tripped guard to its cure."""
+
+import json
+import math
+import shlex
+import sys
+
+import pytest
+from launching import ROOT, SCRIPT, base_config, diagnose_each, execute, torchrun
+from safetensors.torch import load_file, save_file
+from tiny import make_model, read_jsonl
+
+pytestmark = pytest.mark.slow
+DIAGNOSE = ROOT / "launch/diagnose.py"
+TRUNCATED = ["generation.top_p=0.9", "generation.top_k=20"]
+# For each planted fault: the cause, words of the explanation, and the override.
+EXPECTED = {
+    "stale_tensor": ("stale tensor", "model.layers.1.mlp.down_proj.weight differs", None),
+    "shuffled_tensor": ("stale tensor", "Unlike on disk: model.layers.1.mlp.down_proj.weight.", None),
+    "wrong_temperature": (
+        "wrong temperature",
+        "engine's logprobs are those of temperature 1.00, not 0.6",
+        "generation",
+    ),
+    "trainer_temperature": ("wrong temperature", "trainer's logprobs are those of temperature 0.80, not 0.6", None),
+    "trainer_without_top_p": ("top-p or top-k on one side only", "trainer's", "generation.top_p=1.0"),
+    "bfloat16_rotary": ("bfloat16 rotary buffers", "model.rotary_emb.inv_freq", None),
+    "engine_bfloat16_rotary": ("bfloat16 rotary buffers", "engine's model.layers.0.self_attn.rotary_emb", None),
+    "engine_clamps_positions": ("long positions", "engine's error grows", None),
+    "stale_prefix_cache": ("stale prefix cache", "prefix cache off", "vllm.kwargs.enable_prefix_caching=false"),
+    "broken_prompt_sharing": ("shared prompts", "prompts not shared", "packing.share_prompts=false"),
+}
+
+
+@pytest.fixture(scope="module")
+def reports(model, tmp_path_factory):
+    llama, faint = [f"model.name={model()}"], make_model(tmp_path_factory.mktemp("faint"))
+    weights = load_file(faint / "model.safetensors")
+    weights["model.embed_tokens.weight"][[3, 4]] *= 1e-6
+    save_file(weights, faint / "model.safetensors", {"format": "pt"})
+    jobs = {fault: (fault, llama + TRUNCATED * ("top_p" in fault)) for fault in EXPECTED}
+    jobs |= {
+        "healthy": (None, llama),
+        "healthy experts": (None, [f"model.name={model('qwen3-moe')}", "model.routing_replay=true", *TRUNCATED]),
+        "healthy unpacked": (None, [f"model.name={model('gemma2')}"]),
+        "flagged": (None, [f"model.name={faint}", "generation.max_new_tokens=300"]),
+    }
+    return diagnose_each([sys.executable], tmp_path_factory.mktemp("diagnoses"), jobs)
+
+
+@pytest.mark.parametrize("name", ["healthy", "healthy experts", "healthy unpacked"])
+def test_a_healthy_set_up_passes_in_every_mode(reports, name):
+    report = reports[name]
+    assert report["findings"] == []
+    assert len(report["rows"]) == (8 if name == "healthy unpacked" else 10)
+    for row in report["rows"]:
+        assert row["result"] == "ok" and row["tok/s"] > 0
+        assert 1 <= row["short"] < 1.001 and 1 <= row["long"] < 1.001
+
+
+@pytest.mark.parametrize("fault", EXPECTED)
+def test_a_planted_fault_is_named_alone(reports, fault):
+    (finding,), (cause, words, cure) = reports[fault]["findings"], EXPECTED[fault]
+    assert (finding["cause"], finding["is_fault"]) == (cause, True)
+    assert words in finding["detail"]
+    assert finding["cure"].startswith(cure) if cure else finding["cure"] is None
+    assert any(row["result"] == "FAIL" for row in reports[fault]["rows"])
+
+
+def test_faint_embeddings_and_a_context_past_the_models_are_flagged(reports):
+    context, embeddings = reports["flagged"]["findings"]
+    assert context["is_fault"] and "is 256 tokens" in context["detail"]
+    assert 150 < int(context["cure"].removeprefix("generation.max_new_tokens=")) < 256
+    assert not embeddings["is_fault"]
+    assert "2 token(s)" in embeddings["detail"] and "3 '<think>'" in embeddings["detail"]
+
+
+def test_two_ranks_diagnose_one_engine_or_two(model, tmp_path):
+    llama = [f"model.name={model()}"]
+    jobs = {"two engines": (None, llama), "tensor": ("stale_prefix_cache", [*llama, "vllm.tensor_parallel_size=2"])}
+    healthy, stale = diagnose_each(torchrun(2), tmp_path, jobs).values()
+    assert healthy["findings"] == []
+    assert [finding["cause"] for finding in stale["findings"]] == ["stale prefix cache"]
+
+
+def test_a_tripped_guard_leads_to_the_override_that_cures_it(model, tmp_path):
+    """The second stage gets an engine that scales its logits. The first gives the diagnosis a checkpoint to read."""
+    run = tmp_path / "my run"
+    train = [sys.executable, SCRIPT, "--config", base_config(tmp_path), f"model.name={model()}", f"output_dir={run}"]
+    assert execute(*train, "grpo.max_num_steps=1").returncode == 0
+    tripped = execute(*train, "vllm.kwargs.hf_overrides.logit_scale=0.4")
+    assert tripped.returncode == 3, tripped.stdout
+    saved = read_jsonl(run / "mismatch/step_2.jsonl")
+    rollout = [sample["completion_ids"] for sample in read_jsonl(run / "samples/step_2.jsonl")]
+    excess = []
+    for record in saved:
+        assert [token["id"] for token in record["tokens"]] in rollout
+        assert all(record["token_ids"][token["position"]] == token["id"] for token in record["tokens"])
+        errors = [math.exp(min(abs(token["trainer"] - token["engine"]), 5)) for token in record["tokens"]]
+        assert record["error"] == pytest.approx(sum(errors) / len(errors))
+        excess.append(sum(errors) - len(errors))
+    assert len(saved) > 1 and excess == sorted(excess, reverse=True)
+
+    python, *command = shlex.split(tripped.stdout.splitlines()[-1])
+    assert python == "python"
+    result = execute(sys.executable, *command, cwd=ROOT)
+    assert result.returncode == 3, result.stdout
+    assert "temperature 1.50, not 0.6" in result.stdout and "Override: vllm.kwargs=null" in result.stdout
+    rows = {row["mode"]: row["result"] for row in json.loads((run / "diagnosis/report.json").read_text())["rows"]}
+    assert (rows["saved samples, engine"], rows["saved samples, trainer"]) == ("FAIL", "ok")
+    assert (run / "diagnosis/error_by_position.png").read_bytes().startswith(b"\x89PNG")
+    assert not (run / "diagnosis/model").exists()
+
+    cured = execute(sys.executable, DIAGNOSE, run, "vllm.kwargs=null")
+    assert (cured.returncode, cured.stdout.splitlines()[-1]) == (0, "Verdict: healthy"), cured.stdout
+
+
+@pytest.mark.parametrize(("text", "words"), [("", "is empty"), ('{"row": 1}\n', "no file of samples"), (None, "no ")])
+def test_a_file_that_the_guard_did_not_write_is_refused(tmp_path, text, words):
+    if text is not None:
+        (tmp_path / "step_1.jsonl").write_text(text)
+    result = execute(sys.executable, DIAGNOSE, tmp_path / "step_1.jsonl")
+    assert result.returncode == 2 and words in result.stdout and "Traceback" not in result.stdout
+
+
+@pytest.mark.gpu
+def test_planted_faults_stand_out_from_the_rounding_of_bfloat16(model, tmp_path):
+    quick = [f"model.name={model('qwen3', head_dim=64)}", "model.compile=false", "vllm.kwargs.enforce_eager=true"]
+    faults = ["stale_tensor", "wrong_temperature", "bfloat16_rotary", "stale_prefix_cache"]
+    jobs = {fault: (fault, [*quick, "vllm.sleep=false"]) for fault in [None, *faults]}
+    healthy, *faulty = diagnose_each([sys.executable], tmp_path, {str(k): v for k, v in jobs.items()}, env={}).values()
+    assert healthy["findings"] == []
+    assert [[f["cause"] for f in report["findings"]] for report in faulty] == [[EXPECTED[f][0]] for f in faults]
