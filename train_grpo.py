@@ -385,10 +385,18 @@ class GenerationConfig(Section):
     temperature: float = setting(1.0, "Applied by engine and trainer alike.", ge=0.01)  # vLLM raises lower ones
     top_p: float = setting(1.0, "Nucleus sampling, after top_k. The trainer renormalises alike.", gt=0, le=1)
     top_k: Annotated[int | None, Field(ge=2), BeforeValidator(lambda k: None if k in (0, -1) else k)] = setting(
-        None, "Sample among the k likeliest tokens. null, 0 or -1 is all."
+        None, "Sample among the k likeliest tokens. null, 0 or -1 is all. 1 would leave nothing to learn."
     )
     max_new_tokens: PositiveInt = setting(1024, "The longest completion.")
     stop_strings: Texts = setting([], "A completion ends with the first of these, in validation too.")
+
+    @pydantic.field_validator("stop_strings")
+    @classmethod
+    def check_escapes(cls, strings: list[str]) -> list[str]:
+        for string in strings:
+            if re.search(r"\\[nt](?![a-z])", string):  # but not LaTeX's \nu or \text
+                raise ValueError(rf"""{string} has a backslash. For a line break or tab, use double quotes: ["\n"]""")
+        return strings
 
     @property
     def truncates(self) -> bool:
@@ -564,6 +572,17 @@ class Config(Section):
         return self
 
 
+def idle_settings(config: Config) -> Iterator[str]:
+    """Those that were changed, and do nothing for want of another."""
+    grpo, shaping = config.grpo, config.grpo.reward_shaping
+    if config.logger.wandb and not config.logger.wandb_enabled:
+        yield "logger.wandb does nothing without logger.wandb_enabled=true"
+    if (grpo.batch_multiplier > 1 or grpo.dynamic_sampling_reward) and not grpo.use_dynamic_sampling:
+        yield "grpo.batch_multiplier and dynamic_sampling_reward do nothing without grpo.use_dynamic_sampling=true"
+    if shaping.overlong_buffer_penalty not in (0, 1) and not shaping.overlong_buffer_length:
+        yield "grpo.reward_shaping.overlong_buffer_penalty does nothing without an overlong_buffer_length"
+
+
 def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its pydantic field. N stands for a position and NAME for a name."""
     for name, info in section.model_fields.items():
@@ -583,10 +602,12 @@ def config_help() -> str:
 
 
 def explain_unknown_key(key: str) -> str:
+    if key in ("preset", "algorithm"):
+        return "unknown key. Choose an algorithm with --preset NAME, or list its file under `defaults`."
     known = [name for name, _ in config_keys()]
     general = re.sub(r"^rewards\.\d+", "rewards.N", re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key))
     parent, _, leaf = general.rpartition(".")
-    leaf = {"learning_rate": "lr", "beta": "kl_penalty"}.get(leaf, leaf)  # TRL's names
+    leaf = {"learning_rate": "lr", "beta": "kl_penalty", "stop": "stop_strings"}.get(leaf, leaf)  # TRL's, vLLM's
     prefix = f"{parent}." if parent else ""
     siblings = sorted({name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)})
     elsewhere = [name for name in known if name.endswith((f".{leaf}", f"_{leaf}")) or name == leaf]
@@ -1957,7 +1978,7 @@ class Pack:
     sequences: Tensor | None = None  # the place of a token's sample in `samples`
     lengths: Tensor | None = None  # of a token's sample
     samples: Sequence[Sample] = ()
-    experts: Tensor | None = None  # to replay: [tokens, layers, choices], and -1 for the filler
+    experts: Tensor | None = None  # to replay, on the host: [tokens, layers, choices], and -1 for the filler
 
     @classmethod
     def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
@@ -1989,7 +2010,7 @@ class Pack:
         samples, experts = list(itertools.chain(*bundles)), None
         if routes:
             routes.append(np.full((filler, *routes[0].shape[1:]), -1))
-            experts = torch.from_numpy(np.concatenate(routes, dtype=np.int16, casting="unsafe")).to(device)
+            experts = torch.from_numpy(np.concatenate(routes, dtype=np.int16, casting="unsafe"))
 
         def join(arrays: Iterable[np.ndarray], dtype: torch.dtype) -> Tensor:
             return torch.from_numpy(np.concatenate([nothing, *arrays])).to(device, dtype)
@@ -2626,10 +2647,11 @@ class PackedModel(nn.Module):
         self.routers = make_routers_replay(lm) if replays_routing else {}
 
     def forward(self, pack: Pack, loss: ChunkLoss | None, whole_sequences: bool = False) -> tuple[Tensor, ...]:
+        experts = pack.experts.to(pack.token_ids.device) if self.routers and pack.experts is not None else None
         for layer, router in self.routers.items():  # they keep it for the recomputation in the backward pass
             router.replayed = pack.token_ids.new_full((len(pack.token_ids), router.top_k), -1)
-            if pack.experts is not None:
-                router.replayed.copy_(pack.experts[:, layer])
+            if experts is not None:
+                router.replayed.copy_(experts[:, layer])
             torch._dynamo.maybe_mark_dynamic(router.replayed, 0)
         segments = {name: getattr(pack, name) for name in ("query_bounds", "key_bounds", "key_tokens")}
         hidden = self.lm.base_model(
@@ -3795,6 +3817,11 @@ def sample_record(sample: Sample) -> dict[str, Any]:
     }
 
 
+def logprob_settings(config: Config) -> dict[str, Any]:
+    """Those that can move the logprobs of either side."""
+    return config.model_dump(mode="json", include={"model", "generation", "packing", "vllm"})
+
+
 def mismatch_record(sample: Sample, trainer_logprobs: np.ndarray, tokenizer: Any) -> dict[str, Any]:
     """A sample with both sides' logprobs, token by token. launch/diagnose.py reads it back."""
     tokens = [
@@ -3834,7 +3861,9 @@ def start_wandb(config: Config, folder: Path) -> Any:
     defaults |= {"dir": str(folder), "config": config.model_dump(mode="json"), "settings": {"console": "off"}}
     try:
         run = wandb.init(**merge(defaults, config.logger.wandb))
-    except (wandb.Error, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"logger.wandb: {error}") from error
+    except wandb.Error as error:
         raise ConfigError(
             f"logger.wandb: {error}\nWithout an account or a network, set logger.wandb.mode=offline."
         ) from error
@@ -4391,6 +4420,8 @@ class Inputs:
     ) -> None:
         """`once` calls a function on behalf of all ranks."""
         self.config, self.layout, self.say, generation = config, layout, say, config.generation
+        for warning in idle_settings(config):
+            say(f"Warning: {warning}.")
         self.scorer = Scorer(config.rewards)
         self.files = ModelFiles(config.model)
         layout.check(self.files.config)
@@ -4800,33 +4831,38 @@ class Trainer(Inputs):
         error, capped = metrics["token_mult_prob_error"], metrics["token_mult_prob_error_capped"]
         figures = f"token_mult_prob_error is {error:.4g}, and the largest logprob gap {metrics['max_logprob_gap']:.3g}"
         if not math.isfinite(metrics["max_logprob_gap"]):
-            advice = self.save_worst(agreement)
+            advice = self.save_worst(agreement, None)
             raise GuardError(f"The trainer's logprobs are NaN or infinite. The update was not applied.{advice}")
         # In bfloat16 a single token can be off by more than 1, which must not end a run whose batch has only a few.
         if capped > limit + 5 / sum(sample.length for sample in compared):
             raise Disagreement(
                 f"Trainer and engine disagree: {figures}. Capped, the error is {capped:.4g}, above "
-                f"guard.max_token_mult_prob_error={limit}. The update was not applied.{self.save_worst(agreement)}"
+                f"guard.max_token_mult_prob_error={limit}. The update was not applied."
+                + self.save_worst(agreement, capped)
             )
         if error > WARN_ABOVE_ERROR:
             self.run.say(f"Warning: {figures}.")
         return metrics
 
-    def save_worst(self, agreement: TokenStatistics) -> str:
+    def save_worst(self, agreement: TokenStatistics, batch_error: float | None) -> str:
         """Collective. Returns what to tell the user."""
         if not isinstance(agreement, Agreement):
             return ""
         worst, path = agreement.worst(self.ranks), self.run.folder / "mismatch" / f"step_{self.steps_done + 1}.jsonl"
+        shared = {"batch_error": batch_error, "settings": logprob_settings(self.config)}
         records = (
-            {"error": error} | mismatch_record(sample, ours, self.files.tokenizer) for error, sample, ours in worst
+            {"error": error} | mismatch_record(s, ours, self.files.tokenizer) | shared for error, s, ours in worst
         )
         self.ranks.from_first(lambda: write_jsonl(path, records))
-        on_this_node = min(self.ranks.size, torch.cuda.device_count() or self.ranks.size)
-        ranks = max(on_this_node, self.layout.engine_ranks * self.layout.data)
-        launcher = "python" if ranks == 1 else f"torchrun --nproc-per-node {ranks}"
+        where, torchrun = "", ["-m", "torch.distributed.run", f"--nproc-per-node={self.ranks.size}"]
+        if len(set(self.ranks.gather(socket.gethostname()))) > 1:
+            where, torchrun[-1] = " this on each of the job's nodes, with its options for torchrun", "OPTIONS"
+        tool = Path(__file__).parent / "launch" / "diagnose.py"
+        tool = tool if tool.exists() else Path("launch/diagnose.py")  # it comes with the checkout
+        command = shlex.join([sys.executable, *torchrun * (self.ranks.size > 1), str(tool), str(path)])
         return (
-            f"\nThe {len(worst)} worst samples are saved, with both logprobs of each token. To find the cause, run:\n"
-            f"  {launcher} launch/diagnose.py {shlex.quote(str(path))}"
+            f"\nThe {len(worst)} worst samples are saved, with both logprobs of each token. To find the cause, "
+            f"run{where}:\n  {command}"
         )
 
     def sync(self) -> None:

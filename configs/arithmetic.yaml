@@ -24,3 +24,4 @@ optimizer:
   warmup_steps: 3
 checks:
   - median(train/token_mult_prob_error) < 1.05
+  - val/reward[40] > val/reward[0] + 0.15

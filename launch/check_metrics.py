@@ -76,7 +76,9 @@ class Term:
     def select(self, history: History) -> list[int]:
         logged = [step for step, line in history.items() if self.metric in line]
         if not logged:
-            close = difflib.get_close_matches(self.metric, {name for line in history.values() for name in line}, n=1)
+            names = sorted({name for line in history.values() for name in line})
+            endings = [name for name in names if name.endswith(self.metric) and not name.startswith("time/")]
+            close = endings or difflib.get_close_matches(self.metric, names, n=1)
             raise NoValue(f"the run has no metric {self.metric}" + (f". Did you mean {close[0]}?" if close else ""))
 
         def step_of(index: int) -> int:
@@ -217,7 +219,11 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_intermixed_args(arguments)
     try:
         path = options.run / "metrics.jsonl" if options.run.is_dir() else options.run
-        history = read_history(path)
+        tripped = max(
+            (int(file.stem[5:]) for file in path.parent.glob("mismatch/step_*.jsonl") if file.stem[5:].isdecimal()),
+            default=0,
+        )
+        history = {} if tripped and not path.exists() else read_history(path)
         texts = [*(read_checks(options.config, is_recipe=True) if options.config else []), *options.checks]
         checks = [parse_check(text) for text in texts or read_checks(path.with_name("config.yaml"), is_recipe=False)]
     except (BadInput, OSError) as error:
@@ -226,7 +232,9 @@ def main(arguments: list[str] | None = None) -> int:
     verdicts = [check.judge(history) for check in checks]
     for check, (passed, detail) in zip(checks, verdicts, strict=True):
         print(escape(f"{'PASS' if passed else 'FAIL'}  {check.text}  ({detail})"))
-    return 0 if all(passed for passed, _ in verdicts) else 1
+    if stopped := tripped > max(history, default=0):  # that step has no metrics, so no check could see it
+        print(f"FAIL  the guard stopped the run at step {tripped}: see mismatch/step_{tripped}.jsonl")
+    return 0 if all(passed for passed, _ in verdicts) and not stopped else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Find why trainer and engine give different logprobs. Exits with 0 if all is well, and with 3 on a fault.
 
     python launch/diagnose.py runs/mine/mismatch/step_7.jsonl     # the samples that the guard saved
-    python launch/diagnose.py runs/mine                           # a run, at its latest checkpoint
+    python launch/diagnose.py runs/mine                           # a run at its latest checkpoint, or a checkpoint
     python launch/diagnose.py --config run.yaml [key.path=value ...]
 
 With tensor, pipeline or expert parallelism, start it with torchrun on as many ranks as an engine has.
@@ -27,10 +27,12 @@ from diagnosis.workload import Saved, first_prompts, lengthened, read_saved
 from export import export
 from train_grpo import Checkpoint, Config, ConfigError, ModelFiles, Ranks
 
+ADVICE = "Give a run's folder, one of its checkpoints, a file from its mismatch/, or --config FILE."
+
 
 def parse(arguments: Sequence[str] | None) -> tuple[Config, Saved | None, int]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("items", nargs="*", metavar="[RUN | SAVED.jsonl | FILE.yaml] key.path=value")
+    parser.add_argument("items", nargs="*", metavar="[RUN | CHECKPOINT | SAVED.jsonl | FILE.yaml] key.path=value")
     parser.add_argument("--config", metavar="FILE", help="by default the run's config.yaml")
     parser.add_argument("--preset", action="append", default=[], metavar="NAME", help="as for train_grpo.py")
     parser.add_argument("--new-tokens", type=int, default=256, metavar="N", help="the most that a sample gets (256)")
@@ -39,17 +41,22 @@ def parse(arguments: Sequence[str] | None) -> tuple[Config, Saved | None, int]:
     if options.new_tokens < 1:
         raise ConfigError("--new-tokens must be positive.")
     overrides, config_file, saved = options.items, options.config, None
+    if not overrides and not config_file:
+        raise ConfigError(ADVICE)
     if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()):
-        path = Path(overrides.pop(0)).absolute()
+        path = Path(overrides.pop(0)).resolve()
         if not path.exists():
-            raise ConfigError(f"There is no {path}. Give a run's folder, its config, or a file from its mismatch/.")
+            raise ConfigError(f"There is no {path}. {ADVICE}")
         if path.suffix.lower() in (".yaml", ".yml"):
             config_file = path
         else:
-            saved, run = (None, path) if path.is_dir() else (read_saved(path), path.parents[1])
-            if not config_file:
-                config_file = run / "config.yaml"
-                overrides.insert(0, f"output_dir={run}")  # it may have moved
+            saved = read_saved(path) if path.is_file() else None
+            is_checkpoint = (path / "checkpoint.json").exists()
+            run = path.parent.parent if saved or is_checkpoint else path
+            config_file, home = (config_file, []) if config_file else (run / "config.yaml", [f"output_dir={run}"])
+            if home and not config_file.exists():
+                raise ConfigError(f"{run} is no run's folder. {ADVICE}")
+            overrides = home + [f"checkpoint.resume_from={path}"] * is_checkpoint + overrides  # the run may have moved
     return train_grpo.load_config(config_file, overrides, options.preset), saved, options.new_tokens
 
 
@@ -94,9 +101,9 @@ def diagnose(
     length = min(longest + config.generation.max_new_tokens + 1, files.context)  # a prefill draws one more token
     new_tokens = max(min(new_tokens, (length - longest) // 2), 1)
     prompts += lengthened(prompts, length - new_tokens - 1)
-    with weights_on_disk(config, start, folder / "model", ranks) as config:
-        files = ModelFiles(config.model)
-        evidence = Examination(config, files, prompts, length, new_tokens, ranks, say).run(saved)
+    with weights_on_disk(config, start, folder / "model", ranks) as on_disk:
+        files = ModelFiles(on_disk.model)
+        evidence = Examination(on_disk, files, prompts, length, new_tokens, ranks, say).run(saved)
     findings += find_causes(evidence, config, files)
     if ranks.first:
         say(f"\nThe report and error_by_position.png go to {folder}\n\n{write_report(evidence, findings, folder)}")

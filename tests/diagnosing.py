@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -47,6 +48,29 @@ def shuffled_tensor():
     return reloading_through(lambda _, tensor: tensor.roll(1, 1))
 
 
+def slightly_shuffled_tensor():
+    """Nor do the logprobs show this."""
+
+    def swap_the_closest_values(_, tensor):
+        flat = tensor.flatten().clone()
+        values, places = flat.sort()
+        at = int(values.diff().where(values.diff() > 0, 1).argmin())
+        flat[places[[at, at + 1]]] = values[[at + 1, at]]
+        return flat.view_as(tensor)
+
+    return reloading_through(swap_the_closest_values)
+
+
+def experts_of_other_tokens():
+    finish = train_grpo.Engine.finish
+
+    def shifted(engine, sample, reason):
+        sample.experts = np.roll(sample.experts, 1, 0)
+        finish(engine, sample, reason)
+
+    return patch.object(train_grpo.Engine, "finish", shifted)
+
+
 def wrong_temperature():
     parameters = train_grpo.Engine.parameters
 
@@ -86,7 +110,7 @@ def engine_clamps_positions():
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase as Rotary
 
     compute = Rotary._compute_cos_sin_cache
-    return patch.object(Rotary, "_compute_cos_sin_cache", lambda self: compute(self)[torch.arange(256).clamp(max=140)])
+    return patch.object(Rotary, "_compute_cos_sin_cache", lambda self: compute(self)[torch.arange(256).clamp(max=150)])
 
 
 def stale_prefix_cache():

@@ -61,6 +61,17 @@ def test_a_preset_goes_over_the_config_and_under_the_overrides(name, tmp_path):
     assert (loss.normalization, loss.entropy_bonus, loss.ratio_clip_max) == ("constant", 0.1, 0.3)
 
 
+def test_a_setting_that_does_nothing_is_pointed_out():
+    assert list(train_grpo.idle_settings(configured())) == []
+    for idle in (
+        "logger.wandb.project=p",
+        "grpo.batch_multiplier=2",
+        "grpo.reward_shaping.overlong_buffer_penalty=0.5",
+    ):
+        (warning,) = train_grpo.idle_settings(configured(idle))
+        assert "nothing without" in warning
+
+
 def test_an_unknown_preset_lists_the_known_ones():
     with pytest.raises(ConfigError, match="'ppo' is no file, and none of cispo, dapo"):
         train_grpo.parse_arguments(["--preset", "ppo", *REQUIRED])
@@ -110,6 +121,9 @@ def test_sources_inherit_from_data_unless_they_say_otherwise():
         ("rewards=[]", "rewards"),
         ("rewards.3.weight=1", "position from 0 to 0"),
         ("rewards=missing.py:score", "missing.py is neither"),
+        ("generation.stop=END", "Did you mean 'generation.stop_strings'|Did you mean 'stop_strings'"),
+        (r"generation.stop_strings=\n\nQ:", "use double quotes"),
+        ("preset=dapo", "--preset NAME"),
         ("generation.top_p=0", "greater than 0"),
         ("generation.top_k=1", "greater than or equal to 2"),
         ('generation.stop_strings=[""]', "at least 1 character"),

@@ -11,12 +11,13 @@ from safetensors.torch import load_file, save_file
 from tiny import make_model, read_jsonl
 
 pytestmark = pytest.mark.slow
-DIAGNOSE = ROOT / "launch/diagnose.py"
 TRUNCATED = ["generation.top_p=0.9", "generation.top_k=20"]
 # For each planted fault: the cause, words of the explanation, and the override.
 EXPECTED = {
     "stale_tensor": ("stale tensor", "model.layers.1.mlp.down_proj.weight differs", None),
     "shuffled_tensor": ("stale tensor", "Unlike on disk: model.layers.1.mlp.down_proj.weight.", None),
+    "slightly_shuffled_tensor": ("stale tensor", "Unlike on disk: model.layers.1.mlp.down_proj.weight.", None),
+    "experts_of_other_tokens": ("routing replay", "Each side is right", "model.routing_replay=false"),
     "wrong_temperature": (
         "wrong temperature",
         "engine's logprobs are those of temperature 1.00, not 0.6",
@@ -39,9 +40,11 @@ def reports(model, tmp_path_factory):
     weights["model.embed_tokens.weight"][[3, 4]] *= 1e-6
     save_file(weights, faint / "model.safetensors", {"format": "pt"})
     jobs = {fault: (fault, llama + TRUNCATED * ("top_p" in fault)) for fault in EXPECTED}
+    replaying = [f"model.name={model('qwen3-moe')}", "model.routing_replay=true"]
     jobs |= {
-        "healthy": (None, llama),
-        "healthy experts": (None, [f"model.name={model('qwen3-moe')}", "model.routing_replay=true", *TRUNCATED]),
+        "experts_of_other_tokens": ("experts_of_other_tokens", replaying),
+        "healthy": (None, [*llama, "generation.max_new_tokens=215"]),  # the trainer drops the longer prompts
+        "healthy experts": (None, replaying + TRUNCATED),
         "healthy unpacked": (None, [f"model.name={model('gemma2')}"]),
         "flagged": (None, [f"model.name={faint}", "generation.max_new_tokens=300"]),
     }
@@ -52,7 +55,7 @@ def reports(model, tmp_path_factory):
 def test_a_healthy_set_up_passes_in_every_mode(reports, name):
     report = reports[name]
     assert report["findings"] == []
-    assert len(report["rows"]) == (8 if name == "healthy unpacked" else 10)
+    assert len(report["rows"]) == {"healthy": 10, "healthy experts": 11, "healthy unpacked": 8}[name]
     for row in report["rows"]:
         assert row["result"] == "ok" and row["tok/s"] > 0
         assert 1 <= row["short"] < 1.001 and 1 <= row["long"] < 1.001
@@ -64,7 +67,7 @@ def test_a_planted_fault_is_named_alone(reports, fault):
     assert (finding["cause"], finding["is_fault"]) == (cause, True)
     assert words in finding["detail"]
     assert finding["cure"].startswith(cure) if cure else finding["cure"] is None
-    assert any(row["result"] == "FAIL" for row in reports[fault]["rows"])
+    assert any(row["result"] == "FAIL" for row in reports[fault]["rows"]) == ("slightly" not in fault)
 
 
 def test_faint_embeddings_and_a_context_past_the_models_are_flagged(reports):
@@ -78,8 +81,9 @@ def test_faint_embeddings_and_a_context_past_the_models_are_flagged(reports):
 def test_two_ranks_diagnose_one_engine_or_two(model, tmp_path):
     llama = [f"model.name={model()}"]
     jobs = {"two engines": (None, llama), "tensor": ("stale_prefix_cache", [*llama, "vllm.tensor_parallel_size=2"])}
-    healthy, stale = diagnose_each(torchrun(2), tmp_path, jobs).values()
-    assert healthy["findings"] == []
+    jobs["pipeline"] = None, [*llama, "vllm.pipeline_parallel_size=2"]
+    healthy, stale, pipeline = diagnose_each(torchrun(2), tmp_path, jobs).values()
+    assert healthy["findings"] == pipeline["findings"] == []
     assert [finding["cause"] for finding in stale["findings"]] == ["stale prefix cache"]
 
 
@@ -101,9 +105,11 @@ def test_a_tripped_guard_leads_to_the_override_that_cures_it(model, tmp_path):
         excess.append(sum(errors) - len(errors))
     assert len(saved) > 1 and excess == sorted(excess, reverse=True)
 
-    python, *command = shlex.split(tripped.stdout.splitlines()[-1])
-    assert python == "python"
-    result = execute(sys.executable, *command, cwd=ROOT)
+    checked = execute(sys.executable, ROOT / "launch/check_metrics.py", run, "max(train/token_mult_prob_error) < 1.1")
+    assert checked.returncode == 1 and "PASS" in checked.stdout and "stopped the run at step 2" in checked.stdout
+
+    command = shlex.split(tripped.stdout.splitlines()[-1])
+    result = execute(*command)
     assert result.returncode == 3, result.stdout
     assert "temperature 1.50, not 0.6" in result.stdout and "Override: vllm.kwargs=null" in result.stdout
     rows = {row["mode"]: row["result"] for row in json.loads((run / "diagnosis/report.json").read_text())["rows"]}
@@ -111,16 +117,9 @@ def test_a_tripped_guard_leads_to_the_override_that_cures_it(model, tmp_path):
     assert (run / "diagnosis/error_by_position.png").read_bytes().startswith(b"\x89PNG")
     assert not (run / "diagnosis/model").exists()
 
-    cured = execute(sys.executable, DIAGNOSE, run, "vllm.kwargs=null")
+    cured = execute(*command, "vllm.kwargs=null", "generation.temperature=0.9")
+    assert cured.stdout.count("Warning: the run had a fault. The engine's") == cured.stdout.count("Warning:") == 1
     assert (cured.returncode, cured.stdout.splitlines()[-1]) == (0, "Verdict: healthy"), cured.stdout
-
-
-@pytest.mark.parametrize(("text", "words"), [("", "is empty"), ('{"row": 1}\n', "no file of samples"), (None, "no ")])
-def test_a_file_that_the_guard_did_not_write_is_refused(tmp_path, text, words):
-    if text is not None:
-        (tmp_path / "step_1.jsonl").write_text(text)
-    result = execute(sys.executable, DIAGNOSE, tmp_path / "step_1.jsonl")
-    assert result.returncode == 2 and words in result.stdout and "Traceback" not in result.stdout
 
 
 @pytest.mark.gpu

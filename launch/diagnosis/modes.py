@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 import train_grpo
 from diagnosis.reference import Reference, Row
-from diagnosis.workload import Saved
+from diagnosis.workload import Saved, engine_sleeps
 from train_grpo import Config, GuardError, Layout, ModelFiles, Prompt, Ranks, Sample, Sampling, by_group
 
 GROUP_SIZE = 4
 ALONE_TOKENS = 64
 
-TRAINER, UNCOMPILED, UNSHARED, UNPACKED = (
-    f"trainer, {how}" for how in ("as in the run", "not compiled", "prompts not shared", "one sample a pass")
+TRAINER, REPLAYED, UNCOMPILED, UNSHARED, UNPACKED = (
+    f"trainer, {how}"
+    for how in ("packed", "routing replayed", "not compiled", "prompts not shared", "one sample a pass")
 )
 ENGINE, AT_ONE, PREFILL, UNCACHED, ALONE, AWAKE, PLAIN, INDUCTOR, GRAPHS, EAGER, DISK = (
     f"engine, {how}"
@@ -35,11 +37,14 @@ SAVED_ENGINE, SAVED_TRAINER = "saved samples, engine", "saved samples, trainer"
 @dataclass
 class Evidence:
     length: int  # the longest sample that the run allows
+    long_from: int  # positions count as long from halfway there
     rows: dict[str, Row] = field(default_factory=dict)
     between_sides: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the gaps that the guard would see
     sync_complaint: str = ""
     kept_prefix_cache: bool = False
-    unlike_disk: list[str] = field(default_factory=list)  # tensors of the synced engine
+    unlike_disk: list[str] = field(default_factory=list)  # parameters of the synced engine
+    buffers_unlike_disk: list[str] = field(default_factory=list)
+    saved: Saved | None = None
     rounded_rotary: dict[str, str] = field(default_factory=dict)  # by side, a buffer made from bfloat16 frequencies
     faint_tokens: dict[int, int] = field(default_factory=dict)  # and how often each occurred
 
@@ -87,9 +92,8 @@ class ObservedEngine(train_grpo.Engine):
     def digests(self) -> dict[str, int]:
         """Unlike the sync's fingerprints, these see the order of values, and the buffers too."""
         buffers = [name for name, _ in self.model.named_buffers() if not name.endswith("_scale")]
-        halves = {name: tensor.flatten()[::2] for name, tensor in self.tensors(buffers).items()}
         return {
-            name: hash((int(train_grpo.fingerprint(tensor)), int(train_grpo.fingerprint(halves[name]))))
+            name: xxhash.xxh3_64_intdigest(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
             for name, tensor in self.tensors(buffers).items()
         }
 
@@ -129,7 +133,7 @@ class Examination:
     ) -> None:  # fmt: skip
         self.config, self.files, self.prompts, self.ranks, self.say = config, files, prompts, ranks, say
         self.sampling = replace(Sampling.of(config.generation), max_new_tokens=new_tokens)
-        self.evidence = Evidence(length)
+        self.evidence = Evidence(length, (min(len(prompt.token_ids) for prompt in prompts) + length) // 2)
         self.outline = train_grpo.build_outline(config.model, files, ranks.gpu)
         self.plan = self.plan_memory()
         say("Loading the policy and the reference")
@@ -142,7 +146,7 @@ class Examination:
         ranks, shape = self.ranks, train_grpo.ModelShape.of(self.outline, self.outline.dtype)
         budget = train_grpo.MemoryBudget(self.config, shape, Layout.of(self.config.vllm, ranks.size), trains=False)
         free = min(ranks.gather(torch.cuda.mem_get_info()[0])) if ranks.gpu else None
-        plan = budget.plan(free, self.evidence.length)
+        plan = budget.plan(free and free - Reference.working_bytes(shape, self.evidence.length), self.evidence.length)
         tokens = sum(len(prompt.token_ids) + self.sampling.max_new_tokens + 256 for prompt in self.prompts) * GROUP_SIZE
         cache = min(plan.kv_cache_bytes, max(tokens, 2 * plan.max_length) * plan.cache_bytes_per_token)
         return replace(plan, kv_cache_bytes=cache, pack_tokens=min(plan.pack_tokens, 8192))
@@ -150,8 +154,8 @@ class Examination:
     def record(
         self, name: str, samples: Sequence[Sample], seconds: float | None = None, sampling: Sampling | None = None
     ) -> None:
-        how, length = sampling or self.sampling, self.evidence.length
-        row = self.ranks.from_first(lambda: self.reference.judge(samples, how, length))
+        how, long_from = sampling or self.sampling, self.evidence.long_from
+        row = self.ranks.from_first(lambda: self.reference.judge(samples, how, long_from))
         row.tokens_per_second = len(row.gaps) / seconds if seconds else None
         self.evidence.rows[name] = row
         self.say(f"  {name}: {row.error:.4f}")
@@ -201,23 +205,25 @@ class Examination:
             settings.kwargs = settings.kwargs | {"load_format": "safetensors"}
         config, plan = self.config.model_copy(update={"vllm": settings}), replace(self.plan, sleep=sleep)
         self.engines.append(engine := ObservedEngine(config, self.files, self.outline.dtype, plan, self.ranks))
-        engine.version = 0
+        engine.version, brief = 0, replace(self.sampling, max_new_tokens=min(4, self.sampling.max_new_tokens))
         if not from_disk:
             engine.sync(((name, tensor * 0.75) for name, tensor in self.policy.weights()), -1)
-        self.generate(engine, replace(self.sampling, max_new_tokens=min(4, self.sampling.max_new_tokens)))
-        if not from_disk:
+            self.generate(engine, brief)
             engine.sleep()
             engine.sync(self.policy.weights(), 0)
+        self.generate(engine, brief)  # so that no row's time has a first call in it
         yield engine
         engine.release()
 
     def fails(self, name: str) -> bool:
-        return not self.evidence.rows[name].passes(self.evidence.length)
+        return not self.evidence.rows[name].passes(self.evidence.long_from)
 
     def examine_trainer(self, drawn: Sequence[Sample]) -> None:
         policy, ranks = self.policy, self.ranks
         pairs = zip(self.score(drawn)[0], drawn, strict=True)  # which also compiles
         self.evidence.between_sides = np.concatenate([(a.logprobs - b.logprobs)[a.chosen] for a, b in pairs])
+        if self.config.model.routing_replay:
+            self.record(REPLAYED, *self.score(drawn))
         samples = [replace(sample, experts=None) for sample in drawn]  # a replay would pass the engine's faults on
         self.record(TRAINER, *self.score(samples))
         if ranks.gpu and self.config.model.compile:
@@ -232,7 +238,7 @@ class Examination:
             ours = dict(policy.lm.named_buffers())
             for name, exact in self.reference.rotary_frequencies().items():
                 if torch.equal(ours[name].float(), exact.bfloat16().float()) and not torch.equal(ours[name], exact):
-                    self.evidence.rounded_rotary["trainer"] = name
+                    self.evidence.rounded_rotary.setdefault("trainer", name)
             tokens = np.concatenate([sample.token_ids for sample in drawn])
             faint = self.reference.faint_embeddings(len(self.files.tokenizer))
             self.evidence.faint_tokens = {token: int((tokens == token).sum()) for token in faint}
@@ -252,6 +258,9 @@ class Examination:
         plain = replace(self.sampling, temperature=1.0, top_p=1.0, top_k=None)
         decoded, seconds = self.generate(engine, plain)
         self.record(AT_ONE, decoded, seconds, plain)
+        if engine.layout.pipeline > 1:
+            self.say(f"  {PREFILL}: left out, since vLLM cannot score a prompt with pipeline parallelism")
+            return drawn
         mine = [sample for sample in decoded if sample.engine == engine.number]
         self.record(PREFILL, *self.timed(lambda: engine.prefill(mine) * engine.leads), plain)
         return drawn
@@ -259,10 +268,11 @@ class Examination:
     def run(self, saved: Saved | None) -> Evidence:
         evidence, ranks, vllm = self.evidence, self.ranks, self.config.vllm
         if saved:
-            self.record(SAVED_ENGINE, saved.engine)
-            self.record(SAVED_TRAINER, saved.trainer)
+            evidence.saved = saved
+            self.record(SAVED_ENGINE, saved.engine, sampling=saved.sampling)
+            self.record(SAVED_TRAINER, saved.trainer, sampling=saved.sampling)
         self.say("Starting vLLM, once for each way to run it")
-        sleeps = ranks.gpu and vllm.sleep is not False
+        sleeps = ranks.gpu and ranks.from_first(lambda: engine_sleeps(self.config))
         with self.engine(sleeps) as engine:
             drawn, synced = self.examine_requests(engine), engine.digests()
         evidence.sync_complaint = max(ranks.gather(engine.sync_complaint))
@@ -288,5 +298,7 @@ class Examination:
         with self.engine(from_disk=True, **eager) as engine:
             self.record(DISK, *self.generate(engine, self.sampling))
             unlike = [name for name, digest in engine.digests().items() if synced.get(name) != digest]
-        evidence.unlike_disk = sorted(set(itertools.chain(*ranks.gather(unlike))))
+            parameters = engine.tensors([]).keys()
+        for name, is_parameter in sorted({*itertools.chain(*ranks.gather([(n, n in parameters) for n in unlike]))}):
+            (evidence.unlike_disk if is_parameter else evidence.buffers_unlike_disk).append(name)
         return evidence

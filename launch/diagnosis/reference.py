@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_grpo import ModelFiles, Sample, Sampling, by_group, decoder_layers, mismatch
+from train_grpo import ModelFiles, ModelShape, Sample, Sampling, by_group, decoder_layers, mismatch
 
 SLICE_TOKENS = 1024  # of each sample in one forward pass, so that neither attention nor logits grow with its length
+BATCH_TOKENS = 4096  # a longer group goes one sample at a time
 FITTED_TOKENS = 256
 
 
@@ -28,7 +29,7 @@ def error_of(gaps: np.ndarray) -> float:
 class Row:
     """One way to compute logprobs, against float32. The arrays have an entry for each token."""
 
-    temperature: float
+    sampling: Sampling
     positions: np.ndarray
     gaps: np.ndarray
     rounding: np.ndarray  # the gaps of plain transformers in the run's dtype
@@ -36,7 +37,7 @@ class Row:
     fits: Sampling | None = None  # other sampling settings, under which the logprobs would be right
 
     def within(self, selected: np.ndarray) -> Row:
-        return Row(self.temperature, self.positions[selected], self.gaps[selected], self.rounding[selected])
+        return Row(self.sampling, self.positions[selected], self.gaps[selected], self.rounding[selected])
 
     @property
     def error(self) -> float:
@@ -47,13 +48,17 @@ class Row:
         """Twice what rounding does to these same tokens, with room for chance where they are few."""
         return 1.001 + (error_of(self.rounding) - 1) * (2 + 8 / math.sqrt(len(self.gaps)))
 
-    def halves(self, length: int) -> list[Row | None]:
+    def halves(self, long_from: int) -> list[Row | None]:
         """The tokens at short positions, and those at long ones."""
-        long = self.positions >= length // 2
+        long = self.positions >= long_from
         return [self.within(part) if part.any() else None for part in (~long, long)]
 
-    def passes(self, length: int) -> bool:
-        return all(half.error <= half.limit for half in self.halves(length) if half)
+    def excess(self, long_from: int) -> float:
+        """The error beyond rounding, in the worse half."""
+        return max(half.error - error_of(half.rounding) for half in self.halves(long_from) if half)
+
+    def passes(self, long_from: int) -> bool:
+        return all(half.error <= half.limit for half in self.halves(long_from) if half)
 
 
 def read_logprobs(logits: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
@@ -91,6 +96,14 @@ class Reference:
         if device.type == "cuda" and self.model.get_memory_footprint() < torch.cuda.mem_get_info()[0] / 4:
             self.model.to(device)
 
+    @staticmethod
+    def working_bytes(shape: ModelShape, length: int) -> int:
+        """In float32: a layer and the embeddings, the keys and values of a batch, and a few copies of its logits."""
+        cache = 2 * shape.layers * max(shape.kv, shape.latent) * max(length, BATCH_TOKENS)
+        return 4 * (
+            shape.largest_layer + 2 * shape.vocabulary * shape.hidden + cache + 3 * BATCH_TOKENS * shape.vocabulary
+        )
+
     @contextmanager
     def cast(self, parameters: Sequence[Tensor], dtype: torch.dtype) -> Iterator[None]:
         homes = [parameter.data for parameter in parameters]
@@ -117,8 +130,10 @@ class Reference:
 
     def logits(self, samples: Sequence[Sample]) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         """In parts: some chosen tokens' places among those of all samples, their logits, and their ids."""
-        done = 0
+        done, batches = 0, []
         for group in by_group(samples):
+            batches += [group] if sum(len(s.token_ids) for s in group) <= BATCH_TOKENS else [[s] for s in group]
+        for group in batches:
             ids = np.zeros((len(group), max(len(sample.token_ids) for sample in group)), np.int64)
             places = np.full(ids.shape, -1)
             for row, sample in enumerate(group):  # padded on the right, where no real token looks
@@ -139,22 +154,20 @@ class Reference:
                 logprobs[places] = read_logprobs(logits, targets, sampling).cpu().numpy()
         return logprobs
 
-    def judge(self, samples: Sequence[Sample], sampling: Sampling, length: int) -> Row:
+    def judge(self, samples: Sequence[Sample], sampling: Sampling, long_from: int) -> Row:
         """Compare the logprobs that the samples hold. They must be in the order of their groups."""
         exact = self.logprobs(samples, sampling, torch.float32)
         rounded = exact if self.dtype == torch.float32 else self.logprobs(samples, sampling, self.dtype)
         claimed = np.concatenate([sample.logprobs[sample.chosen] for sample in samples])
         positions = np.concatenate([sample.chosen.nonzero()[0] for sample in samples])
-        row = Row(sampling.temperature, positions, claimed - exact, rounded - exact)
-        if not row.passes(length) and np.isfinite(claimed).all():
-            row.fits = self.fit_sampling(samples, claimed, sampling, row)
+        row = Row(sampling, positions, claimed - exact, rounded - exact)
+        if not row.passes(long_from) and np.isfinite(claimed).all():
+            row.fits = self.fit_sampling(samples, claimed, row)
         return row
 
-    def fit_sampling(
-        self, samples: Sequence[Sample], claimed: np.ndarray, sampling: Sampling, row: Row
-    ) -> Sampling | None:
+    def fit_sampling(self, samples: Sequence[Sample], claimed: np.ndarray, row: Row) -> Sampling | None:
         """Another temperature, or no truncation, if that explains nearly all of the gaps."""
-        every = math.ceil(len(claimed) / FITTED_TOKENS)
+        sampling, every = row.sampling, math.ceil(len(claimed) / FITTED_TOKENS)
         with self.computing_in(torch.float32):
             parts = [[part[found[0] % every == 0] for part in found] for found in self.logits(samples)]
         places = np.concatenate([part[0] for part in parts])

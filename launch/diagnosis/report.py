@@ -16,9 +16,9 @@ from diagnosis.reference import error_of
 from diagnosis.verdict import Finding
 
 ORDER = [
-    modes.SAVED_TRAINER, modes.SAVED_ENGINE, modes.TRAINER, modes.UNCOMPILED, modes.UNSHARED, modes.UNPACKED,
-    modes.ENGINE, modes.INDUCTOR, modes.GRAPHS, modes.EAGER, modes.DISK, modes.AWAKE, modes.PLAIN, modes.UNCACHED,
-    modes.ALONE, modes.AT_ONE, modes.PREFILL,
+    modes.SAVED_TRAINER, modes.SAVED_ENGINE, modes.TRAINER, modes.REPLAYED, modes.UNCOMPILED, modes.UNSHARED,
+    modes.UNPACKED, modes.ENGINE, modes.INDUCTOR, modes.GRAPHS, modes.EAGER, modes.DISK, modes.AWAKE, modes.PLAIN,
+    modes.UNCACHED, modes.ALONE, modes.AT_ONE, modes.PREFILL,
 ]  # fmt: skip
 PLOTTED = [modes.TRAINER, modes.ENGINE, modes.PREFILL, modes.SAVED_TRAINER, modes.SAVED_ENGINE]
 BINS = 16
@@ -28,12 +28,12 @@ def table(evidence: Evidence) -> list[dict[str, Any]]:
     lines = []
     for name in sorted(evidence.rows, key=ORDER.index):
         row = evidence.rows[name]
-        short, long = (half and half.error for half in row.halves(evidence.length))
-        lines.append({
-            "mode": name, "temp": row.temperature, "tokens": len(row.gaps), "error": row.error, "short": short,
-            "long": long, "limit": row.limit, "tok/s": row.tokens_per_second,
-            "result": "ok" if row.passes(evidence.length) else "FAIL",
-        })  # fmt: skip
+        line = {"mode": name, "temp": row.sampling.temperature, "tokens": len(row.gaps), "error": row.error}
+        for title, half in zip(("short", "long"), row.halves(evidence.long_from), strict=True):
+            line |= {title: half and half.error, f"{title} limit": half and half.limit}
+        lines.append(
+            line | {"tok/s": row.tokens_per_second, "result": "ok" if row.passes(evidence.long_from) else "FAIL"}
+        )
     return lines
 
 
@@ -62,10 +62,10 @@ def write_report(evidence: Evidence, findings: Sequence[Finding], folder: Path) 
     """Returns the text, which is also in report.md."""
     lines, between = table(evidence), error_of(evidence.between_sides)
     faults = [finding.cause for finding in findings if finding.is_fault]
-    formats = ["", "g", "", ".4f", ".4f", ".4f", ".4f", ",.0f", ""]
+    formats = ["", "g", "", ".4f", ".4f", ".4f", ".4f", ".4f", ",.0f", ""]
     parts = [
         "The error is the mean of exp(abs(gap)) to the logprobs of transformers in float32.\n"
-        f"The limit is what rounding explains. Long positions begin at {evidence.length // 2:,}.",
+        f"A limit is what rounding explains. Long positions begin at {evidence.long_from:,}.",
         tabulate(lines, headers="keys", tablefmt="github", floatfmt=formats, intfmt=",", missingval="-"),
         f"Trainer against engine, as the guard sees it: {between:.4f}",
         *map(describe, sorted(findings, key=lambda finding: finding.is_fault)),

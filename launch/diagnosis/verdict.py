@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from diagnosis import modes
 from diagnosis.modes import Evidence
 from diagnosis.reference import Row, error_of
-from train_grpo import EXPERT_COUNT_KEYS, WARN_ABOVE_ERROR, Config, ModelFiles, config_value, excerpt
+from train_grpo import (
+    EXPERT_COUNT_KEYS,
+    WARN_ABOVE_ERROR,
+    Config,
+    ModelFiles,
+    changed_settings,
+    config_value,
+    excerpt,
+    logprob_settings,
+)
 
 Controls = list[tuple[str, str, str | None]]  # a row, the cause that it rules out, and the override that does the same
 # The first of these rows that passes, while the run's own fails, names the cause.
@@ -36,46 +45,48 @@ class Finding:
 
 
 def passes(evidence: Evidence, name: str) -> bool:
-    return name in evidence.rows and evidence.rows[name].passes(evidence.length)
+    return name in evidence.rows and evidence.rows[name].passes(evidence.long_from)
 
 
-def cure_for(evidence: Evidence, controls: Controls) -> str | None:
-    return next((cure for name, _, cure in controls if passes(evidence, name)), None)
+def first_cure(evidence: Evidence, row: Row, controls: Controls) -> tuple[str, str, str | None] | None:
+    """To pass is not enough: a row of fewer tokens has a wider limit."""
+    half = row.excess(evidence.long_from) / 2
+    cures = (c for c in controls if passes(evidence, c[0]) and evidence.rows[c[0]].excess(evidence.long_from) < half)
+    return next(cures, None)
 
 
-def wrong_sampling(side: str, row: Row, config: Config, cure: str | None) -> Finding | None:
-    if not row.fits:
+def wrong_sampling(side: str, row: Row, cure: str | None) -> Finding | None:
+    if not (fits := row.fits):
         return None
-    asked = config.generation
-    if asked.truncates and row.fits.top_p == 1 and not row.fits.top_k:
-        detail = f"The {side}'s logprobs are those of the whole vocabulary, at temperature {row.fits.temperature:.2f}."
+    if (fits.top_p, fits.top_k) != (row.sampling.top_p, row.sampling.top_k):
+        detail = f"The {side}'s logprobs are those of the whole vocabulary, at temperature {fits.temperature:.2f}."
         return Finding("top-p or top-k on one side only", detail, "generation.top_p=1.0 generation.top_k=null")
-    detail = f"The {side}'s logprobs are those of temperature {row.fits.temperature:.2f}, not {asked.temperature:g}."
+    detail = f"The {side}'s logprobs are those of temperature {fits.temperature:.2f}, not {row.sampling.temperature:g}."
     return Finding("wrong temperature", detail, cure)
 
 
-def unexplained(side: str, row: Row, length: int) -> Finding:
-    short, long = row.halves(length)
+def unexplained(side: str, row: Row, long_from: int) -> Finding:
+    short, long = row.halves(long_from)
     if short and long and long.error - 1 > 1.5 * (short.error - 1) and long.error > long.limit:
         detail = (
-            f"The {side}'s error grows from {short.error:.4f} to {long.error:.4f} past position {length // 2:,}. That "
+            f"The {side}'s error grows from {short.error:.4f} to {long.error:.4f} past position {long_from:,}. That "
             "points to its rotary embedding, such as another scaling, or to its sliding window."
         )
         return Finding("long positions", detail)
     return Finding(f"the {side}'s model", f"In every mode, the {side} computes another function than transformers.")
 
 
-def explain(side: str, row: Row, evidence: Evidence, config: Config) -> Finding:
+def explain(side: str, row: Row, evidence: Evidence) -> Finding:
     controls = ENGINE_CONTROLS if side == "engine" else TRAINER_CONTROLS
-    if finding := wrong_sampling(side, row, config, cure_for(evidence, controls)):
+    name, cause, cure = first_cure(evidence, row, controls) or (None, "", None)
+    if finding := wrong_sampling(side, row, cure):
         return finding
-    for name, cause, cure in controls:
-        if passes(evidence, name):
-            detail = f"The {side}'s error is {row.error:.4f}, and {evidence.rows[name].error:.4f} in the row {name!r}."
-            if name == modes.DISK and evidence.unlike_disk:
-                return Finding("stale tensor", f"{detail} Unlike on disk: {', '.join(evidence.unlike_disk[:8])}.")
-            return Finding(cause, detail, cure)
-    return unexplained(side, row, evidence.length)
+    if not name:
+        return unexplained(side, row, evidence.long_from)
+    detail = f"The {side}'s error is {row.error:.4f}, and {evidence.rows[name].error:.4f} in the row {name!r}."
+    if side == "engine" and evidence.buffers_unlike_disk:
+        detail += f" These buffers differ from a fresh engine's: {', '.join(evidence.buffers_unlike_disk[:8])}."
+    return Finding(cause, detail, cure)
 
 
 def rounded_rotary(side: str, evidence: Evidence) -> Finding:
@@ -84,37 +95,46 @@ def rounded_rotary(side: str, evidence: Evidence) -> Finding:
     return Finding("bfloat16 rotary buffers", detail, "model.dtype=float32" if in_bfloat16 else None)
 
 
-def engine_findings(evidence: Evidence, config: Config) -> list[Finding]:
-    if evidence.sync_complaint:
-        return [Finding("stale tensor", evidence.sync_complaint, cure_for(evidence, ENGINE_CONTROLS[1:5]))]
+def engine_findings(evidence: Evidence) -> list[Finding]:
+    if evidence.sync_complaint or evidence.unlike_disk:  # however little the logprobs have moved
+        detail = evidence.sync_complaint or f"Unlike on disk: {', '.join(evidence.unlike_disk[:8])}."
+        control = not passes(evidence, modes.ENGINE) and first_cure(
+            evidence, evidence.rows[modes.ENGINE], ENGINE_CONTROLS[1:5]
+        )
+        return [Finding("stale tensor", detail, control[2] if control else None)]
     if evidence.kept_prefix_cache:
         return [Finding("stale prefix cache", "vLLM refuses to clear it after a sync.", ENGINE_CONTROLS[0][2])]
     if "engine" in evidence.rounded_rotary:
         return [rounded_rotary("engine", evidence)]
     if not passes(evidence, modes.ENGINE):
-        return [explain("engine", evidence.rows[modes.ENGINE], evidence, config)]
+        return [explain("engine", evidence.rows[modes.ENGINE], evidence)]
     failing = [name for name in evidence.rows if name.startswith("engine") and not passes(evidence, name)]
     return [Finding("a mode that the run does not use", f"Avoid {name!r}.", is_fault=False) for name in failing]
 
 
-def trainer_findings(evidence: Evidence, config: Config) -> list[Finding]:
+def trainer_findings(evidence: Evidence) -> list[Finding]:
     if "trainer" in evidence.rounded_rotary:
         return [rounded_rotary("trainer", evidence)]
-    if passes(evidence, modes.TRAINER):
-        return []
-    return [explain("trainer", evidence.rows[modes.TRAINER], evidence, config)]
+    if not passes(evidence, modes.TRAINER):
+        return [explain("trainer", evidence.rows[modes.TRAINER], evidence)]
+    if modes.REPLAYED in evidence.rows and passes(evidence, modes.ENGINE) and not passes(evidence, modes.REPLAYED):
+        detail = "Each side is right by itself, so the experts that the engine reports are not those that it used."
+        return [Finding("routing replay", detail, "model.routing_replay=false")]
+    return []
 
 
 def saved_findings(evidence: Evidence, config: Config) -> list[Finding]:
     """For a fault that the run had and this process does not."""
     findings = []
     for side, name in (("engine", modes.SAVED_ENGINE), ("trainer", modes.SAVED_TRAINER)):
-        if name in evidence.rows and not passes(evidence, name):
-            detail = (
-                f"The {side}'s saved logprobs have an error of {evidence.rows[name].error:.4f}, which does not recur "
-                "here. Suspect what this process lacks: the run's GPUs, its number of ranks, or its age."
-            )
-            fitted = wrong_sampling(f"saved {side}", evidence.rows[name], config, None)
+        if not evidence.saved or passes(evidence, name):
+            continue
+        detail = f"The {side}'s saved logprobs have an error of {evidence.rows[name].error:.4f}, which does not recur"
+        if changes := ", ".join(changed_settings(evidence.saved.settings, logprob_settings(config))):
+            findings.append(Finding("the run had a fault", f"{detail} with {changes}.", is_fault=False))
+        else:
+            detail += ". Suspect what this process lacks: the run's GPUs, its number of ranks, or its age."
+            fitted = wrong_sampling(f"saved {side}", evidence.rows[name], None)
             findings.append(fitted or Finding(f"the {side}, during the run", detail))
     return findings
 
@@ -122,15 +142,21 @@ def saved_findings(evidence: Evidence, config: Config) -> list[Finding]:
 def rounding_findings(evidence: Evidence, config: Config, files: ModelFiles) -> list[Finding]:
     """Both sides are as close to float32 as the dtype allows, and yet they may be far apart."""
     error, limit = error_of(evidence.between_sides), config.guard.max_token_mult_prob_error
-    if modes.SAVED_ENGINE in evidence.rows:
-        error = max(error, error_of(evidence.rows[modes.SAVED_ENGINE].gaps - evidence.rows[modes.SAVED_TRAINER].gaps))
+    if evidence.saved and evidence.saved.settings == logprob_settings(config):
+        error = max(error, evidence.saved.batch_error)
     if error <= min(limit, WARN_ABOVE_ERROR):
         return []
     model, has_experts = config.model, config_value(files.config, *EXPERT_COUNT_KEYS) > 0
     cures = ["model.routing_replay=true"] * (has_experts and not model.routing_replay)
     cures += ["model.float32_head=true"] * (not model.float32_head)
+    in_bfloat16 = evidence.rows[modes.ENGINE].rounding.any()
+    cure = (
+        (" ".join(cures) or "model.dtype=float32")
+        if in_bfloat16
+        else f"guard.max_token_mult_prob_error={WARN_ABOVE_ERROR}"
+    )
     detail = f"Neither side is wrong, but rounding alone puts them {error:.4f} apart. The guard allows {limit:g}."
-    return [Finding("rounding", detail, " ".join(cures) or "model.dtype=float32", is_fault=error > limit)]
+    return [Finding("rounding", detail, cure, is_fault=error > limit)]
 
 
 def embedding_findings(evidence: Evidence, files: ModelFiles) -> list[Finding]:
@@ -163,7 +189,7 @@ def context_findings(config: Config, files: ModelFiles, longest_prompt: int) -> 
 
 
 def find_causes(evidence: Evidence, config: Config, files: ModelFiles) -> list[Finding]:
-    findings = engine_findings(evidence, config) + trainer_findings(evidence, config)
+    findings = engine_findings(evidence) + trainer_findings(evidence)
     for further in (saved_findings(evidence, config), rounding_findings(evidence, config, files)):
         findings += [] if any(finding.is_fault for finding in findings) else further
     return findings + embedding_findings(evidence, files)

@@ -1,12 +1,24 @@
 """The weights and the prompts that a diagnosis runs on."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from train_grpo import Config, ConfigError, ModelFiles, Prompt, Sample, excerpt, load_prompts
+from train_grpo import (
+    Config,
+    ConfigError,
+    GenerationConfig,
+    ModelFiles,
+    Prompt,
+    Sample,
+    Sampling,
+    chosen,
+    excerpt,
+    load_prompts,
+)
 
 PROMPTS = 8
 LONG_PROMPTS = 4
@@ -18,11 +30,14 @@ class Saved:
 
     engine: list[Sample]
     trainer: list[Sample]
-    updates: int  # optimizer steps behind the weights that drew them
+    updates: int = 0  # optimizer steps behind the weights that drew them
+    batch_error: float = 1.0  # of the whole batch, of which these are the worst
+    settings: dict[str, Any] = field(default_factory=dict)
+    sampling: Sampling | None = None
 
 
 def read_saved(path: Path) -> Saved:
-    saved = Saved([], [], 0)
+    saved = Saved([], [])
     try:
         for number, line in enumerate(filter(bytes.strip, path.read_bytes().splitlines())):
             record = json.loads(line)
@@ -34,7 +49,9 @@ def read_saved(path: Path) -> Saved:
                 chosen[positions] = True
                 logprobs[positions] = np.array([token[side] for token in record["tokens"]], np.float32)
                 samples.append(Sample(prompt, number, 0, token_ids, chosen, logprobs, np.zeros_like(token_ids)))
-            saved.updates = int(record["updates"])
+            saved.updates, saved.batch_error = int(record["updates"]), float(record["batch_error"] or 1)
+            saved.settings = record["settings"]
+            saved.sampling = Sampling.of(GenerationConfig.model_validate(saved.settings["generation"]))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ConfigError(f"{path} is no file of samples that the guard saved: {excerpt(error)}") from error
     if not saved.engine:
@@ -43,9 +60,11 @@ def read_saved(path: Path) -> Saved:
 
 
 def first_prompts(config: Config, files: ModelFiles) -> list[Prompt]:
-    """A max_new_tokens that leaves no room for them is a matter for the verdict, and so no error here."""
-    source = config.data.train.model_copy(update={"limit": PROMPTS})
-    return load_prompts(source, config.data, files, min(config.generation.max_new_tokens, files.context // 2))[0]
+    source, new_tokens = config.data.train.model_copy(update={"limit": PROMPTS}), config.generation.max_new_tokens
+    try:
+        return load_prompts(source, config.data, files, new_tokens)[0]
+    except ConfigError:  # if max_new_tokens leaves no room for any prompt, that is for the verdict to say
+        return load_prompts(source, config.data, files, 1)[0]
 
 
 def lengthened(prompts: list[Prompt], longest: int) -> list[Prompt]:
@@ -56,3 +75,9 @@ def lengthened(prompts: list[Prompt], longest: int) -> list[Prompt]:
         if (missing := longest * (number + 1) // LONG_PROMPTS - len(prompt.token_ids)) > 0:
             longer.append(replace(prompt, token_ids=np.concatenate([np.resize(filler, missing), prompt.token_ids])))
     return longer
+
+
+def engine_sleeps(config: Config) -> bool:
+    """`auto` is what the run chose. Without a run it is yes, in which more can go wrong."""
+    plan = Path(config.output_dir).expanduser() / "memory_plan.json"
+    return chosen(config.vllm.sleep, json.loads(plan.read_bytes())["sleep"] if plan.exists() else True)
