@@ -41,6 +41,7 @@ WIDER = {"hidden_size": 256}  # for architectures whose head size vLLM takes fro
 # vLLM's kernels for latent attention take DeepSeek-V3's own sizes.
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+CLOSE_CALLS = {"n_routed_experts": 64, "num_experts_per_tok": 8, "n_group": 4, "topk_group": 2}
 
 
 @pytest.mark.parametrize(("window", "compiled"), [(None, False), (100, False), (None, True)])
@@ -97,7 +98,7 @@ def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     ("architecture", "shape", "overrides"),
     [
         ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, ["model.activation_checkpointing=true"]),
-        ("deepseek-v3", LATENT, ["vllm.use_inductor=false", "vllm.sleep=true"]),
+        ("deepseek-v3", LATENT | CLOSE_CALLS, ["vllm.use_inductor=false", "vllm.sleep=true"]),
         ("granite-moe", WIDER | {"num_local_experts": 16}, ["vllm.use_inductor=false"]),
     ],
 )
