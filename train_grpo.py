@@ -53,7 +53,7 @@ import textwrap
 import threading
 import time
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -62,7 +62,7 @@ from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from statistics import fmean, pstdev
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Annotated, Any, Literal, NoReturn, Self, TextIO, TypeVar, get_args
 
 import numpy as np
@@ -369,6 +369,9 @@ class GrpoConfig(Section):
     val_at_end: bool = setting(True, "Validate after the last step.")
     train_global_batch_size: PositiveInt | None = setting(None, "Samples per update. null is the whole rollout.")
     num_epochs: PositiveInt = setting(1, "Passes over each rollout.")
+    carry_over_steps: int = setting(
+        0, "Keep the engine full with the samples of up to so many later steps. 0 is strictly on-policy.", ge=0, le=64
+    )
     use_leave_one_out_baseline: bool = setting(False, "The baseline is the mean of the group's other samples.")
     normalize_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(read_scale)] = setting(
         "group", "group, batch or none: whose standard deviation divides the advantages."
@@ -466,6 +469,7 @@ class VllmConfig(Section):
     pipeline_parallel_size: PositiveInt = setting(1, "PP: stages of an engine, which has TP x PP ranks.")
     expert_parallel_size: PositiveInt = setting(1, "Ranks that share a layer's experts: 1, TP, or all ranks / PP.")
     use_inductor: bool = setting(True, "false uses vLLM's own kernels and keeps CUDA graphs.")
+    decode_steps: int = setting(8, "The most decode steps that follow from one decision of the scheduler.", ge=1, le=64)
     moe_backend: str = setting("triton", "vLLM's kernels for mixture-of-experts layers on a GPU.")
     sleep: bool | Auto = setting("auto", "Free the engine's memory during training.")
     kv_cache_gib: pydantic.PositiveFloat | Auto = setting("auto", "The KV cache on each rank.")
@@ -540,6 +544,12 @@ class Config(Section):
             raise ValueError("grpo.reward_shaping.overlong_buffer_length: is more than generation.max_new_tokens")
         if self.overlong_buffer_tokens and OVERLONG_PENALTY in titles:
             raise ValueError(f"rewards: {OVERLONG_PENALTY!r} is the name of grpo.reward_shaping; choose another label")
+        if self.grpo.carry_over_steps and not self.loss.use_importance_sampling_correction:
+            raise ValueError(
+                "grpo.carry_over_steps: needs loss.use_importance_sampling_correction for the older tokens"
+            )
+        if self.grpo.carry_over_steps and self.loss.seq_logprob_error_threshold:
+            raise ValueError("grpo.carry_over_steps: loss.seq_logprob_error_threshold would drop samples for their age")
         if self.model.routing_replay and self.vllm.pipeline_parallel_size > 1:
             raise ValueError("model.routing_replay: vLLM reports no routing with vllm.pipeline_parallel_size above 1")
         return self
@@ -3258,10 +3268,89 @@ def garbage_collector_paused() -> Iterator[None]:
         gc.enable()
 
 
+class DecodeBursts:
+    """Runs several decode steps for each call of vLLM's scheduler, whose work per request would outlast the GPU's.
+
+    The scheduler sees one step that drew several tokens, and drops those past a request's end, as it does for
+    speculation. This relies on vLLM's private interface.
+    """
+
+    REQUESTS_PER_STEP = 8  # a smaller batch gains less than the wasted steps cost
+
+    def __init__(self, core: Any, longest: int) -> None:
+        self.scheduler, self.longest, executor = core.scheduler, longest, core.model_executor
+        self.execute, self.sample = executor.execute_model, executor.sample_tokens
+        executor.execute_model, executor.sample_tokens = self.execute_model, self.sample_tokens
+        self.scheduler.num_lookahead_tokens = longest - 1  # room in the KV cache
+        self.in_flight: deque[Future[Any]] = deque(maxlen=2)
+
+    @staticmethod
+    def suits(core: Any) -> bool:
+        """Stages and engines that share experts step together, and the others keep state for each step."""
+        scheduler, parallel = core.scheduler, core.vllm_config.parallel_config
+        stateful = scheduler.enable_return_routed_experts or scheduler.has_mamba_layers or scheduler.num_spec_tokens
+        return not (stateful or scheduler.connector or scheduler.use_pp or parallel.data_parallel_size > 1)
+
+    def execute_model(self, scheduled: Any, non_block: bool = False) -> Any:
+        if len(self.in_flight) == 2:  # the runner has two sets of input buffers
+            self.in_flight[0].result()
+        self.scheduled = scheduled
+        return self.execute(scheduled, non_block)
+
+    def sample_tokens(self, grammar: None, non_block: bool = False) -> Any:
+        scheduled, scheduler = self.scheduled, self.scheduler
+        self.in_flight.append(self.sample(grammar, True))
+        steps, requests = [self.in_flight[-1]], [scheduler.requests[name] for name in scheduled.num_scheduled_tokens]
+        room = min(1 if r.is_prefill_chunk else scheduler.max_model_len - r.num_computed_tokens for r in requests)
+        if extra := max(min(self.longest, room, len(requests) // self.REQUESTS_PER_STEP), 1) - 1:
+            for following in self.following_steps(requests, extra):
+                self.execute_model(following, True)
+                self.in_flight.append(self.sample(None, True))
+                steps.append(self.in_flight[-1])
+            for request in requests:
+                scheduled.num_scheduled_tokens[request.request_id] += extra
+                request.num_computed_tokens += extra
+                request.num_in_flight_tokens += extra
+                request.num_output_placeholders += extra * scheduler.scheduler_config.async_scheduling
+        return SimpleNamespace(result=lambda: self.join(steps)) if non_block else self.join(steps)
+
+    def following_steps(self, requests: Sequence[Any], count: int) -> Iterator[Any]:
+        names = [request.request_id for request in requests]
+        computed, prompts = np.array([(r.num_computed_tokens, r.num_prompt_tokens) for r in requests]).T
+        for number in range(count):
+            step = type(self.scheduled).make_empty()
+            step.num_scheduled_tokens, step.total_num_scheduled_tokens = dict.fromkeys(names, 1), len(names)
+            step.num_common_prefix_blocks = self.scheduled.num_common_prefix_blocks
+            step.scheduled_cached_reqs = replace(
+                step.scheduled_cached_reqs, req_ids=names, new_block_ids=[None] * len(names),
+                num_computed_tokens=(computed + number).tolist(),
+                num_output_tokens=(computed + number + 1 - prompts).tolist(),
+            )  # fmt: skip
+            yield step
+
+    @staticmethod
+    def join(steps: Sequence[Future[Any]]) -> Any:
+        first, *_ = outputs = [step.result() for step in steps]
+        if len(outputs) == 1:
+            return first
+        orders = [[output.req_id_to_index[name] for name in first.req_ids] for output in outputs]
+
+        def by_request(tables: Iterable[Any]) -> np.ndarray:
+            return np.stack([np.asarray(table)[order] for table, order in zip(tables, orders, strict=True)], 1)
+
+        tokens, logprobs = by_request(output.sampled_token_ids for output in outputs)[..., 0], None
+        if first.logprobs:
+            columns = (by_request(output.logprobs[part] for output in outputs) for part in range(3))
+            starts = list(range(0, tokens.size + 1, len(outputs)))
+            logprobs = type(first.logprobs)(*(c.reshape(tokens.size, *c.shape[2:]) for c in columns), starts)
+        return replace(first, sampled_token_ids=tokens.tolist(), logprobs=logprobs)
+
+
 class Engine:
     """This rank's part of a vLLM engine. Each rank runs its own scheduler, so an engine's ranks must act alike."""
 
     STOP_CHECK_PERIOD = 16  # in engine steps
+    CARRY_CHECK_PERIOD = 4
 
     def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -3282,11 +3371,14 @@ class Engine:
         self.leads = position == 0  # and so scores the engine's samples and hands them on
         self.group = dist.new_subgroups(layout.engine_ranks, backend="gloo", timeout=ranks.HOST_TIMEOUT)[0]
         self.model_group = ranks.host_group if layout.data > 1 else self.group  # holds one whole model
-        self.rollouts = 0
+        self.rollouts, self.capacity = 0, plan.max_sequences
         torch.cuda.empty_cache()
         with private_cpu_shared_memory(ranks):
             self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
-        cache = self.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
+        core = self.llm.llm_engine.engine_core.engine_core
+        if config.vllm.decode_steps > 1 and DecodeBursts.suits(core):
+            self.bursts = DecodeBursts(core, config.vllm.decode_steps)
+        cache = core.scheduler.kv_cache_config
         kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
         self.check_alike("has another size or kind", [("the KV cache", (cache.num_blocks, kinds))])
         self.stops = StopStrings((), files.tokenizer)
@@ -3377,10 +3469,13 @@ class Engine:
         if not self.llm.reset_prefix_cache():
             raise GuardError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
 
-    def generate(self, groups: Sequence[list[Sample]], sampling: Sampling, seed: int) -> Iterator[list[Sample]]:
+    def generate(
+        self, groups: Sequence[list[Sample]], sampling: Sampling, seed: int, ahead: Sequence[list[Sample]] | None = None
+    ) -> Iterator[list[Sample]]:
         """Extend every sample to its end, and yield each group as soon as it is complete.
 
         Every rank calls this, with its engine's groups. It returns early if the run is asked to stop.
+        The samples `ahead` fill the room that is left, until all engines' `groups` are complete.
         """
         if self.version is None:
             raise GuardError("The engine has no weights: it must be synced before it generates.")
@@ -3388,31 +3483,49 @@ class Engine:
         self.rollouts += 1
         self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
         self.routes.clear()
-        engine, drawn = self.llm.llm_engine, defaultdict[str, Any](lambda: ([], []))
-        requests = {
-            f"request {self.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row})": (sample, group)
-            for group in groups
-            for sample in group
-        }
+        engine, drawn = self.llm.llm_engine, Drawn()
+        due = {group[0].group: group for group in groups}
+        waiting = deque(sample for sample in itertools.chain(*groups, *ahead or []) if not sample.finish_reason)
+        requests: dict[str, Sample] = {}
+
+        def admit(room: int) -> None:
+            submitted = []
+            for sample in [waiting.popleft() for _ in range(min(room, len(waiting)))]:
+                name = f"request {self.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row})"
+                requests[name], drawn[name] = sample, (sample.completion_ids, [])  # a stop string may have begun
+                parameters = self.parameters(sample, sampling, seed)
+                engine.add_request(name, {"prompt_token_ids": sample.token_ids.tolist()}, parameters)
+                submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
+            self.check_alike("was given other input", submitted)
+
+        def take(name: str, token_ids: list[int], logprobs: list[float]) -> Sample:
+            sample = requests.pop(name)
+            sample.extend(token_ids[sample.length :], logprobs, self.version or 0)
+            if logprobs:
+                sample.engine = self.number
+                sample.experts = np.sort(np.concatenate(self.routes.pop(name))) if self.reports_routing else None
+            return sample
+
+        def complete(numbers: Iterable[int]) -> list[list[Sample]]:
+            return [due.pop(n) for n in numbers if n in due and all(sample.finish_reason for sample in due[n])]
+
+        yield from complete(list(due))
         with self.ranks.engines_turn(requests), garbage_collector_paused():
             try:
-                submitted = []
-                for name, (sample, _) in requests.items():
-                    parameters = self.parameters(sample, sampling, seed)
-                    engine.add_request(name, {"prompt_token_ids": sample.token_ids.tolist()}, parameters)
-                    submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
-                self.check_alike("was given other input", submitted)
-                for _ in self.rounds():
+                admit(len(waiting) if ahead is None else self.capacity)
+                for _ in self.rounds(None if ahead is None else due):
                     for name, token_ids, logprobs, finish_reason in self.step(drawn):
-                        sample, group = requests.pop(name)
-                        sample.extend(token_ids, logprobs, self.version)
-                        if self.reports_routing:
-                            sample.experts = np.sort(np.concatenate(self.routes.pop(name)))
-                        self.finish(sample, finish_reason)
-                        if all(member.finish_reason for member in group):
-                            yield group
+                        self.finish(sample := take(name, token_ids, logprobs), finish_reason)
+                        yield from complete([sample.group])
+                    if waiting:
+                        admit(self.capacity - len(requests))
             finally:
                 engine.abort_request(list(requests), internal=True)
+            if ahead is not None:
+                for name in list(requests):
+                    take(name, *drawn.pop(name))
+                for _ in self.rounds():  # steps are still in flight, and vLLM drops their tokens
+                    engine.engine_core.get_output()
 
     def parameters(self, sample: Sample, sampling: Sampling, seed: int) -> Any:
         from vllm import SamplingParams
@@ -3424,22 +3537,33 @@ class Engine:
             logprobs=0, detokenize=False,
         )  # fmt: skip
 
-    def rounds(self) -> Iterator[None]:
-        """Yield before each step, until no batch is in flight. This relies on vLLM's private interface."""
+    def rounds(self, due: Collection[int] | None = None) -> Iterator[None]:
+        """Yield before each step, until no batch is in flight, or else until no engine has anything `due`.
+
+        This relies on vLLM's private interface.
+        """
         engine, ranks = self.llm.llm_engine, self.ranks
         core = engine.engine_core.engine_core
         for number in itertools.count(1):
             ranks.advance()
-            if number % self.STOP_CHECK_PERIOD == 0 and any(ranks.maximum([bool(ranks.stop_reason)], self.model_group)):
+            if due is not None:
+                if (number - 1) % (self.CARRY_CHECK_PERIOD if self.layout.engines > 1 else 1) == 0:
+                    stopping, needed = ranks.maximum([bool(ranks.stop_reason), len(due)])
+                    if stopping or not needed:
+                        return
+            elif number % self.STOP_CHECK_PERIOD == 0 and any(
+                ranks.maximum([bool(ranks.stop_reason)], self.model_group)
+            ):
                 return
             state = [schedules := core.scheduler.has_requests(), bool(core.batch_queue)]
             if self.layout.data > 1:
                 state = ranks.maximum(state, engine.dp_group)
                 if state[0] and not schedules:  # the other engines need this one's experts
                     engine.engine_core.execute_dummy_batch()
-            if not any(state):
+            if any(state):
+                yield
+            elif due is None:
                 return
-            yield
 
     def check_alike(self, difference: str, requests: Sequence[tuple[str, Any]]) -> None:
         """Ranks that differ would mix unrelated activations, or hang. So this comes before the next step."""
@@ -3480,11 +3604,13 @@ class Engine:
         for output in outputs:
             token_ids, logprobs = drawn[output.request_id]
             name, stopped = output.request_id, False
-            for position, token in enumerate(output.new_token_ids):
+            known = len(token_ids)
+            for token in output.new_token_ids:
                 token_ids.append(token)
-                logprobs.append(output.new_logprobs.logprobs.item(position, 0))  # the sampled token comes first
                 if self.stops.strings and (stopped := self.stops.reached(token_ids)):
                     break
+            if count := len(token_ids) - known:
+                logprobs += output.new_logprobs.logprobs[:count, 0].tolist()  # the sampled token comes first
             if self.reports_routing and output.routed_experts is not None:
                 self.routes[name].append(output.routed_experts.copy())  # a view would keep the whole step's alive
             if output.finish_reason is not None:
@@ -3499,6 +3625,7 @@ class Engine:
 # ============================================================ Checkpoints
 
 CHECKPOINT_FORMAT = 1
+FINISH_REASONS = ("", "stop", "length")  # as stored; the first is that of an unfinished sample
 EXPORT_SHARD_BYTES = 4 * GIB  # the most that a rank holds in host memory while it writes, or one tensor
 
 
@@ -3595,6 +3722,13 @@ def origin_of(resume_from: str | Path, run_folder: Path) -> str:
     return str(path.relative_to(home) if path.is_relative_to(home) else path)
 
 
+def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
+    fields = {name: getattr(sample, name) for name in ("token_ids", "chosen", "logprobs", "versions", "experts")}
+    for name, values in (fields | {"finish_reason": [FINISH_REASONS.index(sample.finish_reason)]}).items():
+        if values is not None:
+            yield f"{sample.group}/{sample.index}/{name}", torch.as_tensor(values)
+
+
 class Checkpoint:
     """A saved step. Each rank wrote its span of every flattened tensor, so any number of ranks can read it.
 
@@ -3603,6 +3737,7 @@ class Checkpoint:
     config.yaml       the config at the time
     model/            the model's config and tokenizer
     rank_R-N.safetensors
+    carried-N.safetensors   with carry-over: the samples begun for later steps
     """
 
     def __init__(self, path: Path) -> None:
@@ -3677,8 +3812,21 @@ class Checkpoint:
             parts.append(self.stored[rank][key].get_tensor(key, rows))
         return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.zeros(0)])
 
+    def carried(self) -> dict[tuple[int, int], dict[str, Any]]:
+        """The fields of each carried sample, by its draw and its index."""
+        from safetensors.numpy import load_file
+
+        samples: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
+        for file in (name for name in self.checksums if name.startswith("carried-")):
+            for key, values in load_file(self.folder / file).items():
+                draw, index, name = key.split("/")
+                samples[int(draw), int(index)][name] = FINISH_REASONS[values[0]] if name == "finish_reason" else values
+        return samples
+
     @staticmethod
-    def write(folder: Path, policy: Policy, config: Config, facts: dict[str, Any]) -> str | None:
+    def write(
+        folder: Path, policy: Policy, config: Config, facts: dict[str, Any], carried: Iterable[Sample] = ()
+    ) -> str | None:
         """Collective. The folder appears by one rename, once all is on the disk. Returns what went wrong."""
         ranks, partial = policy.ranks, folder.with_name(f"{folder.name}.partial")
         checksums: dict[str, str] = {}
@@ -3690,6 +3838,7 @@ class Checkpoint:
             save_model_files(policy.files, getattr(torch, facts["dtype"]), partial / "model")
             (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
             (partial / "checkpoint.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT} | facts))
+            write_tensors(itertools.chain.from_iterable(map(carried_tensors, carried)), partial, "carried")
             seal(partial.rglob("*"))
 
         def seal(paths: Iterable[Path]) -> None:
@@ -3786,6 +3935,15 @@ def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
         "completion_tokens": sum(lengths),
         "prompt_tokens": sum(len(sample.prompt.token_ids) for sample in samples),
         "approx_entropy": -sum(float(sample.logprobs.sum()) for sample in samples) / sum(lengths),
+    }
+
+
+def staleness_metrics(samples: Sequence[Sample], version: int) -> Metrics:
+    ages = version - np.concatenate([sample.versions[sample.chosen] for sample in samples])
+    return {
+        "staleness": float(ages.mean()),
+        "max_staleness": int(ages.max()),
+        "stale_fraction": float((ages > 0).mean()),
     }
 
 
@@ -4407,6 +4565,72 @@ class Agreement(TokenStatistics):
         return top(itertools.chain(*ranks.gather(top(found))))
 
 
+class CarryOver:
+    """The groups that this rank's engine has begun for later steps, by draw. They are scored when their step comes.
+
+    A step trains on the same prompts as without carry-over. So no sample is favoured for being short, and one that is
+    begun at most `steps` steps ahead is at most that stale.
+    """
+
+    def __init__(self, config: Config, prompts: Sequence[Prompt], engine: Engine) -> None:
+        self.config, self.prompts, self.engine = config, prompts, engine
+        self.settled: dict[int, list[Sample]] = {}  # after the last whole step, to which a stop goes back
+        self.working: dict[int, list[Sample]] = {}
+
+    def groups(self, draws: Iterable[int]) -> list[list[Sample]]:
+        """Those of this engine."""
+        config, engine = self.config, self.engine
+        mine = [draw for draw in draws if draw % engine.layout.engines == engine.number]
+        for draw in mine:
+            if draw not in self.working:
+                prompt = draw_prompt(self.prompts, draw, config.seed, config.data.shuffle)
+                fresh = (Sample.start(prompt, draw, index) for index in range(config.grpo.num_generations_per_prompt))
+                self.working[draw] = list(map(unscored, self.settled.get(draw, fresh)))
+        return [self.working[draw] for draw in mine]
+
+    def window(self, next_draw: int, steps_done: int) -> range:
+        """Every step takes a batch of draws at least, so these are all trained on in time."""
+        grpo = self.config.grpo
+        steps = min(grpo.carry_over_steps, grpo.max_num_steps - steps_done)
+        return range(next_draw, next_draw + steps * grpo.num_prompts_per_step)
+
+    def settle(self, window: range) -> None:
+        groups = {draw: group for draw, group in (self.settled | self.working).items() if draw in window}
+        self.settled, self.working = groups, {}
+
+    def newest(self, version: int) -> list[Sample]:
+        """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
+        grown = [s for s in itertools.chain(*self.working.values()) if s.length and s.versions[-1] == version]
+        few = grown[:: math.ceil(len(grown) / PROBE_SAMPLES) or 1] * self.engine.leads
+        mine = [replace(sample, chosen=sample.chosen & (sample.versions == version)) for sample in few]
+        return list(itertools.chain(*self.engine.ranks.gather(mine)))
+
+    def everyone(self) -> list[Sample]:
+        """Collective."""
+        mine = [sample for sample in itertools.chain(*self.settled.values()) if sample.length and self.engine.leads]
+        return list(itertools.chain(*self.engine.ranks.gather(mine)))
+
+    def restore(self, start: Checkpoint) -> None:
+        """On any number of engines. Samples that other settings or other data would not have drawn are begun anew."""
+        config, stored, window = self.config, start.carried(), self.window(start.facts["draws"], start.step)
+        if stored and GenerationConfig.model_validate(start.settings["generation"]) == config.generation:
+            self.engine.stops = StopStrings(config.generation.stop_strings, self.engine.files.tokenizer)
+            for group in self.groups(window):
+                for index, sample in enumerate(group):
+                    fields = stored.get((sample.group, index))
+                    usable = fields and ("experts" in fields) == config.model.routing_replay
+                    if fields and usable and np.array_equal(fields["token_ids"][~fields["chosen"]], sample.token_ids):
+                        group[index] = sample = replace(sample, **fields)
+                        if sample.finish_reason:
+                            self.engine.finish(sample, sample.finish_reason)
+        self.settle(window)
+
+
+def unscored(sample: Sample) -> Sample:
+    """A copy to work on. Dynamic sampling may have scored a group that it then left to the next step."""
+    return replace(sample, rewards={}, failures={}, logged_metrics=[], logged_columns={}, reward=None)
+
+
 class Inputs:
     """The model's files, the prompts and the rewards: all that can be wrong before any weight is loaded."""
 
@@ -4523,6 +4747,9 @@ class Trainer(Inputs):
         if config.loss.reference_policy_kl_penalty and trains:
             self.reference = Policy(reference_config(config), self.files, outline, plan, ranks, frozen=True)
         self.engine = Engine(config, self.files, self.dtype, plan, ranks)
+        self.carry = CarryOver(config, self.prompts, self.engine) if config.grpo.carry_over_steps and trains else None
+        if self.carry and start:
+            self.carry.restore(start)
 
     def plan_memory(self, budget: MemoryBudget) -> MemoryPlan:
         if not self.ranks.gpu:
@@ -4557,6 +4784,7 @@ class Trainer(Inputs):
         ranks.step = self.steps_done
         try:
             self.sync()
+            run.say(f"Ready after {time.time() - psutil.Process().create_time():.0f} s")
             if ranks.from_first(self.lacks_validation):
                 run.log_metrics(self.steps_done, self.validate(self.steps_done))
             run.bar.reset()  # or the start-up would count as the first step's time
@@ -4636,7 +4864,8 @@ class Trainer(Inputs):
         }  # fmt: skip
         folder, began = self.run.folder / "checkpoints" / f"step_{step}", time.monotonic()
         with self.timed("save"):
-            if failure := Checkpoint.write(folder, self.policy, self.config, facts):
+            carried = self.carry.everyone() if self.carry else []
+            if failure := Checkpoint.write(folder, self.policy, self.config, facts, carried):
                 return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
             if prune:
                 self.run.prune_checkpoints()
@@ -4651,10 +4880,13 @@ class Trainer(Inputs):
             samples, drawing = self.fill_batch(step)
             self.assign_advantages(samples)
             self.run.log_samples(step, samples[: config.logger.max_samples])  # first, so a tripped guard leaves them
+            drawing |= staleness_metrics(samples, self.policy.version) if self.carry else {}
             with self.timed("train"):
                 trained = self.update(samples, learning_rate(config.optimizer, step, config.grpo.max_num_steps))
             self.sync()
             self.extra_draws += samples[-1].group + 1 - self.draws(step).stop
+            if self.carry:
+                self.carry.settle(self.carry.window(self.draws(step).stop, step))
             trained |= drawing | rollout_metrics(samples) | {"epoch": self.draws(step).stop / len(self.prompts)}
         metrics = {f"train/{name}": value for name, value in trained.items()}
         metrics |= {f"time/{name}": seconds for name, seconds in self.times.items()}
@@ -4669,6 +4901,9 @@ class Trainer(Inputs):
         config, grpo, draws = self.config, self.config.grpo, self.draws(step)
 
         def draw_groups(numbers: range) -> list[Sample]:
+            if carry := self.carry:
+                due, ahead = carry.groups(numbers), carry.groups(carry.window(numbers.stop, step))
+                return self.complete(due, self.sampling, config.seed, step - 1, ahead)
             prompts = {draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle) for draw in numbers}
             return self.roll_out(prompts, grpo.num_generations_per_prompt, self.sampling, config.seed, step - 1)
 
@@ -4718,15 +4953,22 @@ class Trainer(Inputs):
         self, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
     ) -> list[Sample]:
         """Generate and score a group for each numbered prompt. Every rank gets all samples, in order."""
+        mine = list(prompts.items())[self.engine.number :: self.layout.engines]
+        groups = [[Sample.start(prompt, number, index) for index in range(size)] for number, prompt in mine]
+        return self.complete(groups, sampling, seed, steps_done)
+
+    def complete(
+        self, groups: list[list[Sample]], sampling: Sampling, seed: int, steps_done: int,
+        ahead: list[list[Sample]] | None = None,
+    ) -> list[Sample]:  # fmt: skip
+        """Finish and score this engine's groups. Every rank gets all engines' samples, in order."""
         from transformers import TrainerState
 
         ranks, engine = self.ranks, self.engine
         epoch = self.draws(steps_done).stop / len(self.prompts) if self.prompts else 0
         state = TrainerState(global_step=steps_done, max_steps=self.config.grpo.max_num_steps, epoch=epoch)
-        mine = list(prompts.items())[engine.number :: self.layout.engines]
-        groups = [[Sample.start(prompt, number, index) for index in range(size)] for number, prompt in mine]
         with self.timed("generate"):
-            for group in engine.generate(groups, sampling, seed):
+            for group in engine.generate(groups, sampling, seed, ahead):
                 if engine.leads:
                     self.scorer.submit(group, state)
         self.stop_if_asked()  # a rollout can take longer than a scheduler waits, so a stop abandons it
@@ -4742,14 +4984,18 @@ class Trainer(Inputs):
     def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
         """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
         config, policy = self.config, self.policy
-        if any((sample.versions[sample.chosen] != policy.version).any() for sample in samples):
+        stale = any((sample.versions[sample.chosen] != policy.version).any() for sample in samples)
+        if self.engine.version != policy.version if self.carry else stale:
             raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
         self.engine.sleep()
         batches = self.make_batches(samples)
         keeps_previous = not config.loss.force_on_policy_ratio
         # Without a previous-policy pass, only the first batch is seen under the weights that drew it.
         compared = [sample for batch in (batches if keeps_previous else batches[:1]) for sample in batch.samples]
-        metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}
+        if self.carry:  # most of these samples are of older weights, so the newest tokens get a pass of their own
+            metrics, compared = self.probe(self.carry.newest(policy.version), set()) | {"lr": lr}, []
+        else:
+            metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}
         if not batches:
             return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
 
@@ -4777,7 +5023,7 @@ class Trainer(Inputs):
                 if number == 0:
                     agreement.compare(pack, scores, policy.model)
                     pack.previous = scores.logprobs if keeps_previous else None
-            if number == 0:
+            if number == 0 and compared:
                 metrics |= self.check_agreement(agreement, compared)
             losses.append(sum(self.ranks.gather(loss.item())))
             if not math.isfinite(losses[-1]):

@@ -2,6 +2,7 @@
 
 Each job's folder gets updates.pt, with the weights and the gradient at every optimizer step, and passes.json.
 rewarded_by_R.json lists the samples that rank R scored.
+With carry-over, versions.json says which weights drew each token.
 routes.json compares the experts that each side used, and in a job with `contrary` the engine chooses unusual ones.
 A job with `faults` then has each fault of faults.py planted in turn.
 """
@@ -75,6 +76,27 @@ def observe_rewards(trainer):
     return rewarded
 
 
+def observe_versions(trainer):
+    """Of the weights that drew each token, by draw and index."""
+    versions, update = {}, trainer.update
+
+    def recording_update(samples, lr):
+        versions.update({f"{s.group}.{s.index}": s.versions[s.chosen].tolist() for s in samples})
+        return update(samples, lr)
+
+    trainer.update = recording_update
+    return versions
+
+
+def observe_bursts(trainer, passes):
+    if bursts := getattr(trainer.engine, "bursts", None):
+        join = bursts.join
+        bursts.join = lambda steps: passes.update({"extra decode steps": len(steps) - 1}) or join(steps)
+    scheduler = trainer.engine.llm.llm_engine.engine_core.engine_core.scheduler
+    preempt = scheduler._preempt_request
+    scheduler._preempt_request = lambda *args: passes.update(preemptions=1) or preempt(*args)
+
+
 def forget_vllm_groups():
     """The next model may need others, such as one for experts."""
     from vllm.distributed import destroy_model_parallel
@@ -93,12 +115,15 @@ def main(jobs):
             trainer = train_grpo.Trainer(config, run)
             updates, passes = observe(trainer)
             rewarded = observe_rewards(trainer)
+            versions = observe_versions(trainer) if trainer.carry else None
+            observe_bursts(trainer, passes)
             routes = routing.compare_sides(trainer) if config.model.routing_replay else {}
             trainer.train()
         (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
         assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
         if run.first:
             torch.save(updates, run.folder / "updates.pt")
+            (run.folder / "versions.json").write_text(json.dumps(versions))
             (run.folder / "routes.json").write_text(json.dumps(routes))
             (run.folder / "passes.json").write_text(json.dumps(passes))
         outcomes = faults.plant_each(trainer) if job["faults"] else {}

@@ -175,6 +175,7 @@ WITHIN_AN_ENGINE = [
     one_rank_gets_another_prompt,
     one_rank_draws_another_token,
 ]
+WITH_CARRY_OVER = [healthy, missed_sync, wrong_temperature]
 FAULTS = [
     healthy,
     trainer_works_during_generation,
@@ -198,7 +199,7 @@ FAULTS = [
 def plant_each(trainer):
     """Advantages are fixed, so that every step has a gradient to stop."""
     outcomes = {}
-    for fault in FAULTS if trainer.layout.engine_ranks == 1 else WITHIN_AN_ENGINE:
+    for fault in WITH_CARRY_OVER if trainer.carry else FAULTS if trainer.layout.engine_ranks == 1 else WITHIN_AN_ENGINE:
         trainer.policy.zero.optimizer.zero_grad()
         trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
         trainer.before, message = snapshot(trainer), None

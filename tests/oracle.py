@@ -1,5 +1,6 @@
 """GRPO the slow way: padded, in one process, with plain transformers. It shares no code with the trainer."""
 
+import json
 import statistics
 from dataclasses import dataclass
 
@@ -55,6 +56,8 @@ def truncated(everything, token_ids, top_p, top_k):
 def read_rollout(folder, step, tokenizer, config):
     grpo, longest = config["grpo"], config["generation"]["max_new_tokens"]
     samples = [s for s in read_jsonl(folder / "samples" / f"step_{step}.jsonl") if not s.get("dropped")]
+    for number, sample in enumerate(samples):
+        sample["index"] = number % grpo["num_generations_per_prompt"]
     scored = [sample for sample in samples if sample["reward"] is not None]
     cache, factor = grpo["reward_shaping"].values()
     cache *= longest if cache < 1 else 1
@@ -116,6 +119,15 @@ def replay(folder):
         loss["reference_policy_kl_penalty"] + loss["entropy_bonus"],
     )
 
+    versions = json.loads((folder / "versions.json").read_text())
+    by_version = [load_model(name, seen["weights"]) for seen in recorded] if versions else []
+
+    def as_drawn(batch):
+        """With carry-over: each token's logprob under the weights that drew it."""
+        every = [score(model, batch)[0] for model in by_version]
+        drawn_by = [versions[f"{sample['group']}.{sample['index']}"] for sample in batch]
+        return [torch.stack([every[v][n][t] for t, v in enumerate(tokens)]) for n, tokens in enumerate(drawn_by)]
+
     def score(model, batch):
         """By sample: logprobs as sampled, logprobs over the whole vocabulary, and entropies."""
         everything, whole = distributions(model, batch, generation["temperature"])
@@ -138,10 +150,11 @@ def replay(folder):
             sampler = sampler or model
             new, whole, entropies = score(model, batch)
             with torch.no_grad():
-                sampled, reference = score(sampler, batch)[0], score(original, batch)[1]
+                previous, reference = score(sampler, batch)[0], score(original, batch)[1]
+                sampled = as_drawn(batch) if versions else previous
             total, trained_entropies, clips = 0, [], []
             for n, sample in enumerate(batch):
-                old = new[n].detach() if loss["force_on_policy_ratio"] else sampled[n]
+                old = new[n].detach() if loss["force_on_policy_ratio"] else previous[n]
                 sample |= {"old": old, "reference": reference[n]}
                 advantage = sample["expected_advantage"]
                 losses, clipped = sample_losses(

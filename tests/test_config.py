@@ -83,6 +83,12 @@ def test_other_trainers_spellings_of_off_are_understood():
     assert scales == ["group", "none", "none"]
 
 
+@pytest.mark.parametrize("other", ["use_importance_sampling_correction=false", "seq_logprob_error_threshold=2"])
+def test_carry_over_is_refused_where_stale_tokens_would_be_mishandled(other):
+    with pytest.raises(ConfigError, match=f"carry_over_steps: .*{other.partition('=')[0]}"):
+        configured("grpo.carry_over_steps=1", f"loss.{other}")
+
+
 def test_routing_replay_is_refused_with_a_pipeline_or_without_experts(model):
     with pytest.raises(ConfigError, match="no routing with vllm.pipeline_parallel_size"):
         configured("model.routing_replay=true", "vllm.pipeline_parallel_size=2")

@@ -125,6 +125,18 @@ def test_layouts_of_two_gpus_follow_the_float32_oracle(architecture, sizes, mode
     check_against_the_oracle(drive(torchrun(2), tmp_path, {"run": overrides}, env={})["run"])
 
 
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3-moe"])  # one for each of vLLM's model runners
+def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, model, tmp_path):
+    overrides = [f"model.name={model(architecture, **SHAPE)}", "model.compile=false", "vllm.sleep=true", *GENTLE]
+    overrides += ["grpo.carry_over_steps=1", "grpo.num_prompts_per_step=40", "generation.max_new_tokens=150"]
+    overrides += ["packing.tokens=4096", "generation.stop_strings=[a]", "vllm.kv_cache_gib=0.002"]
+    run = drive(torchrun(1), tmp_path, {"run": overrides}, env={})["run"]
+    print(passes := json.loads((run / "passes.json").read_text()))
+    assert passes["extra decode steps"] > 20 and passes["preemptions"]
+    check_against_the_oracle(run)
+    assert read_jsonl(run / "metrics.jsonl")[1]["train/max_staleness"] == 1
+
+
 def test_planted_faults_are_caught(model, tmp_path):
     jobs = {"faults": [f"model.name={model('qwen2', head_dim=32)}", "vllm.use_inductor=false", "model.compile=false"]}
     outcomes = json.loads((drive(torchrun(1), tmp_path, jobs, env={})["faults"] / "faults.json").read_text())

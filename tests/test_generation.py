@@ -1,0 +1,153 @@
+"""Decode bursts and carry-over, on the real vLLM."""
+
+import json
+
+import oracle
+import pytest
+import torch
+from launching import drive, torchrun
+from tiny import read_jsonl
+
+import train_grpo
+
+pytestmark = pytest.mark.slow
+
+STEPS, PROMPTS, BOUND = 4, 10, 2
+WIDE = [
+    f"grpo.num_prompts_per_step={PROMPTS}",
+    f"grpo.max_num_steps={STEPS}",
+    "optimizer.lr=3e-4",
+    "packing.tokens=800",
+]
+CARRY = [f"grpo.carry_over_steps={BOUND}"]
+# Prompts of 37 to 57 tokens take one block of the cache, and long samples a second.
+CRAMPED = ["generation.max_new_tokens=199", "grpo.max_num_steps=1"]
+
+
+@pytest.fixture(scope="module")
+def one_rank(model, tmp_path_factory):
+    folder, llama = tmp_path_factory.mktemp("one"), [f"model.name={model()}", *WIDE]
+    rambling = [f"model.name={model('gemma3', vocab_size=3000)}", *WIDE, *CRAMPED]
+    dynamic = [*llama, *CARRY, "grpo.use_dynamic_sampling=true", "generation.stop_strings=[a, é]"]
+    rich = [*dynamic, f"model.name={model('qwen3-moe')}", "model.routing_replay=true"]
+    jobs = {
+        "bursts": llama,
+        "single-steps": [*llama, "vllm.decode_steps=1"],
+        "cramped-bursts": [*rambling, "vllm.kv_cache_gib=0.0035"],
+        "cramped-single-steps": [*rambling, "vllm.decode_steps=1", "vllm.kv_cache_gib=0.1"],
+        "carry": [*llama, *CARRY, "checkpoint.keep_every=2"],
+        "carry-rich": [*rich, "checkpoint.keep_every=2"],
+        "carry-dynamic": dynamic,
+        "carry-faults": [*llama, *CARRY, "grpo.max_num_steps=1"],
+    }
+    for name, overrides in {"carry": llama + CARRY, "carry-rich": rich}.items():
+        jobs[f"{name}-resumed"] = [*overrides, f"checkpoint.resume_from={folder / name}/checkpoints/step_2"]
+    jobs["carry-hotter"] = [*jobs["carry-resumed"], "generation.temperature=1"]
+    return drive(torchrun(1), folder, jobs)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(model, one_rank, tmp_path_factory):
+    llama = [f"model.name={model()}", *WIDE, *CARRY]
+    jobs = {
+        "engines": llama,
+        "tensor": [*llama, "vllm.tensor_parallel_size=2"],
+        "pipeline": [*llama, "vllm.pipeline_parallel_size=2"],
+        "experts": [*llama, f"model.name={model('mixtral')}", "vllm.expert_parallel_size=2"],
+        "resumed": [*llama, f"checkpoint.resume_from={one_rank['carry']}/checkpoints/step_2"],
+    }
+    return drive(torchrun(2), tmp_path_factory.mktemp("two"), jobs)
+
+
+@pytest.fixture
+def run(request):
+    launch, name = request.param
+    return request.getfixturevalue(launch)[name]
+
+
+CARRYING = [("one_rank", "carry")] + [("two_ranks", name) for name in ("engines", "tensor", "pipeline", "experts")]
+
+
+def samples(folder, step):
+    return read_jsonl(folder / f"samples/step_{step}.jsonl")
+
+
+def recorded(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("kind", ["", "cramped-"])
+def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
+    bursts, single = one_rank[f"{kind}bursts"], one_rank[f"{kind}single-steps"]
+    assert recorded(bursts, "passes")["extra decode steps"] > 10 and "extra decode steps" not in recorded(
+        single, "passes"
+    )
+    for line in read_jsonl(bursts / "metrics.jsonl"):
+        assert samples(bursts, line["step"]) == samples(single, line["step"])
+        assert line["train/token_mult_prob_error"] < 1.001
+    if kind:
+        assert recorded(bursts, "passes")["preemptions"] and line["train/max_completion_length"] == 199
+
+
+@pytest.mark.parametrize("run", CARRYING, indirect=True, ids="-".join)
+def test_carried_tokens_are_corrected_for_the_weights_that_drew_them(run):
+    errors = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(run)]
+    assert len(errors) == STEPS and max(errors) < 2e-4
+    lines = read_jsonl(run / "metrics.jsonl")
+    assert any(abs(line["train/importance_weight"] - 1) > 1e-3 for line in lines)
+    assert any(len(set(tokens)) > 1 for tokens in recorded(run, "versions").values()), "some must span a sync"
+    checked = [line["train/token_mult_prob_error"] for line in lines if "train/token_mult_prob_error" in line]
+    assert len(checked) >= 2 and max(checked) < 1.001
+
+
+@pytest.mark.parametrize("run", CARRYING, indirect=True, ids="-".join)
+def test_every_prompt_is_trained_on_once_in_its_own_step_and_within_the_bound(run):
+    versions = recorded(run, "versions")
+    for step, line in enumerate(read_jsonl(run / "metrics.jsonl")):
+        draws = range(step * PROMPTS, (step + 1) * PROMPTS)
+        assert [sample["group"] for sample in samples(run, step + 1)] == [draw for draw in draws for _ in range(4)]
+        ages = [step - version for draw in draws for index in range(4) for version in versions[f"{draw}.{index}"]]
+        assert line["train/max_staleness"] == max(ages) <= BOUND
+        assert line["train/staleness"] == pytest.approx(sum(ages) / len(ages))
+    rewarded = [tuple(sample) for file in run.glob("rewarded_by_*") for sample in json.loads(file.read_text())]
+    assert len(rewarded) == len(set(rewarded)) == STEPS * PROMPTS * 4
+
+
+def test_the_bound_holds_with_dynamic_sampling_and_routing_replay(one_rank):
+    run = one_rank["carry-dynamic"]
+    lines = read_jsonl(run / "metrics.jsonl")
+    assert 0 < max(line["train/max_staleness"] for line in lines) <= BOUND
+    assert min(line["train/dynamic_sampling_num_gen_batches"] for line in lines) > 1
+    assert (routes := recorded(one_rank["carry-rich"], "routes"))["compared"] and routes["different"] == 0
+    errors = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(run)]
+    assert len(errors) == STEPS and max(errors) < 2e-4
+
+
+@pytest.mark.parametrize("name", ["carry", "carry-rich"])
+def test_a_resume_goes_on_with_the_carried_samples_bit_for_bit(one_rank, name):
+    whole, resumed = one_rank[name], one_rank[f"{name}-resumed"]
+    assert [samples(resumed, step) for step in (3, 4)] == [samples(whole, step) for step in (3, 4)]
+    assert read_jsonl(resumed / "metrics.jsonl")[0]["train/stale_fraction"] > 0
+    last = (torch.load(run / "updates.pt")[-1]["gradient"] for run in (whole, resumed))
+    torch.testing.assert_close(*last, rtol=0, atol=0)
+
+
+def test_other_engines_take_over_the_carried_samples(one_rank, two_ranks):
+    carried = train_grpo.Checkpoint(one_rank["carry"] / "checkpoints/step_2").carried()
+    later = samples(two_ranks["resumed"], 3) + samples(two_ranks["resumed"], 4)
+    assert {bool(fields["finish_reason"]) for fields in carried.values()} == {True, False}
+    for (draw, index), fields in carried.items():
+        begun = fields["token_ids"][fields["chosen"]].tolist()
+        assert later[(draw - 2 * PROMPTS) * 4 + index]["completion_ids"][: len(begun)] == begun
+
+
+def test_samples_of_another_temperature_are_begun_anew(one_rank):
+    assert read_jsonl(one_rank["carry-hotter"] / "metrics.jsonl")[0]["train/stale_fraction"] == 0
+
+
+def test_the_guard_still_trips_with_carry_over(one_rank):
+    outcomes = recorded(one_rank["carry-faults"], "faults")
+    assert outcomes["healthy"] == {"error": None, "moved": True}
+    assert "a sync was missed" in outcomes["missed_sync"]["error"]
+    assert "Trainer and engine disagree" in outcomes["wrong_temperature"]["error"]
+    assert not outcomes["missed_sync"]["moved"] and not outcomes["wrong_temperature"]["moved"]
