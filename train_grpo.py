@@ -63,7 +63,7 @@ from decimal import Decimal
 from pathlib import Path
 from statistics import fmean, pstdev
 from types import ModuleType, SimpleNamespace
-from typing import Annotated, Any, Literal, NoReturn, Self, TextIO, TypeVar, get_args
+from typing import Annotated, Any, Literal, NoReturn, Self, TextIO, TypeVar, cast, get_args
 
 import numpy as np
 import psutil
@@ -949,6 +949,10 @@ class Sample:
         self.chosen = np.append(self.chosen, np.ones(len(token_ids), bool))
         self.logprobs = np.append(self.logprobs, np.array(logprobs, np.float32))
         self.versions = np.append(self.versions, np.full(len(token_ids), version, np.int32))
+
+    def drawn_by(self, version: int) -> Sample:
+        """A copy in which only the tokens of those weights count as chosen."""
+        return replace(self, chosen=self.chosen & (self.versions == version))
 
     @property
     def completion_ids(self) -> list[int]:
@@ -3297,11 +3301,12 @@ class DecodeBursts:
         self.scheduled = scheduled
         return self.execute(scheduled, non_block)
 
-    def sample_tokens(self, grammar: None, non_block: bool = False) -> Any:
+    def sample_tokens(self, grammar: Any, non_block: bool = False) -> Any:
         scheduled, scheduler = self.scheduled, self.scheduler
         self.in_flight.append(self.sample(grammar, True))
         steps, requests = [self.in_flight[-1]], [scheduler.requests[name] for name in scheduled.num_scheduled_tokens]
         room = min(1 if r.is_prefill_chunk else scheduler.max_model_len - r.num_computed_tokens for r in requests)
+        room = 1 if scheduled.has_structured_output_requests else room  # a grammar must see each token
         if extra := max(min(self.longest, room, len(requests) // self.REQUESTS_PER_STEP), 1) - 1:
             for following in self.following_steps(requests, extra):
                 self.execute_model(following, True)
@@ -3376,8 +3381,8 @@ class Engine:
         with private_cpu_shared_memory(ranks):
             self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
         core = self.llm.llm_engine.engine_core.engine_core
-        if config.vllm.decode_steps > 1 and DecodeBursts.suits(core):
-            self.bursts = DecodeBursts(core, config.vllm.decode_steps)
+        longest = config.vllm.decode_steps
+        self.bursts = DecodeBursts(core, longest) if longest > 1 and DecodeBursts.suits(core) else None
         cache = core.scheduler.kv_cache_config
         kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
         self.check_alike("has another size or kind", [("the KV cache", (cache.num_blocks, kinds))])
@@ -3484,8 +3489,11 @@ class Engine:
         self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
         self.routes.clear()
         engine, drawn = self.llm.llm_engine, Drawn()
-        due = {group[0].group: group for group in groups}
-        waiting = deque(sample for sample in itertools.chain(*groups, *ahead or []) if not sample.finish_reason)
+        due = dict(enumerate(groups))
+        homes = {id(sample): number for number, group in due.items() for sample in group}
+        for sample in itertools.chain(*groups) if ahead is None else []:
+            sample.finish_reason = ""  # that of an earlier turn
+        waiting = deque(s for s in itertools.chain(*groups, *ahead or []) if not s.finish_reason)
         requests: dict[str, Sample] = {}
 
         def admit(room: int) -> None:
@@ -3500,7 +3508,7 @@ class Engine:
 
         def take(name: str, token_ids: list[int], logprobs: list[float]) -> Sample:
             sample = requests.pop(name)
-            sample.extend(token_ids[sample.length :], logprobs, self.version or 0)
+            sample.extend(token_ids[len(token_ids) - len(logprobs) :], logprobs, self.version or 0)
             if logprobs:
                 sample.engine = self.number
                 sample.experts = np.sort(np.concatenate(self.routes.pop(name))) if self.reports_routing else None
@@ -3509,14 +3517,14 @@ class Engine:
         def complete(numbers: Iterable[int]) -> list[list[Sample]]:
             return [due.pop(n) for n in numbers if n in due and all(sample.finish_reason for sample in due[n])]
 
-        yield from complete(list(due))
+        yield from complete([] if ahead is None else list(due))
         with self.ranks.engines_turn(requests), garbage_collector_paused():
             try:
                 admit(len(waiting) if ahead is None else self.capacity)
                 for _ in self.rounds(None if ahead is None else due):
                     for name, token_ids, logprobs, finish_reason in self.step(drawn):
                         self.finish(sample := take(name, token_ids, logprobs), finish_reason)
-                        yield from complete([sample.group])
+                        yield from complete([homes.get(id(sample), -1)])
                     if waiting:
                         admit(self.capacity - len(requests))
             finally:
@@ -3549,7 +3557,8 @@ class Engine:
             if due is not None:
                 if (number - 1) % (self.CARRY_CHECK_PERIOD if self.layout.engines > 1 else 1) == 0:
                     stopping, needed = ranks.maximum([bool(ranks.stop_reason), len(due)])
-                    if stopping or not needed:
+                    # Some tokens are drawn even if nothing is due, so that the guard has them to judge.
+                    if stopping or (not needed and number > self.CARRY_CHECK_PERIOD):
                         return
             elif number % self.STOP_CHECK_PERIOD == 0 and any(
                 ranks.maximum([bool(ranks.stop_reason)], self.model_group)
@@ -3990,7 +3999,7 @@ def mismatch_record(sample: Sample, trainer_logprobs: np.ndarray, tokenizer: Any
     return {
         "row": sample.prompt.row, "engine_number": sample.engine, "updates": int(sample.versions[-1]),
         "prompt": sample.prompt.text, "completion": sample.completion, "tokens": tokens,
-        "token_ids": sample.token_ids.tolist(),
+        "token_ids": sample.token_ids.tolist(), "prompt_tokens": len(sample.prompt.token_ids),
     }  # fmt: skip
 
 
@@ -4534,30 +4543,35 @@ class Batch:
 
 
 class Agreement(TokenStatistics):
-    """Trainer against engine, with the logprobs behind the statistics."""
+    """Trainer against engine, with the logprobs behind the statistics. Given a `version`, only its tokens count."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: int | None = None) -> None:
         super().__init__()
-        self.seen: list[tuple[Pack, Tensor]] = []
+        self.version = version
+        self.seen: list[tuple[Sequence[Sample], Tensor, Tensor]] = []
 
     def compare(self, pack: Pack, scores: Scores, model: PackedModel) -> None:
         """Right after the pass that gave `scores`."""
-        self.seen.append((pack, scores.logprobs))
-        self.add(mismatch(scores.logprobs, pack.sampled))
+        samples, counted = pack.samples, cast(Any, slice(None))
+        if self.version is not None and samples:
+            counted = np.concatenate([sample.versions[sample.chosen] == self.version for sample in samples]).nonzero()[
+                0
+            ]
+            samples = [sample.drawn_by(self.version) for sample in samples]
+        self.seen.append((samples, trainer := scores.logprobs[counted], engine := pack.sampled[counted]))
+        self.add(mismatch(trainer, engine))
         if scores.forced is not None:
-            self.add({"forced_token_fraction": scores.forced})
+            self.add({"forced_token_fraction": scores.forced[counted]})
         if model.routers:
-            self.add({"routing_overruled_fraction": model.overruled(pack)})
+            self.add({"routing_overruled_fraction": model.overruled(pack)[counted]})
 
     def worst(self, ranks: Ranks) -> list[tuple[float, Sample, np.ndarray]]:
         """Collective. Samples with their error and the trainer's logprobs, by what they add to the guard's figure."""
         found = []
-        for pack, logprobs in self.seen:
-            errors = mismatch(logprobs, pack.sampled)["token_mult_prob_error_capped"].nan_to_num(
-                math.exp(MAX_LOG_RATIO)
-            )
-            parts = (values.cpu().split([sample.length for sample in pack.samples]) for values in (errors, logprobs))
-            found += [(e.mean().item(), s, ours.numpy()) for s, e, ours in zip(pack.samples, *parts, strict=True)]
+        for samples, trainer, engine in self.seen:
+            errors = mismatch(trainer, engine)["token_mult_prob_error_capped"].nan_to_num(math.exp(MAX_LOG_RATIO))
+            parts = (values.cpu().split([sample.length for sample in samples]) for values in (errors, trainer))
+            found += [(e.mean().item(), s, ours.numpy()) for s, e, ours in zip(samples, *parts, strict=True) if len(e)]
 
         def top(items: Iterable[tuple[float, Sample, np.ndarray]]) -> list[tuple[float, Sample, np.ndarray]]:
             return sorted(items, key=lambda item: (1 - item[0]) * item[1].length)[:WORST_SAMPLES]
@@ -4602,8 +4616,7 @@ class CarryOver:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
         grown = [s for s in itertools.chain(*self.working.values()) if s.length and s.versions[-1] == version]
         few = grown[:: math.ceil(len(grown) / PROBE_SAMPLES) or 1] * self.engine.leads
-        mine = [replace(sample, chosen=sample.chosen & (sample.versions == version)) for sample in few]
-        return list(itertools.chain(*self.engine.ranks.gather(mine)))
+        return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
 
     def everyone(self) -> list[Sample]:
         """Collective."""
@@ -4613,7 +4626,14 @@ class CarryOver:
     def restore(self, start: Checkpoint) -> None:
         """On any number of engines. Samples that other settings or other data would not have drawn are begun anew."""
         config, stored, window = self.config, start.carried(), self.window(start.facts["draws"], start.step)
-        if stored and GenerationConfig.model_validate(start.settings["generation"]) == config.generation:
+
+        def decisive(settings: Mapping[str, Any]) -> tuple[Any, ...]:
+            """What decides how samples are drawn, and how stale they get."""
+            grpo = GrpoConfig.model_validate(settings["grpo"])
+            generation = GenerationConfig.model_validate(settings["generation"])
+            return generation, grpo.num_prompts_per_step, grpo.carry_over_steps
+
+        if stored and decisive(start.settings) == decisive(config.model_dump()):
             self.engine.stops = StopStrings(config.generation.stop_strings, self.engine.files.tokenizer)
             for group in self.groups(window):
                 for index, sample in enumerate(group):
@@ -4992,14 +5012,15 @@ class Trainer(Inputs):
         keeps_previous = not config.loss.force_on_policy_ratio
         # Without a previous-policy pass, only the first batch is seen under the weights that drew it.
         compared = [sample for batch in (batches if keeps_previous else batches[:1]) for sample in batch.samples]
-        if self.carry:  # most of these samples are of older weights, so the newest tokens get a pass of their own
-            metrics, compared = self.probe(self.carry.newest(policy.version), set()) | {"lr": lr}, []
+        if self.carry:  # most of what these weights drew belongs to later steps, and so gets a pass of its own
+            metrics = self.probe(self.carry.newest(policy.version), set()) | {"lr": lr}
+            compared = [part for sample in compared if (part := sample.drawn_by(policy.version)).length]
         else:
             metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}
         if not batches:
             return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
 
-        statistics, agreement = TokenStatistics(), Agreement()
+        statistics, agreement = TokenStatistics(), Agreement(policy.version if self.carry else None)
         for batch in batches:
             for pack in batch.packs:
                 self.stop_if_asked()

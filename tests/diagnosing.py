@@ -71,6 +71,18 @@ def experts_of_other_tokens():
     return patch.object(train_grpo.Engine, "finish", shifted)
 
 
+def bursts_mix_up_logprobs():
+    join = train_grpo.DecodeBursts.join
+
+    def mixed_up(steps):
+        output = join(steps)
+        if len(steps) > 1:
+            output.logprobs.logprobs[:] = np.roll(output.logprobs.logprobs, 1, 0)
+        return output
+
+    return patch.object(train_grpo.DecodeBursts, "join", staticmethod(mixed_up))
+
+
 def wrong_temperature():
     parameters = train_grpo.Engine.parameters
 

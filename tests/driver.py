@@ -89,12 +89,27 @@ def observe_versions(trainer):
 
 
 def observe_bursts(trainer, passes):
-    if bursts := getattr(trainer.engine, "bursts", None):
+    if bursts := trainer.engine.bursts:
         join = bursts.join
         bursts.join = lambda steps: passes.update({"extra decode steps": len(steps) - 1}) or join(steps)
     scheduler = trainer.engine.llm.llm_engine.engine_core.engine_core.scheduler
     preempt = scheduler._preempt_request
     scheduler._preempt_request = lambda *args: passes.update(preemptions=1) or preempt(*args)
+
+
+def second_turn(trainer, folder):
+    """Extend finished samples past tokens that the policy did not choose, in groups that share one number."""
+    groups = [[train_grpo.Sample.start(prompt, 0, 0)] for prompt in trainer.prompts[:3]]
+    assert len(list(trainer.engine.generate(groups, train_grpo.Sampling(1.0, 3), 0))) == 3
+    for (sample,) in groups:
+        sample.extend([50, 51, 52], [0, 0, 0], 0)
+        sample.chosen[-3:] = False
+    before = [sample.token_ids.tolist() for (sample,) in groups]
+    assert len(list(trainer.engine.generate(groups, train_grpo.Sampling(1.0, 8), 0))) == 3
+    pack = train_grpo.Pack.build(groups, trainer.ranks.device)
+    gap = (trainer.policy.logprobs(pack)[0] - pack.sampled).abs().max().item()
+    after = [sample.token_ids.tolist() for (sample,) in groups]
+    (folder / "turns.json").write_text(json.dumps({"before": before, "after": after, "gap": gap}))
 
 
 def forget_vllm_groups():
@@ -126,6 +141,8 @@ def main(jobs):
             (run.folder / "versions.json").write_text(json.dumps(versions))
             (run.folder / "routes.json").write_text(json.dumps(routes))
             (run.folder / "passes.json").write_text(json.dumps(passes))
+        if job.get("turns"):
+            second_turn(trainer, run.folder)
         outcomes = faults.plant_each(trainer) if job["faults"] else {}
         if run.first:
             (run.folder / "faults.json").write_text(json.dumps(outcomes))

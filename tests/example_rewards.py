@@ -1,7 +1,9 @@
 """Rewards that launched test runs load by path."""
 
 import os
+import sys
 import time
+from dataclasses import replace
 
 
 def spread(completion_ids, **_):
@@ -26,3 +28,13 @@ def breaks_on_second_rank(completions, **_):
         raise ValueError("the judge is away")
     time.sleep(1)
     return [1.0] * len(completions)
+
+
+def breaks_the_engine(**columns):
+    """From the second rollout on, the engine samples at temperature 2."""
+    trainer = sys.modules["__main__"]
+    generate = trainer.Engine.generate
+    trainer.Engine.generate = lambda engine, groups, how, *rest: generate(
+        engine, groups, replace(how, temperature=2), *rest
+    )
+    return spread(**columns)

@@ -106,6 +106,14 @@ def nan_in_the_trainer(trainer):
         trainer.step(50)
 
 
+def only_the_training_pass_is_wrong(trainer):
+    def scale(_, __, hidden):
+        return hidden * 3 if torch.is_grad_enabled() else hidden
+
+    with trainer.policy.lm.model.norm.register_forward_hook(scale):
+        trainer.step(60)
+
+
 def infinite_gradient(trainer):
     def poison(_, __, hidden):
         hidden.register_hook(lambda gradient: gradient * torch.inf)
@@ -175,7 +183,7 @@ WITHIN_AN_ENGINE = [
     one_rank_gets_another_prompt,
     one_rank_draws_another_token,
 ]
-WITH_CARRY_OVER = [healthy, missed_sync, wrong_temperature]
+WITH_CARRY_OVER = [healthy, missed_sync, wrong_temperature, only_the_training_pass_is_wrong]
 FAULTS = [
     healthy,
     trainer_works_during_generation,

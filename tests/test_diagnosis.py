@@ -6,7 +6,7 @@ import shlex
 import sys
 
 import pytest
-from launching import ROOT, SCRIPT, base_config, diagnose_each, execute, torchrun
+from launching import ROOT, SCRIPT, TESTS, base_config, diagnose_each, execute, torchrun
 from safetensors.torch import load_file, save_file
 from tiny import make_model, read_jsonl
 
@@ -18,6 +18,7 @@ EXPECTED = {
     "shuffled_tensor": ("stale tensor", "Unlike on disk: model.layers.1.mlp.down_proj.weight.", None),
     "slightly_shuffled_tensor": ("stale tensor", "Unlike on disk: model.layers.1.mlp.down_proj.weight.", None),
     "experts_of_other_tokens": ("routing replay", "Each side is right", "model.routing_replay=false"),
+    "bursts_mix_up_logprobs": ("bursts of decode steps", "without bursts", "vllm.decode_steps=1"),
     "wrong_temperature": (
         "wrong temperature",
         "engine's logprobs are those of temperature 1.00, not 0.6",
@@ -120,6 +121,19 @@ def test_a_tripped_guard_leads_to_the_override_that_cures_it(model, tmp_path):
     cured = execute(*command, "vllm.kwargs=null", "generation.temperature=0.9")
     assert cured.stdout.count("Warning: the run had a fault. The engine's") == cured.stdout.count("Warning:") == 1
     assert (cured.returncode, cured.stdout.splitlines()[-1]) == (0, "Verdict: healthy"), cured.stdout
+
+
+def test_a_fault_that_began_during_a_run_is_read_from_its_saved_samples(model, tmp_path):
+    """With carry-over, so that only the newest tokens of a sample are saved."""
+    overrides = [f"model.name={model()}", f"output_dir={tmp_path}/run", "checkpoint.save_period=null"]
+    overrides += [f"rewards={TESTS}/example_rewards.py:breaks_the_engine", "generation.max_new_tokens=195"]
+    overrides += ["grpo.carry_over_steps=1", "grpo.num_prompts_per_step=12"]
+    tripped = execute(sys.executable, SCRIPT, "--config", base_config(tmp_path), *overrides)
+    assert tripped.returncode == 3, tripped.stdout
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_1"]
+    result = execute(*shlex.split(tripped.stdout.splitlines()[-1]))
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (3, "Verdict: wrong temperature"), result.stdout
+    assert "saved engine's logprobs are those of temperature 2.00, not 0.6" in result.stdout
 
 
 @pytest.mark.gpu

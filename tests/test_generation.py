@@ -38,6 +38,8 @@ def one_rank(model, tmp_path_factory):
         "carry": [*llama, *CARRY, "checkpoint.keep_every=2"],
         "carry-rich": [*rich, "checkpoint.keep_every=2"],
         "carry-dynamic": dynamic,
+        "carry-in-waves": [*llama, *CARRY, "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"],
+        "turns": [*llama, "generation.temperature=1", "grpo.max_num_steps=0"],
         "carry-faults": [*llama, *CARRY, "grpo.max_num_steps=1"],
     }
     for name, overrides in {"carry": llama + CARRY, "carry-rich": rich}.items():
@@ -96,8 +98,8 @@ def test_carried_tokens_are_corrected_for_the_weights_that_drew_them(run):
     lines = read_jsonl(run / "metrics.jsonl")
     assert any(abs(line["train/importance_weight"] - 1) > 1e-3 for line in lines)
     assert any(len(set(tokens)) > 1 for tokens in recorded(run, "versions").values()), "some must span a sync"
-    checked = [line["train/token_mult_prob_error"] for line in lines if "train/token_mult_prob_error" in line]
-    assert len(checked) >= 2 and max(checked) < 1.001
+    assert max(line["train/token_mult_prob_error"] for line in lines[: STEPS - BOUND]) < 1.001
+    assert all(line.get("train/token_mult_prob_error", 1) < 1.001 for line in lines)
 
 
 @pytest.mark.parametrize("run", CARRYING, indirect=True, ids="-".join)
@@ -145,9 +147,23 @@ def test_samples_of_another_temperature_are_begun_anew(one_rank):
     assert read_jsonl(one_rank["carry-hotter"] / "metrics.jsonl")[0]["train/stale_fraction"] == 0
 
 
+def test_a_step_whose_samples_are_ready_still_checks_the_engine(one_rank):
+    lines = read_jsonl(one_rank["carry-in-waves"] / "metrics.jsonl")[:4]
+    assert any(line["train/stale_fraction"] == 1 for line in lines)
+    assert all(1 <= line["train/token_mult_prob_error"] < 1.001 for line in lines)
+
+
+def test_a_finished_sample_can_be_extended_past_tokens_of_others(one_rank):
+    turns = recorded(one_rank["turns"], "turns")
+    for before, after in zip(turns["before"], turns["after"], strict=True):
+        assert after[: len(before)] == before and len(after) > len(before)
+    assert turns["gap"] < 1e-3
+
+
 def test_the_guard_still_trips_with_carry_over(one_rank):
     outcomes = recorded(one_rank["carry-faults"], "faults")
     assert outcomes["healthy"] == {"error": None, "moved": True}
     assert "a sync was missed" in outcomes["missed_sync"]["error"]
-    assert "Trainer and engine disagree" in outcomes["wrong_temperature"]["error"]
-    assert not outcomes["missed_sync"]["moved"] and not outcomes["wrong_temperature"]["moved"]
+    for fault in ("wrong_temperature", "only_the_training_pass_is_wrong"):
+        assert "Trainer and engine disagree" in outcomes[fault]["error"] and not outcomes[fault]["moved"]
+    assert not outcomes["missed_sync"]["moved"]

@@ -31,6 +31,7 @@ ENGINE, AT_ONE, PREFILL, UNCACHED, ALONE, AWAKE, PLAIN, INDUCTOR, GRAPHS, EAGER,
         "without vllm.kwargs", "inductor", "CUDA graphs", "eager", "eager, weights from disk",
     )
 )  # fmt: skip
+NO_BURSTS = "engine, without bursts"
 SAVED_ENGINE, SAVED_TRAINER = "saved samples, engine", "saved samples, trainer"
 
 
@@ -247,6 +248,10 @@ class Examination:
         """The modes that need no other engine. Returns the samples that it draws as in the run."""
         drawn, seconds = self.generate(engine, self.sampling)
         self.record(ENGINE, drawn, seconds)
+        if self.fails(ENGINE) and engine.bursts:
+            engine.bursts.longest = 1
+            self.record(NO_BURSTS, *self.generate(engine, self.sampling))
+            engine.bursts.longest = self.config.vllm.decode_steps
         engine.reads_prefix_cache = False
         self.record(UNCACHED, *self.generate(engine, self.sampling))
         engine.reads_prefix_cache = True

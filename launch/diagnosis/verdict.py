@@ -20,6 +20,7 @@ Controls = list[tuple[str, str, str | None]]  # a row, the cause that it rules o
 # The first of these rows that passes, while the run's own fails, names the cause.
 ENGINE_CONTROLS: Controls = [
     (modes.UNCACHED, "stale prefix cache", "vllm.kwargs.enable_prefix_caching=false"),
+    (modes.NO_BURSTS, "bursts of decode steps", "vllm.decode_steps=1"),
     (modes.AWAKE, "the engine's sleep", "vllm.sleep=false"),
     (modes.PLAIN, "an argument in vllm.kwargs", "vllm.kwargs=null"),
     (modes.GRAPHS, "inductor's kernels", "vllm.use_inductor=false"),
@@ -99,7 +100,7 @@ def engine_findings(evidence: Evidence) -> list[Finding]:
     if evidence.sync_complaint or evidence.unlike_disk:  # however little the logprobs have moved
         detail = evidence.sync_complaint or f"Unlike on disk: {', '.join(evidence.unlike_disk[:8])}."
         control = not passes(evidence, modes.ENGINE) and first_cure(
-            evidence, evidence.rows[modes.ENGINE], ENGINE_CONTROLS[1:5]
+            evidence, evidence.rows[modes.ENGINE], ENGINE_CONTROLS[2:6]
         )
         return [Finding("stale tensor", detail, control[2] if control else None)]
     if evidence.kept_prefix_cache:

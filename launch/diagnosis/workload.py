@@ -43,7 +43,9 @@ def read_saved(path: Path) -> Saved:
             record = json.loads(line)
             token_ids = np.array(record["token_ids"], np.int32)
             positions = [token["position"] for token in record["tokens"]]
-            prompt = Prompt(str(path), record["row"], record["prompt"], record["prompt"], token_ids[: positions[0]], {})
+            prompt = Prompt(
+                str(path), record["row"], record["prompt"], record["prompt"], token_ids[: record["prompt_tokens"]], {}
+            )
             for side, samples in (("engine", saved.engine), ("trainer", saved.trainer)):
                 chosen, logprobs = np.zeros(len(token_ids), bool), np.zeros(len(token_ids), np.float32)
                 chosen[positions] = True
