@@ -3611,8 +3611,8 @@ class Engine:
         if self.layout.engine_ranks > 1:
             self.check_alike("drew another token", [(output.request_id, output.new_token_ids) for output in outputs])
         for output in outputs:
-            token_ids, logprobs = drawn[output.request_id]
             name, stopped = output.request_id, False
+            token_ids, logprobs = drawn[name]
             known = len(token_ids)
             for token in output.new_token_ids:
                 token_ids.append(token)
@@ -4554,9 +4554,7 @@ class Agreement(TokenStatistics):
         """Right after the pass that gave `scores`."""
         samples, counted = pack.samples, cast(Any, slice(None))
         if self.version is not None and samples:
-            counted = np.concatenate([sample.versions[sample.chosen] == self.version for sample in samples]).nonzero()[
-                0
-            ]
+            counted = np.flatnonzero(np.concatenate([s.versions[s.chosen] for s in samples]) == self.version)
             samples = [sample.drawn_by(self.version) for sample in samples]
         self.seen.append((samples, trainer := scores.logprobs[counted], engine := pack.sampled[counted]))
         self.add(mismatch(trainer, engine))
@@ -4582,8 +4580,8 @@ class Agreement(TokenStatistics):
 class CarryOver:
     """The groups that this rank's engine has begun for later steps, by draw. They are scored when their step comes.
 
-    A step trains on the same prompts as without carry-over. So no sample is favoured for being short, and one that is
-    begun at most `steps` steps ahead is at most that stale.
+    A step trains on the same prompts as without carry-over. So no sample is favoured for being short, and none is
+    staler than the grpo.carry_over_steps by which it may be begun early.
     """
 
     def __init__(self, config: Config, prompts: Sequence[Prompt], engine: Engine) -> None:

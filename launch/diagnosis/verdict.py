@@ -17,14 +17,18 @@ from train_grpo import (
 )
 
 Controls = list[tuple[str, str, str | None]]  # a row, the cause that it rules out, and the override that does the same
-# The first of these rows that passes, while the run's own fails, names the cause.
-ENGINE_CONTROLS: Controls = [
-    (modes.UNCACHED, "stale prefix cache", "vllm.kwargs.enable_prefix_caching=false"),
-    (modes.NO_BURSTS, "bursts of decode steps", "vllm.decode_steps=1"),
+NO_PREFIX_CACHE = "vllm.kwargs.enable_prefix_caching=false"
+OTHER_ENGINES: Controls = [  # each has a sync of its own
     (modes.AWAKE, "the engine's sleep", "vllm.sleep=false"),
     (modes.PLAIN, "an argument in vllm.kwargs", "vllm.kwargs=null"),
     (modes.GRAPHS, "inductor's kernels", "vllm.use_inductor=false"),
     (modes.EAGER, "CUDA graphs", "vllm.kwargs.enforce_eager=true"),
+]
+# The first of these rows that passes, while the run's own fails, names the cause.
+ENGINE_CONTROLS: Controls = [
+    (modes.UNCACHED, "stale prefix cache", NO_PREFIX_CACHE),
+    (modes.NO_BURSTS, "bursts of decode steps", "vllm.decode_steps=1"),
+    *OTHER_ENGINES,
     (modes.DISK, "the weight sync", None),
     (modes.ALONE, "batching in the engine", "vllm.kwargs.max_num_seqs=1"),
     (modes.AT_ONE, "the engine's sampler", "generation.temperature=1.0 generation.top_p=1.0 generation.top_k=null"),
@@ -99,12 +103,11 @@ def rounded_rotary(side: str, evidence: Evidence) -> Finding:
 def engine_findings(evidence: Evidence) -> list[Finding]:
     if evidence.sync_complaint or evidence.unlike_disk:  # however little the logprobs have moved
         detail = evidence.sync_complaint or f"Unlike on disk: {', '.join(evidence.unlike_disk[:8])}."
-        control = not passes(evidence, modes.ENGINE) and first_cure(
-            evidence, evidence.rows[modes.ENGINE], ENGINE_CONTROLS[2:6]
-        )
+        row = evidence.rows[modes.ENGINE]
+        control = None if row.passes(evidence.long_from) else first_cure(evidence, row, OTHER_ENGINES)
         return [Finding("stale tensor", detail, control[2] if control else None)]
     if evidence.kept_prefix_cache:
-        return [Finding("stale prefix cache", "vLLM refuses to clear it after a sync.", ENGINE_CONTROLS[0][2])]
+        return [Finding("stale prefix cache", "vLLM refuses to clear it after a sync.", NO_PREFIX_CACHE)]
     if "engine" in evidence.rounded_rotary:
         return [rounded_rotary("engine", evidence)]
     if not passes(evidence, modes.ENGINE):
@@ -150,12 +153,9 @@ def rounding_findings(evidence: Evidence, config: Config, files: ModelFiles) -> 
     model, has_experts = config.model, config_value(files.config, *EXPERT_COUNT_KEYS) > 0
     cures = ["model.routing_replay=true"] * (has_experts and not model.routing_replay)
     cures += ["model.float32_head=true"] * (not model.float32_head)
-    in_bfloat16 = evidence.rows[modes.ENGINE].rounding.any()
-    cure = (
-        (" ".join(cures) or "model.dtype=float32")
-        if in_bfloat16
-        else f"guard.max_token_mult_prob_error={WARN_ABOVE_ERROR}"
-    )
+    cure = " ".join(cures) or "model.dtype=float32"
+    if not evidence.rows[modes.ENGINE].rounding.any():  # in float32 already, so the guard is what is too tight
+        cure = f"guard.max_token_mult_prob_error={WARN_ABOVE_ERROR}"
     detail = f"Neither side is wrong, but rounding alone puts them {error:.4f} apart. The guard allows {limit:g}."
     return [Finding("rounding", detail, cure, is_fault=error > limit)]
 
