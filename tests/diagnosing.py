@@ -76,7 +76,7 @@ def bursts_mix_up_logprobs():
 
     def mixed_up(steps):
         output = join(steps)
-        if len(steps) > 1:
+        if len(steps) > 1 and output.logprobs:
             output.logprobs.logprobs[:] = np.roll(output.logprobs.logprobs, 1, 0)
         return output
 
