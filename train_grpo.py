@@ -4802,7 +4802,6 @@ class Trainer(Inputs):
         ranks.step = self.steps_done
         try:
             self.sync()
-            run.say(f"Ready after {time.time() - psutil.Process().create_time():.0f} s")
             if ranks.from_first(self.lacks_validation):
                 run.log_metrics(self.steps_done, self.validate(self.steps_done))
             run.bar.reset()  # or the start-up would count as the first step's time
