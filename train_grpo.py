@@ -2618,8 +2618,9 @@ ROUTERS = {
 }
 
 
-def check_routing_replay(model_config: Any) -> None:
-    if model_config.model_type not in ROUTERS:
+def check_architecture(config: Config, layout: Layout, model_config: Any) -> None:
+    layout.check(model_config)
+    if config.model.routing_replay and model_config.model_type not in ROUTERS:
         raise ConfigError(
             f"model.routing_replay: is for the mixtures of experts {', '.join(ROUTERS)}, not {model_config.model_type}."
         )
@@ -4533,6 +4534,10 @@ PROBE_SAMPLES = 8  # checked for each engine whose samples the update does not r
 WORST_SAMPLES = 8  # saved when the guard trips
 
 
+def few_to_probe(samples: Sequence[Sample]) -> Sequence[Sample]:
+    return samples[:: math.ceil(len(samples) / PROBE_SAMPLES) or 1]
+
+
 @dataclass
 class Batch:
     """What one optimizer step trains on."""
@@ -4613,7 +4618,7 @@ class CarryOver:
     def newest(self, version: int) -> list[Sample]:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
         grown = [s for s in itertools.chain(*self.working.values()) if s.length and s.versions[-1] == version]
-        few = grown[:: math.ceil(len(grown) / PROBE_SAMPLES) or 1] * self.engine.leads
+        few = few_to_probe(grown) if self.engine.leads else []
         return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
 
     def everyone(self) -> list[Sample]:
@@ -4666,9 +4671,7 @@ class Inputs:
             say(f"Warning: {warning}.")
         self.scorer = Scorer(config.rewards)
         self.files = ModelFiles(config.model)
-        layout.check(self.files.config)
-        if config.model.routing_replay:
-            check_routing_replay(self.files.config)
+        check_architecture(config, layout, self.files.config)
         self.sampling = Sampling.of(generation)
         self.prompts = once(lambda: self.load_source("train", config.data.train, self.sampling)) if trains else []
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
@@ -5001,8 +5004,11 @@ class Trainer(Inputs):
     def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
         """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
         config, policy = self.config, self.policy
-        stale = any((sample.versions[sample.chosen] != policy.version).any() for sample in samples)
-        if self.engine.version != policy.version if self.carry else stale:
+        if self.carry:
+            missed_sync = self.engine.version != policy.version
+        else:
+            missed_sync = any((sample.versions[sample.chosen] != policy.version).any() for sample in samples)
+        if missed_sync:
             raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
         self.engine.sleep()
         batches = self.make_batches(samples)
@@ -5080,8 +5086,7 @@ class Trainer(Inputs):
         """Check the other engines in a pass of their own: a broken one gives tied rewards, and so is not trained on."""
         chosen: list[Sample] = []
         for engine in sorted({sample.engine for sample in samples} - covered_engines):
-            drawn = [sample for sample in samples if sample.engine == engine]
-            chosen += drawn[:: math.ceil(len(drawn) / PROBE_SAMPLES)]
+            chosen += few_to_probe([sample for sample in samples if sample.engine == engine])
         if not chosen:
             return {}
         agreement = Agreement()

@@ -81,10 +81,8 @@ def diagnose(
 ) -> list[Finding]:
     """Collective. Only the first rank's findings are complete."""
     files = ModelFiles(config.model)
-    train_grpo.Layout.of(config.vllm, ranks.size).check(files.config)
+    train_grpo.check_architecture(config, train_grpo.Layout.of(config.vllm, ranks.size), files.config)
     train_grpo.check_vllm_build(ranks.gpu)
-    if config.model.routing_replay:
-        train_grpo.check_routing_replay(files.config)
     start = ranks.from_first(lambda: train_grpo.find_start(config, folder.parent, evaluating=True))
     say(f"Diagnosing {start.folder if start else config.model.name} on {ranks.size} rank(s)")
     if saved and any(not 0 <= token < files.config.vocab_size for s in saved.engine for token in s.token_ids):
@@ -102,7 +100,7 @@ def diagnose(
     new_tokens = max(min(new_tokens, (length - longest) // 2), 1)
     prompts += lengthened(prompts, length - new_tokens - 1)
     with weights_on_disk(config, start, folder / "model", ranks) as on_disk:
-        files = ModelFiles(on_disk.model)
+        files = ModelFiles(on_disk.model) if start else files
         evidence = Examination(on_disk, files, prompts, length, new_tokens, ranks, say).run(saved)
     findings += find_causes(evidence, config, files)
     if ranks.first:
