@@ -340,7 +340,7 @@ class RewardConfig(Section):
     weight: float = setting(1.0, "Its factor in the total reward.")
     kwargs: Kwargs = setting({}, "Further arguments of the function.")
     timeout: float = setting(300.0, "Seconds allowed for one call, which scores one group.", gt=0)
-    concurrency: PositiveInt = setting(8, "Calls at once on each rank.")
+    concurrency: PositiveInt = setting(32, "Calls at once on each rank.")
     main_thread: bool | Auto = setting(
         "auto", "Call it on the main thread, after generation. auto: if its file imports math_verify or signal."
     )
@@ -470,6 +470,9 @@ class VllmConfig(Section):
     expert_parallel_size: PositiveInt = setting(1, "Ranks that share a layer's experts: 1, TP, or all ranks / PP.")
     use_inductor: bool = setting(True, "false uses vLLM's own kernels and keeps CUDA graphs.")
     decode_steps: int = setting(8, "The most decode steps that follow from one decision of the scheduler.", ge=1, le=64)
+    quantization: Annotated[Literal["fp8"] | None, BeforeValidator(lambda v: str(v).lower() if v else None)] = setting(
+        None, "fp8 rounds the engine's linear layers and experts at each sync. The loss corrects for the mismatch."
+    )
     moe_backend: str = setting("triton", "vLLM's kernels for mixture-of-experts layers on a GPU.")
     sleep: bool | Auto = setting("auto", "Free the engine's memory during training.")
     kv_cache_gib: pydantic.PositiveFloat | Auto = setting("auto", "The KV cache on each rank.")
@@ -478,6 +481,8 @@ class VllmConfig(Section):
     @pydantic.field_validator("kwargs")
     @classmethod
     def keep_reserved(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if "quantization" in kwargs:
+            raise ValueError("the trainer decides quantization itself; for FP8, set vllm.quantization=fp8")
         if reserved := sorted(RESERVED_VLLM_KWARGS & kwargs.keys()):
             raise ValueError(f"the trainer decides {', '.join(reserved)} itself; for memory, see vllm.kv_cache_gib")
         return kwargs
@@ -548,6 +553,10 @@ class Config(Section):
             raise ValueError(
                 "grpo.carry_over_steps: needs loss.use_importance_sampling_correction for the older tokens"
             )
+        if self.vllm.quantization and self.model.dtype == "float32":
+            raise ValueError("vllm.quantization: vLLM's FP8 kernels need model.dtype=bfloat16")
+        if self.vllm.quantization and not self.loss.use_importance_sampling_correction:
+            raise ValueError("vllm.quantization: needs loss.use_importance_sampling_correction for its mismatch")
         if self.grpo.carry_over_steps and self.loss.seq_logprob_error_threshold:
             raise ValueError("grpo.carry_over_steps: loss.seq_logprob_error_threshold would drop samples for their age")
         if self.model.routing_replay and self.vllm.pipeline_parallel_size > 1:
@@ -2195,11 +2204,12 @@ class ModelShape:
             experts_per_token=routed,
         )  # fmt: skip
 
-    def engine_bytes(self, layout: Layout) -> float:
+    def engine_bytes(self, layout: Layout, fp8: bool = False) -> float:
         """The weights on one rank. The ends of a pipeline hold the embeddings besides their layers."""
         embeddings = self.vocabulary * self.hidden if layout.pipeline > 1 else 0
         stage = (self.parameters - self.expert_parameters * (1 - 1 / layout.data)) / layout.pipeline
-        return (stage + embeddings) / layout.tensor * self.bytes_per_value
+        in_fp8 = max(stage - 2 * self.vocabulary * self.hidden / layout.pipeline, 0) if fp8 else 0  # not head and table
+        return ((stage + embeddings - in_fp8) * self.bytes_per_value + in_fp8) / layout.tensor
 
     def cache_bytes(self, layout: Layout) -> int:
         """A token's keys and values on a rank of the largest stage."""
@@ -2275,7 +2285,8 @@ class MemoryBudget:
         runtime = (2 if ranks == 1 else 5) * GIB + 12 * plan.max_sequences * shape.vocabulary
         runtime += self.layout.data * plan.engine_step_tokens * shape.expert_workspace_bytes
         always = {"trainer": self.state_bytes(plan)[0], "runtime": runtime}
-        engine = {"engine": shape.engine_bytes(self.layout), "KV cache": float(plan.kv_cache_bytes)}
+        weights = shape.engine_bytes(self.layout, fp8=bool(self.config.vllm.quantization))
+        engine = {"engine": weights, "KV cache": float(plan.kv_cache_bytes)}
         kept = size * shape.parameters if plan.keep_gathered and ranks > 1 else 0
         # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
         in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
@@ -2491,21 +2502,13 @@ class KnownGradients(torch.autograd.Function):
         return None, *(gradient.mul_(scale) for gradient in gradients)
 
 
-class Float32Product(torch.autograd.Function):
-    """hidden @ weight.T, not rounded to their dtype. As in vLLM, a GPU needs no float32 copy of the weight."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        if hidden.is_cuda:
-            return torch.mm(hidden, weight.T, out_dtype=torch.float32)
-        return hidden.float() @ weight.float().T
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        hidden, weight = ctx.saved_tensors
-        gradient = gradient.to(weight.dtype)
-        return gradient @ weight, gradient.T @ hidden
+def float32_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """left @ right, not rounded to their dtype, and added `onto` a total in place. A GPU makes no float32 copies."""
+    if not left.is_cuda or left.dtype == torch.float32:
+        return left.float() @ right.float() if onto is None else onto.addmm_(left.float(), right.float())
+    if onto is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(onto, left, right, out_dtype=torch.float32, out=onto)
 
 
 @dataclass
@@ -2557,21 +2560,15 @@ class ChunkedHead(nn.Module):
             kept_mass = ((logits - total[:, None]).exp() * kept_weights(raw, is_target, *cut)).sum(1)
             return logprobs - kept_mass.log(), entropy, logprobs, (is_target & (raw < cut[0])).any(1)
 
-        def score(hidden: Tensor, targets: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-            return read(F.linear(hidden, *parameters), targets)
+        read_stage = compile_for_any_length(read, 0) if compiled else read
 
-        def score_in_stages(hidden: Tensor, targets: Tensor, weight: Tensor, *bias: Tensor) -> tuple[Tensor, ...]:
-            """Neither the float32 product nor the search for the cut is compiled."""
-            if float32 and hidden.dtype != torch.float32:
-                raw = functools.reduce(torch.add, bias, Float32Product.apply(hidden, weight))
-            else:
-                raw = F.linear(hidden, weight, *bias)
+        def score(raw: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+            """The search for the cut is not compiled."""
             parts = raw.detach().chunk(8) if self.truncates else []  # a sort needs ten times its input
             cuts = [find_cut(part, temper, top_p, top_k) for part in parts]
             return read_stage(raw, targets, *map(torch.cat, zip(*cuts, strict=True)))
 
-        fused, read_stage = (compile_for_any_length(part, 0) if compiled else part for part in (score, read))
-        self.score = score_in_stages if float32 or self.truncates else fused
+        self.score, self.float32 = score, float32
 
     def forward(
         self, hidden: Tensor, targets: Tensor, loss: ChunkLoss | None, whole_sequences: bool = False
@@ -2580,21 +2577,26 @@ class ChunkedHead(nn.Module):
         if loss and whole_sequences:
             loss = self.linearised(loss, Scores(*self.forward(hidden, targets, None)[1:]))
         parameters = list(self.parameters())
-        leaves = [nn.Parameter(parameter.data, requires_grad=loss is not None) for parameter in parameters]
+        weight, *bias = (parameter.data for parameter in parameters)
         results = hidden.new_empty((4 if self.truncates else 2, len(targets)), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
-        totals = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in leaves if loss]
+        totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (weight, *bias) if loss]
         edges = np.linspace(0, len(targets), math.ceil(len(targets) / self.chunk) + 1).astype(int).tolist()
         for span in itertools.starmap(slice, itertools.pairwise(edges)):
-            part = hidden[span].detach().clone().requires_grad_(loss is not None)
-            values = self.score(part, targets[span].clone(), *leaves)
+            part = hidden[span].detach()
+            raw = sum(bias, float32_product(part, weight.T)) if self.float32 else F.linear(part, weight, *bias)
+            values = self.score(raw.requires_grad_(loss is not None), targets[span].clone())
             for result, value in zip(results, values, strict=True):
                 result[span] = value.detach()
-            if loss:
+            if loss:  # by hand, so that the weight's gradient goes straight into its total
                 chunk_loss = loss(values[0], span, **Scores(*values).for_loss(self.trains_entropy))
-                hidden_gradient[span], *gradients = torch.autograd.grad(chunk_loss, [part, *leaves])
-                for total, gradient in zip(totals, gradients, strict=True):
-                    total += gradient
+                slope = torch.autograd.grad(chunk_loss, raw)[0].to(weight.dtype)
+                hidden_gradient[span] = slope @ weight
+                float32_product(slope.T, part, onto=totals[0])
+                for total in totals[1:]:
+                    total += slope.sum(0, dtype=torch.float32)
+                del slope, chunk_loss
+            del raw, values  # before the next chunk's are made
         carrier = (
             KnownGradients.apply([hidden_gradient, *totals], hidden, *parameters) if loss else hidden.new_zeros(())
         )
@@ -2620,6 +2622,8 @@ ROUTERS = {
 
 def check_architecture(config: Config, layout: Layout, model_config: Any) -> None:
     layout.check(model_config)
+    if config.vllm.quantization and config_value(model_config, "kv_lora_rank"):
+        raise ConfigError("vllm.quantization: the sync check cannot follow latent attention's weights through FP8.")
     if config.model.routing_replay and model_config.model_type not in ROUTERS:
         raise ConfigError(
             f"model.routing_replay: is for the mixtures of experts {', '.join(ROUTERS)}, not {model_config.model_type}."
@@ -2720,6 +2724,7 @@ def skip_deepspeed_cpu_build() -> None:
 def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ranks) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": 3, "overlap_comm": False}
     zero |= {"reduce_bucket_size": BUCKET_ELEMENTS, "sub_group_size": BUCKET_ELEMENTS}
+    zero["contiguous_gradients"] = False  # a copy into a bucket, which the reduction would only copy again
     zero["memory_efficient_linear"] = False  # it replaces F.linear in the whole process, with one that does not compile
     if plan.keep_gathered:
         limits = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
@@ -2733,9 +2738,21 @@ def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ra
         "gradient_clipping": config.optimizer.max_grad_norm or 0.0,
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,  # any number of packs may make an update
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before each pack
         **({"communication_data_type": "fp32"} if ranks.size > 1 else {}),
     }
     return merge(generated, config.deepspeed)
+
+
+def shorten_gradient_path(zero: Any, ranks: Ranks) -> None:
+    """ZeRO-3 waits for the GPU after each backward pass, and on one rank still copies and divides every gradient.
+
+    This relies on DeepSpeed's private interface.
+    """
+    if ranks.size == 1:
+        zero._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = lambda group, _: [p.grad.view(-1) for p in group]
+    if ranks.gpu and zero.reduce_and_partition_stream == torch.cuda.default_stream():  # which keeps its own order
+        zero.reduce_and_partition_stream.synchronize = lambda: None
 
 
 def shard_span(elements: int, rank: int, ranks: int) -> range:
@@ -2843,7 +2860,10 @@ class Policy:
             sampling.top_k, config.model.float32_head, trains_entropy=config.loss.entropy_bonus > 0,
         )  # fmt: skip
         self.lm.set_output_embeddings(head)
-        model = PackedModel(self.lm, self.packed, max(plan.max_length, PACK_MULTIPLE), config.model.routing_replay)
+        longest = max(
+            1 << plan.max_length.bit_length(), PACK_MULTIPLE
+        )  # rounded, so that other data needs no compiling
+        model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
         self.model = model.requires_grad_(not frozen)
         layers = decoder_layers(self.lm)
         for layer in layers:
@@ -2859,6 +2879,8 @@ class Policy:
         self.state = OptimizerState()
         with self.state.attached(plan.offload_optimizer):
             self.zero = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        if not frozen:
+            shorten_gradient_path(self.zero.optimizer, ranks)
         model.eval()  # the engine has no dropout
 
     def buckets(self, modifier_rank: int | None = None) -> Iterator[dict[str, Tensor]]:
@@ -3146,6 +3168,37 @@ def average_estimates(estimates: Iterable[tuple[str, tuple[int, int]]]) -> dict[
     }
 
 
+class Requantised:
+    """An FP8 engine does not hold what it was sent. So this notes what each layer's quantiser takes and gives."""
+
+    def __init__(self, model: Any) -> None:
+        self.taken: dict[str, tuple[int, int]] = {}  # as `estimate_whole` gives it
+        self.given: dict[str, Tensor] = {}  # fingerprints
+        self.names: list[str] = []  # of the FP8 weights and their scales
+        for owner, module in model.named_modules():
+            own = dict(module.named_parameters(owner, recurse=False))
+            if weights := [name for name, parameter in own.items() if parameter.dtype == torch.float8_e4m3fn]:
+                self.names += (names := weights + [name for name in own if name.endswith("_scale")])
+                self.observe(model, module.quant_method, weights, names)
+
+    def observe(self, model: Any, method: Any, weights: Sequence[str], names: Sequence[str]) -> None:
+        quantise = method.process_weights_after_loading
+
+        def observed(module: Any) -> None:
+            self.taken |= {name: estimate_whole(model, name, model.get_parameter(name).data, None) for name in weights}
+            quantise(module)
+            self.given |= {name: fingerprint(model.get_parameter(name)) for name in names}
+
+        method.process_weights_after_loading = observed
+
+    def account_for(self, tensors: dict[str, Tensor]) -> tuple[list[tuple[str, tuple[int, int]]], list[str]]:
+        """Take the quantised ones out of `tensors`. Returns what they were made from in this sync, and problems."""
+        taken, given, self.taken, self.given = self.taken, self.given, {}, {}
+        held = {name: fingerprint(tensors.pop(name)) for name in self.names}
+        stale = [name for name, value in held.items() if name not in given or value != given[name]]
+        return list(taken.items()), [f"the engine's {name} is not what this sync quantised" for name in stale]
+
+
 def first_difference(ours: Sequence[tuple[str, Any]], theirs: Sequence[tuple[str, Any]]) -> str | None:
     """The first request in which two ranks' lists of (request, content) differ."""
     for one, other in itertools.zip_longest(ours, theirs):
@@ -3164,6 +3217,11 @@ def check_vllm_build(gpu: bool) -> None:
             else "PyTorch sees no GPU, and this vLLM needs one. Check the driver (CUDA 13) and CUDA_VISIBLE_DEVICES. "
             "On a machine without a GPU, launch/setup.sh installs a CPU build."
         )
+
+
+def check_fp8_support(gpu: bool) -> None:
+    if not gpu or torch.cuda.get_device_capability() < (8, 9):
+        raise ConfigError("vllm.quantization: fp8 needs a GPU of compute capability 8.9 or more, such as an H100.")
 
 
 def keep_cpu_weights_unpacked() -> None:
@@ -3233,6 +3291,7 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
         "max_num_seqs": plan.max_sequences,
         "kv_cache_memory_bytes": plan.kv_cache_bytes,
         "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
+        **({"quantization": config.vllm.quantization} if config.vllm.quantization else {}),
         **({"hf_overrides": {"head_dtype": "float32"}} if config.model.float32_head else {}),
         **({"enable_return_routed_experts": True} if config.model.routing_replay else {}),
     }
@@ -3273,6 +3332,80 @@ def garbage_collector_paused() -> Iterator[None]:
         gc.enable()
 
 
+@contextmanager
+def lasting_compile_caches() -> Iterator[None]:
+    """PyTorch keeps compiled kernels in /tmp, and a starting engine moves them to a folder named for its settings."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    from vllm import envs
+
+    home, asked = Path(envs.VLLM_CACHE_ROOT, "train_grpo"), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(home / "triton"))
+    yield
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = asked if asked and asked != default_cache_dir() else str(home / "inductor")
+
+
+def widen_logprob_kernel() -> None:
+    """vLLM's walks a vocabulary in 300 small steps, which takes a tenth of a decode step however small the batch."""
+    from vllm.v1.worker.gpu.sample.logprob import _topk_log_softmax_kernel as kernel
+
+    wide = {"BLOCK_SIZE": 16384, "num_warps": 16}
+    kernel.run = lambda *args, **kwargs: type(kernel).run(kernel, *args, **kwargs | wide)
+
+
+class GraphSteps:
+    """Decode steps that take their inputs from the step before, on the GPU, so that the host need not wait for one.
+
+    This relies on the private interface of vLLM's second model runner.
+    """
+
+    def __init__(self, runner: Any) -> None:
+        self.runner = runner
+
+    @staticmethod
+    def suits(runner: Any) -> bool:
+        """Other attention back ends plan each step on the host."""
+        if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
+            return False
+        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
+        return backends == {"FLASH_ATTN"} and getattr(runner.model_state, "rope_state", True) is None
+
+    def graph(self, requests: int) -> Any:
+        graph = self.runner.cudagraph_manager.dispatch(requests, requests, 1, 0)
+        return graph if graph.cg_mode.name == "FULL" else None
+
+    @torch.inference_mode()
+    def launch(self, first: Any, count: int) -> list[Any]:
+        """Queue `count` steps, of which `first` describes the first. Each one's `result()` is as the runner's."""
+        runner, graph = self.runner, self.graph(size := first.total_num_scheduled_tokens)
+        runner.update_requests(first)
+        batch = runner.prepare_inputs(first, graph)
+        drawn: list[tuple[Tensor, ...]] = []
+        caches = (*runner.prepare_attn(batch), runner.attn_groups, runner.kv_cache_config)
+        for _ in range(count):
+            if drawn:
+                batch.input_ids[:size] = drawn[-1][0][:, 0]
+                for lengths in (batch.positions, batch.seq_lens, batch.seq_lens_cpu_upper_bound):
+                    lengths[:size].add_(1)
+                runner.block_tables.compute_slot_mappings(
+                    batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
+                )
+            runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
+            output, *counts = runner.sample(runner.cudagraph_manager.run_fullgraph(graph), batch, None)
+            runner.postprocess_sampled(batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc)
+            drawn.append((output.sampled_token_ids, *(output.logprobs_tensors or ())[:3]))
+        tokens, *logprobs = (
+            torch.stack(part).to("cpu", non_blocking=True).numpy() for part in zip(*drawn, strict=True)
+        )
+        copied, rows = torch.cuda.current_stream().record_event(), {name: n for n, name in enumerate(batch.req_ids)}
+
+        def result(number: int) -> Any:
+            copied.synchronize()
+            columns = [column[number] for column in logprobs]
+            return SimpleNamespace(req_id_to_index=rows, sampled_token_ids=tokens[number], logprobs=columns)
+
+        return [SimpleNamespace(result=functools.partial(result, number)) for number in range(count)]
+
+
 class DecodeBursts:
     """Runs several decode steps for each call of vLLM's scheduler, whose work per request would outlast the GPU's.
 
@@ -3280,7 +3413,7 @@ class DecodeBursts:
     speculation. This relies on vLLM's private interface.
     """
 
-    REQUESTS_PER_STEP = 8  # a smaller batch gains less than the wasted steps cost
+    REQUESTS_PER_STEP = 8  # without GraphSteps, a smaller batch gains less than the wasted steps cost
 
     def __init__(self, core: Any, longest: int) -> None:
         self.scheduler, self.longest, executor = core.scheduler, longest, core.model_executor
@@ -3288,6 +3421,8 @@ class DecodeBursts:
         executor.execute_model, executor.sample_tokens = self.execute_model, self.sample_tokens
         self.scheduler.num_lookahead_tokens = longest - 1  # room in the KV cache
         self.in_flight: deque[Future[Any]] = deque(maxlen=2)
+        (runner,) = executor.collective_rpc(lambda worker: worker.model_runner)
+        self.graph_steps = GraphSteps(runner) if GraphSteps.suits(runner) else None
 
     @staticmethod
     def suits(core: Any) -> bool:
@@ -3308,17 +3443,22 @@ class DecodeBursts:
         steps, requests = [self.in_flight[-1]], [scheduler.requests[name] for name in scheduled.num_scheduled_tokens]
         room = min(1 if r.is_prefill_chunk else scheduler.max_model_len - r.num_computed_tokens for r in requests)
         room = 1 if scheduled.has_structured_output_requests else room  # a grammar must see each token
-        if extra := max(min(self.longest, room, len(requests) // self.REQUESTS_PER_STEP), 1) - 1:
-            for following in self.following_steps(requests, extra):
-                self.execute_model(following, True)
-                self.in_flight.append(self.sample(None, True))
-                steps.append(self.in_flight[-1])
+        on_gpu = self.graph_steps if self.graph_steps and self.graph_steps.graph(len(requests)) else None
+        room = room if on_gpu else min(room, len(requests) // self.REQUESTS_PER_STEP)
+        if extra := max(min(self.longest, room), 1) - 1:
+            following = self.following_steps(requests, extra)
+            steps += on_gpu.launch(next(following), extra) if on_gpu else map(self.run_whole_step, following)
             for request in requests:
                 scheduled.num_scheduled_tokens[request.request_id] += extra
                 request.num_computed_tokens += extra
                 request.num_in_flight_tokens += extra
                 request.num_output_placeholders += extra * scheduler.scheduler_config.async_scheduling
         return SimpleNamespace(result=lambda: self.join(steps)) if non_block else self.join(steps)
+
+    def run_whole_step(self, scheduled: Any) -> Future[Any]:
+        self.execute_model(scheduled, True)
+        self.in_flight.append(self.sample(None, True))
+        return self.in_flight[-1]
 
     def following_steps(self, requests: Sequence[Any], count: int) -> Iterator[Any]:
         names = [request.request_id for request in requests]
@@ -3370,16 +3510,16 @@ class Engine:
             os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form
         from vllm import LLM
 
-        if not ranks.gpu:
-            keep_cpu_weights_unpacked()
+        widen_logprob_kernel() if ranks.gpu else keep_cpu_weights_unpacked()
         self.files, self.sleeps, self.ranks = files, plan.sleep, ranks
         self.number, position = divmod(ranks.rank, layout.engine_ranks)
         self.leads = position == 0  # and so scores the engine's samples and hands them on
         self.group = dist.new_subgroups(layout.engine_ranks, backend="gloo", timeout=ranks.HOST_TIMEOUT)[0]
         self.model_group = ranks.host_group if layout.data > 1 else self.group  # holds one whole model
         self.rollouts, self.capacity = 0, plan.max_sequences
+        self.tokens_drawn = 0
         torch.cuda.empty_cache()
-        with private_cpu_shared_memory(ranks):
+        with private_cpu_shared_memory(ranks), lasting_compile_caches():
             self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
         core = self.llm.llm_engine.engine_core.engine_core
         longest = config.vllm.decode_steps
@@ -3392,6 +3532,7 @@ class Engine:
         self.reports_routing = config.model.routing_replay
         if self.reports_routing:
             self.connect_routers()
+        self.requantised = Requantised(self.model)
         self.version: int | None = None  # of the weights that it holds
         self.asleep = False
         self.sleep()  # the first sync, like the others, needs the room of the cache
@@ -3459,15 +3600,16 @@ class Engine:
 
     def check_weights(self, sent: Mapping[str, tuple[int, int]]) -> None:
         model, tensors = self.model, self.tensors(sent)
-        held = []
+        held, stale = self.requantised.account_for(tensors)
         for name, tensor in tensors.items():
             if name.endswith(".W_UV"):  # latent attention decodes with the two halves of kv_b_proj
                 tensor = torch.cat([tensor.flatten(), tensors[name.replace(".W_UV", ".W_UK_T")].flatten()])
                 name = re.sub(r"mla_attn\..*", "kv_b_proj.weight", name)
             if not name.endswith(".W_UK_T"):
                 held.append((name, estimate_whole(model, name, tensor, sent.get(name, [None])[0])))
-        everyone = self.ranks.gather(held, self.model_group)
-        if problems := find_stale(sent, average_estimates(itertools.chain(*everyone))):
+        estimates, unlike = zip(*self.ranks.gather((held, stale), self.model_group), strict=True)
+        problems = find_stale(sent, average_estimates(itertools.chain(*estimates)))
+        if problems := problems + sorted(set(itertools.chain(*unlike))):
             title = f"The weight sync of engine {self.number} is incomplete in {len(problems)} place(s):"
             raise GuardError("\n  ".join([title, *problems[:8]]))
 
@@ -3503,7 +3645,7 @@ class Engine:
                 name = f"request {self.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row})"
                 requests[name], drawn[name] = sample, (sample.completion_ids, [])  # a stop string may have begun
                 parameters = self.parameters(sample, sampling, seed)
-                engine.add_request(name, {"prompt_token_ids": sample.token_ids.tolist()}, parameters)
+                engine.add_request(name, {"type": "token", "prompt_token_ids": sample.token_ids.tolist()}, parameters)
                 submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
             self.check_alike("was given other input", submitted)
 
@@ -3511,6 +3653,7 @@ class Engine:
             sample = requests.pop(name)
             sample.extend(token_ids[len(token_ids) - len(logprobs) :], logprobs, self.version or 0)
             if logprobs:
+                self.tokens_drawn += len(logprobs)
                 sample.engine = self.number
                 sample.experts = np.sort(np.concatenate(self.routes.pop(name))) if self.reports_routing else None
             return sample
@@ -3543,7 +3686,7 @@ class Engine:
             temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
             max_tokens=sampling.max_new_tokens - sample.length, stop_token_ids=list(self.files.stop_ids),
             seed=stable_hash(seed, sample.group, sample.index, sample.token_ids.tolist()),  # never the rank
-            logprobs=0, detokenize=False,
+            logprobs=0, detokenize=False, skip_clone=True,
         )  # fmt: skip
 
     def rounds(self, due: Collection[int] | None = None) -> Iterator[None]:
@@ -4750,6 +4893,8 @@ class Trainer(Inputs):
         self.shapes = {name: list(tensor.shape) for name, tensor in saved_tensors(outline).items()}
         plan = self.plan_memory(MemoryBudget(config, ModelShape.of(outline, self.dtype), self.layout, trains))
         check_vllm_build(ranks.gpu)
+        if config.vllm.quantization:
+            check_fp8_support(ranks.gpu)
         self.identity = ranks.from_first(lambda: identify_model(self.files))
         start = self.check_start()
         self.first_step = start.step + 1 if start else 1
@@ -4897,10 +5042,13 @@ class Trainer(Inputs):
         config = self.config
         self.times.clear()
         with self.timed("step"):
+            self.engine.tokens_drawn = 0
             samples, drawing = self.fill_batch(step)
             self.assign_advantages(samples)
             self.run.log_samples(step, samples[: config.logger.max_samples])  # first, so a tripped guard leaves them
-            drawing |= staleness_metrics(samples, self.policy.version) if self.carry else {}
+            if self.carry:
+                drawing |= staleness_metrics(samples, self.policy.version)
+                drawing["drawn_tokens"] = sum(self.ranks.gather(self.engine.tokens_drawn * self.engine.leads))
             with self.timed("train"):
                 trained = self.update(samples, learning_rate(config.optimizer, step, config.grpo.max_num_steps))
             self.sync()
@@ -4911,6 +5059,8 @@ class Trainer(Inputs):
         metrics = {f"train/{name}": value for name, value in trained.items()}
         metrics |= {f"time/{name}": seconds for name, seconds in self.times.items()}
         metrics["performance/tokens_per_second"] = trained["completion_tokens"] / self.times["step"]
+        if step == self.first_step:
+            metrics["time/to_first_step"] = time.time() - psutil.Process().create_time()
         return metrics | self.memory_metrics()
 
     def fill_batch(self, step: int) -> tuple[list[Sample], Metrics]:
@@ -5109,7 +5259,7 @@ class Trainer(Inputs):
                 f"guard.max_token_mult_prob_error={limit}. The update was not applied."
                 + self.save_worst(agreement, capped)
             )
-        if error > WARN_ABOVE_ERROR:
+        if error > WARN_ABOVE_ERROR and not self.config.vllm.quantization:  # with FP8, that would be every step
             self.run.say(f"Warning: {figures}.")
         return metrics
 

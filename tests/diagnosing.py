@@ -11,6 +11,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "launch")]
+import cpu_fp8  # noqa: E402
 from driver import forget_vllm_groups  # noqa: E402
 
 import diagnose  # noqa: E402
@@ -149,7 +150,7 @@ def main(jobs):
     for job in jobs:
         config = train_grpo.load_config(job["config"], job["overrides"])
         (folder := Path(config.output_dir) / "diagnosis").mkdir(parents=True, exist_ok=True)
-        with globals()[job["fault"]]() if job["fault"] else nullcontext():
+        with globals()[job["fault"]]() if job["fault"] else nullcontext(), cpu_fp8.supplied(config.vllm.quantization):
             diagnose.diagnose(config, None, 32, folder, ranks, print)
         forget_vllm_groups()
     torch.distributed.destroy_process_group()

@@ -4,19 +4,24 @@ Each job's folder gets updates.pt, with the weights and the gradient at every op
 rewarded_by_R.json lists the samples that rank R scored.
 With carry-over, versions.json says which weights drew each token.
 routes.json compares the experts that each side used, and in a job with `contrary` the engine chooses unusual ones.
+A job with `host` also notes where the host waits for the GPU, and writes bursts.json.
 A job with `faults` then has each fault of faults.py planted in turn.
 """
 
+import fractions
 import json
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import cpu_experts
+import cpu_fp8
 import faults
 import routing
 
@@ -92,9 +97,43 @@ def observe_bursts(trainer, passes):
     if bursts := trainer.engine.bursts:
         join = bursts.join
         bursts.join = lambda steps: passes.update({"extra decode steps": len(steps) - 1}) or join(steps)
+        if steps := bursts.graph_steps:
+            launch = steps.launch
+            steps.launch = lambda first, count: passes.update({"graph steps": count}) or launch(first, count)
     scheduler = trainer.engine.llm.llm_engine.engine_core.engine_core.scheduler
     preempt = scheduler._preempt_request
     scheduler._preempt_request = lambda *args: passes.update(preemptions=1) or preempt(*args)
+
+
+def observe_host(trainer, passes):
+    """After the first update: what is compiled, and where a pack makes the host wait for the GPU."""
+    policy, accumulate = trainer.policy, trainer.policy.accumulate
+
+    def watched(*args):
+        compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        with warnings.catch_warnings(record=True) as caught, patch("torch.cuda.synchronize") as synchronize:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            scores = accumulate(*args)
+            torch.cuda.set_sync_debug_mode("default")
+        when = "later" if policy.version else "first"
+        passes[f"{when} compiled"] += torch._dynamo.utils.counters["stats"]["unique_graphs"] - compiled
+        waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+        passes.update(f"{when} wait at {place}" for place in waits + ["synchronize"] * synchronize.call_count)
+        return scores
+
+    policy.accumulate = watched
+
+
+def both_kinds_of_burst(trainer, folder):
+    """The same requests, with the steps of a burst as GraphSteps and as whole steps of vLLM's runner."""
+    bursts, drawn = trainer.engine.bursts, []
+    bursts.REQUESTS_PER_STEP = fractions.Fraction(1, 8)  # so that both cut the same bursts, and so round alike
+    for steps in (bursts.graph_steps, None):
+        bursts.graph_steps = steps
+        samples = trainer.roll_out(dict(enumerate(trainer.prompts[:10])), 4, trainer.sampling, 0, 0)
+        drawn.append([[sample.token_ids.tolist(), sample.logprobs.tolist()] for sample in samples])
+    (folder / "bursts.json").write_text(json.dumps(drawn))
 
 
 def second_turn(trainer, folder):
@@ -126,12 +165,18 @@ def main(jobs):
     for job in jobs:
         config = train_grpo.parse_arguments(["--config", job["config"], "logger.verbose=true", *job["overrides"]])
         run = train_grpo.Run(config)
-        with cpu_experts.supplied(config.vllm.expert_parallel_size > 1), routing.contrary_engine(job.get("contrary")):
+        with (
+            cpu_experts.supplied(config.vllm.expert_parallel_size > 1),
+            cpu_fp8.supplied(config.vllm.quantization),
+            routing.contrary_engine(job.get("contrary")),
+        ):
             trainer = train_grpo.Trainer(config, run)
             updates, passes = observe(trainer)
             rewarded = observe_rewards(trainer)
             versions = observe_versions(trainer) if trainer.carry else None
             observe_bursts(trainer, passes)
+            if job.get("host"):
+                observe_host(trainer, passes)
             routes = routing.compare_sides(trainer) if config.model.routing_replay else {}
             trainer.train()
         (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
@@ -141,9 +186,12 @@ def main(jobs):
             (run.folder / "versions.json").write_text(json.dumps(versions))
             (run.folder / "routes.json").write_text(json.dumps(routes))
             (run.folder / "passes.json").write_text(json.dumps(passes))
+        if job.get("host"):
+            both_kinds_of_burst(trainer, run.folder)
         if job.get("turns"):
             second_turn(trainer, run.folder)
-        outcomes = faults.plant_each(trainer) if job["faults"] else {}
+        with cpu_fp8.supplied(config.vllm.quantization):
+            outcomes = faults.plant_each(trainer) if job["faults"] else {}
         if run.first:
             (run.folder / "faults.json").write_text(json.dumps(outcomes))
         forget_vllm_groups()

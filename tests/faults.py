@@ -9,6 +9,7 @@ import torch
 import train_grpo
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
+O_PROJ = "model.layers.1.self_attn.o_proj.weight"
 NORM = "model.layers.0.input_layernorm.weight"
 
 
@@ -174,6 +175,49 @@ def one_rank_holds_a_wrong(name):
     return fault
 
 
+def quantised_tensor_left_behind(name):
+    """As if vLLM had not copied the new one to where its CUDA graphs read it."""
+
+    def fault(trainer):
+        reload = trainer.engine.reload
+
+        def faulty(weights):
+            reload(weights)
+            if trainer.ranks.rank == trainer.ranks.size - 1:
+                held = trainer.engine.tensors([])[name]
+                held.copy_(held.float() / 2)
+
+        with patch.object(trainer.engine, "reload", faulty):
+            trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
+
+    fault.__name__ = f"quantised_{name.split('.')[-1]}_left_behind"
+    return fault
+
+
+def engine_skips_a_quantised_layer(trainer):
+    sync_through(trainer, lambda weights: ((n, t) for n, t in weights if n != O_PROJ))
+
+
+def one_bit_off_before_quantising(trainer):
+    """Far too little to change the FP8 value."""
+
+    def nudge(tensor):
+        bits = tensor.clone().view(torch.int32 if tensor.dtype == torch.float32 else torch.int16)
+        bits[0, 0] += 1
+        return bits.view(tensor.dtype)
+
+    sync_through(trainer, lambda weights: ((n, nudge(t) if n == O_PROJ else t) for n, t in weights))
+
+
+WITH_FP8 = [
+    healthy,
+    stale_tensor,
+    one_bit_off_before_quantising,
+    engine_skips_a_quantised_layer,
+    quantised_tensor_left_behind(O_PROJ),
+    quantised_tensor_left_behind(f"{O_PROJ}_scale"),
+    wrong_temperature,
+]
 WITHIN_AN_ENGINE = [
     healthy,
     stale_tensor,
@@ -206,8 +250,8 @@ FAULTS = [
 @patch.object(train_grpo, "group_advantages", lambda rewards: [(-1.0) ** n for n in range(len(rewards))])
 def plant_each(trainer):
     """Advantages are fixed, so that every step has a gradient to stop."""
-    outcomes = {}
-    for fault in WITH_CARRY_OVER if trainer.carry else FAULTS if trainer.layout.engine_ranks == 1 else WITHIN_AN_ENGINE:
+    outcomes, planted = {}, FAULTS if trainer.layout.engine_ranks == 1 else WITHIN_AN_ENGINE
+    for fault in WITH_CARRY_OVER if trainer.carry else WITH_FP8 if trainer.config.vllm.quantization else planted:
         trainer.policy.zero.optimizer.zero_grad()
         trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
         trainer.before, message = snapshot(trainer), None

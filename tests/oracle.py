@@ -1,5 +1,6 @@
 """GRPO the slow way: padded, in one process, with plain transformers. It shares no code with the trainer."""
 
+import copy
 import json
 import statistics
 from dataclasses import dataclass
@@ -25,6 +26,19 @@ def load_model(folder, weights=None):
     with torch.no_grad():
         for name, parameter in model.named_parameters() if weights else []:
             parameter.copy_(weights[name])
+    return model
+
+
+@torch.no_grad()
+def in_fp8(model):
+    """A copy whose linear layers are rounded to FP8, with one scale for each matrix that vLLM fuses."""
+    model = copy.deepcopy(model)
+    for layer in model.model.layers:
+        a, m = layer.self_attn, layer.mlp
+        for fused in ([a.q_proj, a.k_proj, a.v_proj], [a.o_proj], [m.gate_proj, m.up_proj], [m.down_proj]):
+            scale = max(linear.weight.abs().max() for linear in fused) / 448
+            for linear in fused:
+                linear.weight.copy_((linear.weight / scale).to(torch.float8_e4m3fn).float() * scale)
     return model
 
 
@@ -152,6 +166,7 @@ def replay(folder):
             with torch.no_grad():
                 previous, reference = score(sampler, batch)[0], score(original, batch)[1]
                 sampled = as_drawn(batch) if versions else previous
+                sampled = score(in_fp8(sampler), batch)[0] if config["vllm"]["quantization"] else sampled
             total, trained_entropies, clips = 0, [], []
             for n, sample in enumerate(batch):
                 old = new[n].detach() if loss["force_on_policy_ratio"] else previous[n]

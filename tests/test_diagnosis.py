@@ -47,6 +47,8 @@ def reports(model, tmp_path_factory):
         "healthy": (None, [*llama, "generation.max_new_tokens=215"]),  # the trainer drops the longer prompts
         "healthy experts": (None, replaying + TRUNCATED),
         "healthy unpacked": (None, [f"model.name={model('gemma2')}"]),
+        "fp8": (None, [*llama, "vllm.quantization=fp8"]),
+        "fp8 past the guard": (None, [*llama, "vllm.quantization=fp8", "guard.max_token_mult_prob_error=1.01"]),
         "flagged": (None, [f"model.name={faint}", "generation.max_new_tokens=300"]),
     }
     return diagnose_each([sys.executable], tmp_path_factory.mktemp("diagnoses"), jobs)
@@ -69,6 +71,13 @@ def test_a_planted_fault_is_named_alone(reports, fault):
     assert words in finding["detail"]
     assert finding["cure"].startswith(cure) if cure else finding["cure"] is None
     assert any(row["result"] == "FAIL" for row in reports[fault]["rows"]) == ("slightly" not in fault)
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8 past the guard"])
+def test_fp8_gets_a_row_of_its_own_and_is_a_fault_only_past_the_guard(reports, name):
+    (finding,) = reports[name]["findings"]
+    assert (finding["cause"], finding["cure"], finding["is_fault"]) == ("FP8", "vllm.quantization=null", name != "fp8")
+    assert [row["mode"] for row in reports[name]["rows"] if row["result"] != "ok"] == ["FP8 engine"]
 
 
 def test_faint_embeddings_and_a_context_past_the_models_are_flagged(reports):

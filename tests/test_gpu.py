@@ -137,6 +137,32 @@ def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, mo
     assert read_jsonl(run / "metrics.jsonl")[1]["train/max_staleness"] == 1
 
 
+def test_the_host_stays_out_of_packs_and_of_bursts(model, tmp_path):
+    overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
+    run = drive(torchrun(1), tmp_path, {"host": [*overrides, *GENTLE]}, env={})["host"]
+    print(passes := json.loads((run / "passes.json").read_text()))
+    check_against_the_oracle(run)
+    on_the_gpu, by_the_runner = json.loads((run / "bursts.json").read_text())
+    assert passes["graph steps"] == passes["extra decode steps"] > 100
+    assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]
+    assert on_the_gpu == by_the_runner, "the logprobs differ"
+    assert passes["first compiled"] and not passes["later compiled"]
+    assert [name for name in passes if name.startswith("later wait")] == []
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_an_fp8_engine_is_requantised_and_checked_at_each_sync(architecture, model, tmp_path):
+    name = "faults" if architecture == "qwen3" else "run"
+    overrides = [f"model.name={model(architecture, **SHAPE | WIDER)}", "vllm.quantization=fp8", "vllm.sleep=true"]
+    run = drive(torchrun(1), tmp_path, {name: [*overrides, "model.compile=false", "optimizer.lr=1e-3"]}, env={})[name]
+    print(errors := [line["train/token_mult_prob_error"] for line in read_jsonl(run / "metrics.jsonl")])
+    assert errors[0] > 1.02 and max(errors) < 1.2
+    print(outcomes := json.loads((run / "faults.json").read_text()))
+    if name == "faults":
+        assert outcomes.pop("healthy") == {"error": None, "moved": True}
+        assert all(outcome["error"] and not outcome["moved"] for outcome in outcomes.values())
+
+
 def test_planted_faults_are_caught(model, tmp_path):
     jobs = {"faults": [f"model.name={model('qwen2', head_dim=32)}", "vllm.use_inductor=false", "model.compile=false"]}
     outcomes = json.loads((drive(torchrun(1), tmp_path, jobs, env={})["faults"] / "faults.json").read_text())

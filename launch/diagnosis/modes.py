@@ -31,6 +31,7 @@ ENGINE, AT_ONE, PREFILL, UNCACHED, ALONE, AWAKE, PLAIN, INDUCTOR, GRAPHS, EAGER,
         "without vllm.kwargs", "inductor", "CUDA graphs", "eager", "eager, weights from disk",
     )
 )  # fmt: skip
+FP8 = "FP8 engine"  # all other rows are without quantisation, whose rounding would hide what they look for
 NO_BURSTS = "engine, without bursts"
 SAVED_ENGINE, SAVED_TRAINER = "saved samples, engine", "saved samples, trainer"
 
@@ -136,6 +137,8 @@ class Examination:
         self.sampling = replace(Sampling.of(config.generation), max_new_tokens=new_tokens)
         self.evidence = Evidence(length, (min(len(prompt.token_ids) for prompt in prompts) + length) // 2)
         self.outline = train_grpo.build_outline(config.model, files, ranks.gpu)
+        if config.vllm.quantization:
+            train_grpo.check_fp8_support(ranks.gpu)
         self.plan = self.plan_memory()
         say("Loading the policy and the reference")
         self.policy = train_grpo.Policy(config, files, self.outline, self.plan, ranks, frozen=True)
@@ -201,7 +204,7 @@ class Examination:
     @contextmanager
     def engine(self, sleep: bool = False, from_disk: bool = False, **vllm: Any) -> Iterator[ObservedEngine]:
         """A synced one has held and used other weights before, as in a run, so that anything stale shows."""
-        settings = self.config.vllm.model_copy(update=vllm)
+        settings = self.config.vllm.model_copy(update={"quantization": None} | vllm)
         if from_disk:
             settings.kwargs = settings.kwargs | {"load_format": "safetensors"}
         config, plan = self.config.model_copy(update={"vllm": settings}), replace(self.plan, sleep=sleep)
@@ -300,6 +303,10 @@ class Examination:
         for name, changes in others.items():
             with self.engine(**changes) as engine:
                 self.record(name, *self.generate(engine, self.sampling))
+        if vllm.quantization:
+            with self.engine(sleeps, quantization=vllm.quantization) as engine:
+                self.record(FP8, *self.generate(engine, self.sampling))
+            evidence.sync_complaint = evidence.sync_complaint or max(ranks.gather(engine.sync_complaint))
         with self.engine(from_disk=True, **eager) as engine:
             self.record(DISK, *self.generate(engine, self.sampling))
             unlike = [name for name, digest in engine.digests().items() if synced.get(name) != digest]

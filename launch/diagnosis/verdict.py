@@ -160,6 +160,16 @@ def rounding_findings(evidence: Evidence, config: Config, files: ModelFiles) -> 
     return [Finding("rounding", detail, cure, is_fault=error > limit)]
 
 
+def quantisation_findings(evidence: Evidence, config: Config) -> list[Finding]:
+    if not (row := evidence.rows.get(modes.FP8)):
+        return []
+    error, limit = row.error, config.guard.max_token_mult_prob_error
+    if evidence.saved and evidence.saved.batch_error - 1 < 2 * (error - 1):  # a far larger one has another cause
+        error = max(error, evidence.saved.batch_error)
+    detail = f"In FP8, the engine's error is {error:.4f}. The guard allows {limit:g}."
+    return [Finding("FP8", detail, "vllm.quantization=null", is_fault=error > limit)]
+
+
 def embedding_findings(evidence: Evidence, files: ModelFiles) -> list[Finding]:
     if not (faint := evidence.faint_tokens):
         return []
@@ -191,6 +201,10 @@ def context_findings(config: Config, files: ModelFiles, longest_prompt: int) -> 
 
 def find_causes(evidence: Evidence, config: Config, files: ModelFiles) -> list[Finding]:
     findings = engine_findings(evidence) + trainer_findings(evidence)
-    for further in (saved_findings(evidence, config), rounding_findings(evidence, config, files)):
+    for further in (
+        quantisation_findings(evidence, config),
+        saved_findings(evidence, config),
+        rounding_findings(evidence, config, files),
+    ):
         findings += [] if any(finding.is_fault for finding in findings) else further
     return findings + embedding_findings(evidence, files)

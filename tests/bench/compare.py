@@ -1,26 +1,32 @@
 """Run this trainer and then TRL on one GPU and one workload, and compare their warm steps.
 
     python tests/bench/make_model.py /tmp/bench-model
-    python tests/bench/compare.py /tmp/bench-model gsm8k/train.jsonl
+    python tests/bench/compare.py /tmp/bench-model gsm8k/train.jsonl --variant grpo.carry_over_steps=4
 
-This trainer gets the workload and no other setting. Needs tests/bench/requirements.txt.
+This trainer gets the workload and no other setting. Each --variant adds a row. Needs tests/bench/requirements.txt.
 """
 
 import argparse
+import itertools
 import json
+import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import fmean
 
+import psutil
+from flops import H100_FLOPS, model_flops, trained_groups
 from workload import LEARNING_RATE
 
 HERE = Path(__file__).resolve().parent
 PHASES = ("sync", "generate", "train", "step")
+CARRYING_STEPS = range(3, 11)  # that are counted: the first fills the engine, and the second lives off that
 
 
-def our_command(options, folder):
+def our_command(options, folder, variant=()):
     settings = {
         "output_dir": folder,
         "model.name": options.model,
@@ -30,66 +36,127 @@ def our_command(options, folder):
         "rewards": HERE / "workload.py:length_parity",
         "grpo.num_prompts_per_step": options.prompts,
         "grpo.num_generations_per_prompt": options.group,
-        "grpo.max_num_steps": options.steps,
+        "grpo.max_num_steps": 1000,  # it is ended from outside, since the last steps of a run carry nothing over
         "generation.max_new_tokens": options.max_new_tokens,
         "optimizer.lr": LEARNING_RATE,
         "checkpoint.save_period": "null",
     }
-    return [HERE.parents[1] / "train_grpo.py", *(f"{key}={value}" for key, value in settings.items()), *options.set]
+    overrides = (f"{key}={value}" for key, value in settings.items())
+    return [HERE.parents[1] / "train_grpo.py", *overrides, *options.set, *variant]
 
 
 def trl_command(options, folder):
     return [HERE / "trl_peer.py", json.dumps(vars(options) | {"folder": str(folder)})]
 
 
-def measure(command, folder):
-    folder.mkdir(parents=True)
+def counted_steps(options, command):
+    carries = any(re.match(r"grpo\.carry_over_steps=[1-9]", str(part)) for part in command)
+    return CARRYING_STEPS if carries else range(2, options.steps + 1)  # the first compiles
+
+
+def lengthen_prompts(data, tokens, path):
+    """Run the questions together and cut them to one length. The model's tokenizer has a token for each byte."""
+    questions = (json.loads(line)["question"] for line in Path(data).read_bytes().splitlines() if line)
+    text = " ".join(questions).encode("ascii", "replace").decode()
+    rows = [json.dumps({"question": text[at : at + tokens]}) for at in range(0, len(text) - tokens, tokens)]
+    path.write_text("\n".join(rows) + "\n")
+    return str(path)
+
+
+def launch(command, log):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+    return psutil.Popen([*launcher, *command], stdout=log, stderr=subprocess.STDOUT)
+
+
+def measure(command, folder, steps):
+    """The metrics of a run's first steps."""
+
+    def lines():
+        return (folder / "metrics.jsonl").read_text().split("\n")[:-1]
+
+    folder.mkdir(parents=True)
+    (folder / "metrics.jsonl").touch()
     with (folder / "console.log").open("w") as log:
-        if subprocess.run([*launcher, *command], stdout=log, stderr=subprocess.STDOUT).returncode:
-            sys.exit(f"{Path(log.name).read_text()[-3000:]}\nThe run failed; see {log.name}")
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        job = launch(command, log)
+        try:
+            while job.poll() is None and len(lines()) < steps:
+                time.sleep(0.2)
+        finally:
+            family = [*job.children(recursive=True), job] if job.poll() is None else []
+            for process in family:
+                process.kill()
+            psutil.wait_procs(family)
+    if len(lines()) < steps:
+        sys.exit(f"{Path(log.name).read_text()[-3000:]}\nThe run failed; see {log.name}")
+    return [json.loads(line) for line in lines()[:steps]]
 
 
-def summarise(steps):
-    """Means over the steps after the first, which compiles."""
-    warm = steps[1:]
+def summarise(steps, counted):
+    warm = [step for step in steps if step["step"] in counted]
     summary = {phase: fmean(step[f"time/{phase}"] for step in warm) for phase in PHASES}
-    summary["tokens"] = fmean(step["train/completion_tokens"] for step in warm)
+    summary["tokens"] = fmean(step.get("train/trained_tokens", step["train/completion_tokens"]) for step in warm)
+    if "train/drawn_tokens" in warm[0]:  # fewer than were trained on would mean living off the earlier steps
+        summary["drawn"] = fmean(step["train/drawn_tokens"] for step in warm)
     summary["peak GiB"] = max(step.get("memory/peak_gib", 0) for step in steps)
     return summary | {"tokens/s": summary["tokens"] / summary["step"]}
 
 
-def main():
-    trainers = {"train_grpo": our_command, "trl": trl_command}
+def utilisation(model, folder, counted, seconds):
+    """Of an H100, in percent, where a step's training takes `seconds`."""
+    from transformers import AutoConfig, AutoTokenizer
+
+    config, tokenizer = AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    steps = (trained_groups(folder / f"samples/step_{step}.jsonl", tokenizer) for step in counted)
+    return 100 * fmean(model_flops(config, groups) for groups in steps) / seconds / H100_FLOPS
+
+
+def parse_options(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="the folder that make_model.py wrote")
     parser.add_argument("data", help="JSONL with a `question` in each row")
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--group", type=int, default=16)
+    parser.add_argument("--prompt-tokens", type=int, help="join the questions into prompts of this length")
     parser.add_argument("--max-new-tokens", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=3, help="with the first, which is not counted")
-    parser.add_argument("--only", choices=trainers)
+    parser.add_argument("--steps", type=int, default=3, help="with the first, which is not counted; 10 with carry-over")
+    parser.add_argument("--only", choices=["train_grpo", "trl"])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for this trainer")
+    parser.add_argument(
+        "--variant", nargs="+", action="append", default=[], metavar="KEY=VALUE", help="a further run; may be repeated"
+    )
     parser.add_argument("--trl-micro-batch", type=int, default=16)
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="GRPOConfig overrides, as JSON")
-    parser.add_argument("--output", help="a new folder for both runs; by default a temporary one")
-    options = parser.parse_args()
+    parser.add_argument("--output", help="a new folder for the runs; by default a temporary one")
+    options = parser.parse_args(arguments)
     if options.steps < 2:
         parser.error("--steps must be at least 2")
+    return options
+
+
+def main(options):
     output = Path(options.output or tempfile.mkdtemp(prefix="train-grpo-bench-"))
+    output.mkdir(parents=True, exist_ok=True)
+    if options.prompt_tokens:
+        options.data = lengthen_prompts(options.data, options.prompt_tokens, output / "prompts.jsonl")
     print(f"Writing to {output}. Times are seconds per warm step.", flush=True)
+    runs = {}
+    for number, variant in enumerate([[], *options.variant] if options.only != "trl" else []):
+        folder = output / (f"variant_{number}" if variant else "train_grpo")
+        runs[" ".join(["train_grpo", *variant])] = our_command(options, folder, variant), folder
+    if options.only != "train_grpo":
+        runs["trl"] = trl_command(options, output / "trl"), output / "trl"
     speeds = {}
-    for name in [options.only] if options.only else trainers:
-        summary = summarise(measure(trainers[name](options, output / name), output / name))
-        print(
-            f"{name:<11}" + "  ".join(f"{key} {value:,.{0 if value > 999 else 2}f}" for key, value in summary.items()),
-            flush=True,
-        )
+    for name, (command, folder) in runs.items():
+        counted = counted_steps(options, command)
+        summary = summarise(measure(command, folder, counted[-1]), counted)
+        if name != "trl":
+            summary["training MFU %"] = utilisation(options.model, folder, counted, summary["train"])
+        figures = (f"{key} {value:,.{0 if value > 999 else 2}f}" for key, value in summary.items())
+        print(f"{name:<10}", *figures, sep="  ", flush=True)
         speeds[name] = summary["tokens/s"]
-    if not options.only:
-        print(f"train_grpo / trl = {speeds['train_grpo'] / speeds['trl']:.2f}")
+    for name in itertools.islice(speeds, len(speeds) - 1) if "trl" in speeds else []:
+        print(f"{name} / trl = {speeds[name] / speeds['trl']:.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    main(parse_options())

@@ -83,7 +83,7 @@ def main(work):
         "use_vllm": True,
         "vllm_mode": "colocate",
         "vllm_gpu_memory_utilization": 0.3,
-        "vllm_max_model_length": work["max_new_tokens"] + 1024,
+        "vllm_max_model_length": work["max_new_tokens"] + max(1024, (work["prompt_tokens"] or 0) + 64),
     }
     questions = [json.loads(line)["question"] for line in Path(work["data"]).read_text().split("\n") if line]
     recorder = Recorder(Path(work["folder"], "metrics.jsonl"))

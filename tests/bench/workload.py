@@ -1,10 +1,13 @@
 """What the two trainers share."""
 
+import time
+
 LEARNING_RATE = 1e-12  # any real update would change the lengths, and so the work
 
 
-def length_parity(completion_ids, **_):
-    """Next to no group ties under this reward, so every sample is trained on."""
+def length_parity(completion_ids, seconds=0.0, **_):
+    """Next to no group ties under this reward, so every sample is trained on. It waits `seconds` for each."""
+    time.sleep(seconds * len(completion_ids))
     return [float(len(ids) % 2) for ids in completion_ids]
 
 
