@@ -3497,6 +3497,7 @@ class Engine:
 
     STOP_CHECK_PERIOD = 16  # in engine steps
     CARRY_CHECK_PERIOD = 4
+    RESUMED_TOKENS = 16384  # submitted before a step, so that the GPU reads these while the host submits more
 
     def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -3639,9 +3640,10 @@ class Engine:
         waiting = deque(s for s in itertools.chain(*groups, *ahead or []) if not s.finish_reason)
         requests: dict[str, Sample] = {}
 
-        def admit(room: int) -> None:
-            submitted = []
-            for sample in [waiting.popleft() for _ in range(min(room, len(waiting)))]:
+        def admit(room: int, tokens: float = math.inf) -> None:
+            submitted: list[tuple[str, Any]] = []
+            while waiting and len(submitted) < room and tokens > 0:
+                tokens -= (sample := waiting.popleft()).length
                 name = f"request {self.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row})"
                 requests[name], drawn[name] = sample, (sample.completion_ids, [])  # a stop string may have begun
                 parameters = self.parameters(sample, sampling, seed)
@@ -3664,13 +3666,14 @@ class Engine:
         yield from complete([] if ahead is None else list(due))
         with self.ranks.engines_turn(requests), garbage_collector_paused():
             try:
-                admit(len(waiting) if ahead is None else self.capacity)
+                admit(len(waiting)) if ahead is None else admit(self.capacity, self.RESUMED_TOKENS)
                 for _ in self.rounds(None if ahead is None else due):
                     for name, token_ids, logprobs, finish_reason in self.step(drawn):
                         self.finish(sample := take(name, token_ids, logprobs), finish_reason)
                         yield from complete([homes.get(id(sample), -1)])
-                    if waiting:
-                        admit(self.capacity - len(requests))
+                    # Many at a time, because a step with a prompt in it has no CUDA graph.
+                    if waiting and (room := self.capacity - len(requests)) > self.capacity // 16:
+                        admit(room, self.RESUMED_TOKENS)
             finally:
                 engine.abort_request(list(requests), internal=True)
             if ahead is not None:
@@ -5061,6 +5064,8 @@ class Trainer(Inputs):
         metrics["performance/tokens_per_second"] = trained["completion_tokens"] / self.times["step"]
         if step == self.first_step:
             metrics["time/to_first_step"] = time.time() - psutil.Process().create_time()
+            gc.collect()
+            gc.freeze()  # or each of vLLM's sleeps would search all that compiling has left, for a tenth of a second
         return metrics | self.memory_metrics()
 
     def fill_batch(self, step: int) -> tuple[list[Sample], Metrics]:

@@ -111,7 +111,8 @@ def observe_host(trainer, passes):
 
     def watched(*args):
         compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        with warnings.catch_warnings(record=True) as caught, patch("torch.cuda.synchronize") as synchronize:
+        counting = patch("torch.cuda.synchronize", wraps=torch.cuda.synchronize)
+        with warnings.catch_warnings(record=True) as caught, counting as synchronize:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             scores = accumulate(*args)
