@@ -1,0 +1,57 @@
+"""A guessing game of several turns. Write its data with: python guess.py FOLDER
+
+    environment: {name: "tasks/guess.py:Game", max_turns: 4, max_turn_tokens: 16}
+    data: {train: FOLDER/train.jsonl, validation: FOLDER/validation.jsonl}
+
+It is made for four turns. Halving the range then always wins, and ignoring the hints wins under 40% of games.
+"""
+
+import itertools
+import json
+import random
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+LOWS = range(1, 21)
+SIZES = range(9, 13)
+HELD_OUT_RANGES = 12
+PROMPT = "Pick a number from {low} to {high}. Reply with only the number."
+NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?")  # the dash in 1-10 is no sign
+
+
+class Game:
+    def __init__(self, row: dict[str, Any], **_: Any) -> None:
+        self.secret, self.low, self.high = (int(row[key]) for key in ("secret", "low", "high"))
+        if not self.low <= self.secret <= self.high:
+            raise ValueError(f"The secret {self.secret} is not from {self.low} to {self.high}")
+
+    def step(self, message: dict[str, Any]) -> str | float:
+        integers = [number for number in map(float, NUMBER.findall(message["content"])) if number.is_integer()]
+        if not integers:
+            return f"Reply with a number from {self.low} to {self.high}."
+        guess = integers[-1]  # only one counts, so listing them all gains nothing
+        if guess == self.secret:
+            return 1.0
+        return "Pick a higher number." if guess < self.secret else "Pick a lower number."
+
+
+def write_games(folder: Path) -> None:
+    """Each range comes with every secret, so the prompt says nothing about which it is."""
+    ranges = [(low, low + size - 1) for low, size in itertools.product(LOWS, SIZES)]
+    shuffle = random.Random(0).shuffle
+    shuffle(ranges)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, part in {"validation": ranges[:HELD_OUT_RANGES], "train": ranges[HELD_OUT_RANGES:]}.items():
+        rows = [
+            {"prompt": PROMPT.format(low=low, high=high), "secret": secret, "low": low, "high": high}
+            for low, high in part
+            for secret in range(low, high + 1)
+        ]
+        shuffle(rows)
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    write_games(Path(sys.argv[1]))
