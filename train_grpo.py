@@ -14,7 +14,7 @@ policy / engine, truncated. Each part is a setting, and configs/algorithms/ comb
 """
 
 # Sections, each using only those above it:
-# Errors, Config, Ranks, Data, Rewards, Objective, Packing, Layout, Memory, Policy, Engine,
+# Errors, Config, Ranks, LoRA, Data, Rewards, Dialogues, Objective, Packing, Layout, Memory, Policy, Engine,
 # Checkpoints, Run, Watch, Loop.
 # Slow libraries are imported where they are needed, so that --help and a config error answer at once.
 
@@ -39,6 +39,7 @@ import inspect
 import itertools
 import json
 import math
+import numbers
 import os
 import pkgutil
 import queue
@@ -55,7 +56,7 @@ import time
 import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
@@ -80,6 +81,7 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 Metrics = dict[str, float]
+Message = dict[str, Any]  # of a chat
 GIB = 1 << 30
 
 
@@ -141,7 +143,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 # ============================================================ Config
 
-BUILT_IN_REWARDS = ("math", "exact_match", "format")
+BUILT_IN_REWARDS = ("math", "exact_match", "format", "environment")
 OVERLONG_PENALTY = "overlong_penalty"  # its name among a sample's rewards
 # The memory plan and the agreement of trainer and engine rest on these, so vllm.kwargs may not change them.
 RESERVED_VLLM_KWARGS = {
@@ -150,7 +152,7 @@ RESERVED_VLLM_KWARGS = {
     "enable_sleep_mode", "max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes",
 }  # fmt: skip
 # pydantic reports each member of a union such as `bool | "auto"` under a name of its own.
-UNION_MEMBER = r"bool$|literal\[|constrained-|function-before\["
+UNION_MEMBER = r"bool$|str$|list\[|literal\[|constrained-|function-before\["
 
 
 def locate(path: str, info: pydantic.ValidationInfo) -> str:
@@ -177,6 +179,10 @@ def locate_reward(name: str, info: pydantic.ValidationInfo) -> str:
     return name if name in BUILT_IN_REWARDS else locate_function(name, info)
 
 
+def locate_tool(spec: str, info: pydantic.ValidationInfo) -> str:
+    return spec if spec.isidentifier() else locate_function(spec, info)
+
+
 def check_template(template: str) -> str:
     if "{prompt}" not in template:
         raise ValueError("must contain {prompt}")
@@ -195,7 +201,7 @@ def only(supported: object, feature: str) -> AfterValidator:
 
     def check(value: T) -> T:
         if value != supported:
-            raise ValueError(f"{feature} is not supported yet; leave this at {json.dumps(supported)}")
+            raise ValueError(f"{feature} is not supported; leave this at {json.dumps(supported)}")
         return value
 
     return AfterValidator(check)
@@ -237,6 +243,17 @@ def read_scale(value: Any) -> Any:
     return {"true": "group", "false": "none"}.get(str(value).lower(), str(value).lower())
 
 
+def read_switch(value: Any) -> Any:
+    """A section that is off by default may be given as true or false."""
+    return {"true": {}, "false": None}.get(str(value).lower(), value)
+
+
+def read_modules(value: Any) -> Any:
+    """peft reads a string as a regular expression, and q_proj,v_proj would then match nothing."""
+    is_names = isinstance(value, str) and re.fullmatch(r"\w+([,\s]+\w+)*", value.strip())
+    return re.findall(r"\w+", value) if is_names else value
+
+
 def list_rewards(value: Any) -> list[Any]:
     return [expand(reward, "name") for reward in (value if isinstance(value, list) else [value])]
 
@@ -263,6 +280,18 @@ class Section(pydantic.BaseModel):
     )
 
 
+class LoraConfig(Section):
+    r: PositiveInt | None = setting(None, "The rank. null is the adapter's, or else 8.")
+    lora_alpha: float | None = setting(None, "The scale is this over r. null is the adapter's, or else 8.", gt=0)
+    target_modules: Annotated[str | list[str] | None, BeforeValidator(read_modules)] = setting(
+        None, "Names of linear layers, or a regular expression. null is the adapter's, or else all-linear."
+    )
+    use_rslora: bool | None = setting(None, "Scale by the root of r. null is the adapter's, or else false.")
+    lora_dropout: Annotated[float, only(0, "The engine has no dropout, so it")] = setting(0, "Must be 0.")
+    adapter: Location | None = setting(None, "Folder or hub id of a peft adapter to begin from.")
+    merge: bool = setting(False, "Also write a merged model, to final/merged.")
+
+
 class ModelConfig(Section):
     name: Location = setting(..., "Hub id or folder of a causal language model in safetensors.")
     dtype: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, float32 on a CPU.")
@@ -272,7 +301,9 @@ class ModelConfig(Section):
     float32_head: bool = setting(False, "Trainer and engine both give float32 logits, which brings them closer.")
     routing_replay: bool = setting(False, "In a mixture of experts, the trainer uses those that the engine chose.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
-    lora: Annotated[Any, only(None, "LoRA")] = setting(None, "Not supported yet.")
+    lora: Annotated[LoraConfig | None, BeforeValidator(read_switch)] = setting(
+        None, "Train a LoRA adapter: true, or a mapping."
+    )
 
 
 class SourceConfig(Section):
@@ -334,7 +365,7 @@ class DataConfig(Section):
 
 class RewardConfig(Section):
     name: Annotated[str, AfterValidator(locate_reward)] = setting(
-        ..., "math, exact_match, format, FILE.py:FUNCTION or MODULE:FUNCTION."
+        ..., "math, exact_match, format, environment, FILE.py:FUNCTION or MODULE:FUNCTION."
     )
     label: Name | None = setting(None, "Its name in metrics and samples. null is the function's name.")
     weight: float = setting(1.0, "Its factor in the total reward.")
@@ -351,6 +382,36 @@ class RewardConfig(Section):
     @property
     def title(self) -> str:
         return self.label or self.name.rpartition(":")[2]
+
+
+class EnvironmentConfig(Section):
+    name: Function | None = setting(
+        None, "FILE.py:CLASS. It is made from a data row, and answers the model's messages."
+    )
+    kwargs: Kwargs = setting({}, "Further arguments of the class.")
+    tools: Annotated[list[Annotated[str, AfterValidator(locate_tool)]], BeforeValidator(as_list)] = setting(
+        [], "What the model may call: FILE.py:FUNCTION, MODULE:FUNCTION, or the name of a method of the class."
+    )
+    tool_parser: str = setting(
+        "auto", "vLLM's parser of tool calls. auto: one that reads what the chat template writes."
+    )
+    max_turns: PositiveInt = setting(8, "The model's messages in an episode.")
+    max_turn_tokens: PositiveInt | None = setting(None, "In one of them. generation.max_new_tokens bounds the episode.")
+    max_observation_tokens: PositiveInt = setting(1024, "A longer message of a tool or the environment is cut.")
+    timeout: Seconds = setting(60, "Allowed for one call of a tool or the environment.")
+    concurrency: PositiveInt | None = setting(None, "Episodes that are answered at once on each engine. null is all.")
+    unfinished_reward: float = setting(0.0, "The environment's reward where a limit ends the episode.")
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.name or self.tools)
+
+    @pydantic.model_validator(mode="after")
+    def check_methods(self) -> Self:
+        for tool in self.tools:
+            if tool.isidentifier() and not self.name:
+                raise ValueError(f"the tool {tool!r} must look like FILE.py:FUNCTION, as there is no class in `name`")
+        return self
 
 
 class RewardShapingConfig(Section):
@@ -521,7 +582,10 @@ class Config(Section):
     model: ModelConfig = setting({}, "")
     data: DataConfig = setting({}, "")
     rewards: Annotated[list[RewardConfig], BeforeValidator(list_rewards)] = setting(
-        ["math"], "A list of names or mappings. The reward is their weighted sum.", min_length=1
+        ["math"], "Names or mappings, to be weighted and summed. With environment.name: [environment].", min_length=1
+    )
+    environment: Annotated[EnvironmentConfig, BeforeValidator(lambda value: expand(value or {}, "name"))] = setting(
+        {}, ""
     )
     grpo: GrpoConfig = setting({}, "")
     generation: GenerationConfig = setting({}, "")
@@ -539,6 +603,14 @@ class Config(Section):
     def overlong_buffer_tokens(self) -> float:
         length = self.grpo.reward_shaping.overlong_buffer_length
         return length * self.generation.max_new_tokens if length < 1 else length
+
+    @pydantic.model_validator(mode="after")
+    def fill_rewards(self) -> Self:
+        if self.environment.name and "rewards" not in self.model_fields_set:
+            self.rewards = [RewardConfig.model_validate({"name": "environment"})]
+        if not self.environment.name and any(reward.name == "environment" for reward in self.rewards):
+            raise ValueError("rewards: `environment` needs a class in environment.name")
+        return self
 
     @pydantic.model_validator(mode="after")
     def check_algorithm(self) -> Self:
@@ -600,6 +672,10 @@ def idle_settings(config: Config) -> Iterator[str]:
         yield "grpo.batch_multiplier and dynamic_sampling_reward do nothing without grpo.use_dynamic_sampling=true"
     if shaping.overlong_buffer_penalty not in (0, 1) and not shaping.overlong_buffer_length:
         yield "grpo.reward_shaping.overlong_buffer_penalty does nothing without an overlong_buffer_length"
+    if config.environment.name and all(reward.name != "environment" for reward in config.rewards):
+        yield "the reward with which the environment ends does nothing without `environment` among the rewards"
+    if not config.environment.is_used and config.environment.model_dump(exclude_defaults=True):
+        yield "the settings under environment do nothing without environment.name or environment.tools"
 
 
 def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -716,7 +792,7 @@ def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> 
             raise ConfigError(f"rewards.{key}: use a position from 0 to {len(tree) - 1}, or give the whole list")
         tree[int(key)] = apply_override(tree[int(key)], rest, value)
         return tree
-    tree = expand(tree, "path")
+    tree = expand(tree, "name" if within == "environment" else "path")
     tree = tree if isinstance(tree, dict) else {}
     return tree | {key: apply_override(tree.get(key), rest, value, key)}
 
@@ -899,6 +975,133 @@ class Ranks:
         return total - free
 
 
+# ============================================================ LoRA
+
+
+def fetch_folder(name: str, *patterns: str) -> Path:
+    """A local folder, or those files of a hub id."""
+    from huggingface_hub import snapshot_download
+
+    if Path(name).is_dir():
+        return Path(name)
+    if name.startswith((".", "/", "~")):
+        raise FileNotFoundError("no such folder")
+    return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def peft_name(name: str) -> str:
+    """What an adapter's file calls a parameter."""
+    return "base_model.model." + name.replace(".default.", ".")
+
+
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def lora_scales(model: nn.Module) -> dict[str, float]:
+    return {name: layer.scaling["default"] for name, layer in lora_layers(model).items()}
+
+
+def merge_adapter(tensors: Mapping[str, Tensor], scales: Mapping[str, float]) -> dict[str, Tensor]:
+    """The tensors of a model without LoRA. Sums are new tensors: taking a delta off again would not round back."""
+    merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items() if not is_adapter(name)}
+    for layer, scale in scales.items():
+        if (weight := f"{layer}.weight") in merged:
+            down, up = (tensors[f"{layer}.lora_{side}.default.weight"] for side in "AB")
+            merged[weight] = torch.addmm(merged[weight], up, down, alpha=scale)
+    return merged
+
+
+class Adapter:
+    """A run's LoRA settings as peft takes them, and the weights to begin from."""
+
+    def __init__(self, config: LoraConfig, base_model: str) -> None:
+        import peft
+
+        self.source, self.stored = config.adapter, dict[str, Tensor]()
+        asked = config.model_dump(include={"r", "lora_alpha", "target_modules", "use_rslora"}, exclude_none=True)
+        self.settings = peft.LoraConfig(**{"target_modules": "all-linear"} | asked)
+        if self.source:
+            self.settings, ours = self.read(self.source), self.settings
+            for key in asked:
+                if (theirs := getattr(self.settings, key)) != getattr(ours, key):
+                    raise ConfigError(f"model.lora.{key}: {self.source} has {excerpt(theirs)}. Set it to null.")
+        self.settings.lora_dropout, self.settings.init_lora_weights = 0.0, True
+        self.settings.task_type, self.settings.base_model_name_or_path = "CAUSAL_LM", base_model
+        self.settings.inference_mode = False
+
+    def read(self, source: str) -> Any:
+        import peft
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        try:
+            folder = fetch_folder(source, "adapter_config.json", "adapter_model.safetensors")
+            self.stored = load_file(folder / "adapter_model.safetensors")
+            settings = peft.PeftConfig.from_pretrained(str(folder))
+        except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
+            raise ConfigError(f"model.lora.adapter: {source!r} is no peft adapter in safetensors: {error}") from error
+        if type(settings) is not peft.LoraConfig:
+            raise ConfigError(f"model.lora.adapter: {source} has a {type(settings).__name__}, and is no LoRA adapter.")
+        if re.match("pissa|olora|corda|loftq|lora_ga", str(settings.init_lora_weights)):
+            raise ConfigError(
+                f"model.lora.adapter: {source} was begun with {settings.init_lora_weights}, which changes the base "
+                "weights. Have peft convert it to plain LoRA."
+            )
+        return settings
+
+    def inject(self, model: Any) -> None:
+        """Wrap the model's linear layers. Only the adapter is left to be trained."""
+        import peft
+
+        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        if self.settings.target_modules == "all-linear" and getattr(model.config, "num_experts_per_tok", None):
+            self.settings.target_modules = {name.rpartition(".")[2] for name in linear if ".self_attn." in name}
+        choices = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear if re.search(r"\.\d+\.", name)))
+        targets = self.settings.target_modules
+        for target in (
+            [] if isinstance(targets, str) or self.source else sorted(targets)
+        ):  # peft lets a misspelling pass
+            if not any(f".{name}".endswith(f".{target}") for name in linear):
+                raise ConfigError(f"model.lora.target_modules: {target!r} is none of the linear layers {choices}.")
+        try:
+            peft.inject_adapter_in_model(self.settings, model)
+        except (ValueError, re.error) as error:
+            raise ConfigError(f"model.lora: {str(error)[:300]}\nThe linear layers are {choices}.") from error
+        plain = {
+            f"{name}.lora_{side}.default.weight"
+            for name, layer in lora_layers(model).items()
+            if name in linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
+            if layer is not model.get_output_embeddings()
+            for side in "AB"
+        }
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and name not in plain:
+                raise ConfigError(
+                    f"model.lora: would train {name}. Only plain LoRA on the linear layers {choices} is supported: "
+                    "no embeddings, head, routers, experts, biases, DoRA or modules_to_save."
+                )
+
+    def check_stored(self, outline: nn.Module) -> None:
+        wanted = {peft_name(name): tensor.shape for name, tensor in outline.named_parameters() if is_adapter(name)}
+        for key in wanted | self.stored if self.source else []:
+            if key not in self.stored or self.stored[key].shape != wanted.get(key):
+                raise ConfigError(f"model.lora.adapter: {self.source} is not for this model: they differ at {key}.")
+
+    def initial(self, name: str, shape: torch.Size, seed: int) -> Tensor:
+        """As peft begins, but from a seed of the tensor's own, so that the number of ranks does not matter."""
+        if self.source:
+            return self.stored[peft_name(name)]
+        bound = shape[1] ** -0.5 if ".lora_A." in name else 0.0
+        return torch.empty(shape).uniform_(
+            -bound, bound, generator=torch.Generator().manual_seed(stable_hash(seed, name))
+        )
+
+
 # ============================================================ Data
 
 THINK_TAG = re.compile(r"(?i)[<\[]/?think[>\]]")
@@ -925,6 +1128,21 @@ class Prompt:
         return f"{self.source}, row {self.row}"
 
 
+@dataclass(frozen=True)
+class Dialogue:
+    """What an episode adds to a sample's record. Its tokens are the sample's."""
+
+    messages: tuple[Message, ...] = ()  # after the prompt
+    events: tuple[str, ...] = ()  # of DIALOGUE_EVENTS
+    turn_start: int = 0  # where in the completion the model's latest turn begins
+    reward: float | None = None  # with which the environment ended
+    error: str = ""  # with which it failed
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+
 @dataclass
 class Sample:
     """The one record that flows from the engine to the loss. Its four arrays have an entry for every token."""
@@ -947,25 +1165,37 @@ class Sample:
     advantage: float = 0.0
     dropped: bool = False  # with its group, by dynamic sampling
     experts: np.ndarray | None = None  # that the engine chose, with routing replay: [tokens - 1, layers, choices]
+    dialogue: Dialogue | None = None  # from the end of the first turn
+    awaits_reply: bool = False
+    episode: Any = None  # the live environment, on its engine's first rank and until the end
 
     @classmethod
     def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
         chosen, logprobs, versions = (np.zeros(len(prompt.token_ids), kind) for kind in (bool, np.float32, np.int32))
         return cls(prompt, group, index, prompt.token_ids, chosen, logprobs, versions)
 
-    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
+    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], version: int, chosen: bool = True) -> None:
         self.token_ids = np.append(self.token_ids, np.array(token_ids, np.int32))
-        self.chosen = np.append(self.chosen, np.ones(len(token_ids), bool))
+        self.chosen = np.append(self.chosen, np.full(len(token_ids), chosen))
         self.logprobs = np.append(self.logprobs, np.array(logprobs, np.float32))
         self.versions = np.append(self.versions, np.full(len(token_ids), version, np.int32))
 
     def drawn_by(self, version: int) -> Sample:
         """A copy in which only the tokens of those weights count as chosen."""
-        return replace(self, chosen=self.chosen & (self.versions == version))
+        return replace(self, chosen=self.chosen & (self.versions == version), episode=None)
 
     @property
     def completion_ids(self) -> list[int]:
         return self.token_ids[len(self.prompt.token_ids) :].tolist()
+
+    @property
+    def turn_ids(self) -> list[int]:
+        return self.completion_ids[self.dialogue.turn_start if self.dialogue else 0 :]
+
+    @property
+    def completion_length(self) -> int:
+        """With the tokens of tools and the environment, which `length` leaves out."""
+        return len(self.token_ids) - len(self.prompt.token_ids)
 
     @property
     def length(self) -> int:
@@ -991,6 +1221,8 @@ class ModelFiles:
         self.name, self.trust_remote_code = config.name, config.trust_remote_code
         try:
             self.folder = self.fetch("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
+            if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
+                raise ValueError("it holds an adapter. Give it as model.lora.adapter, and its base model here.")
             self.config: Any = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
         except (OSError, ValueError) as error:
@@ -1007,15 +1239,11 @@ class ModelFiles:
         self.hidden_ids = {i for i, token in added if token.special and not THINK_TAG.match(token.content)}
         self.hidden_ids.update(self.stop_ids)
         self.adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+        self.adapter = Adapter(config.lora, config.name) if config.lora else None
+        self.tool_schemas: list[dict[str, Any]] = []  # that every prompt shows
 
     def fetch(self, *patterns: str) -> Path:
-        from huggingface_hub import snapshot_download
-
-        if Path(self.name).is_dir():
-            return Path(self.name)
-        if self.name.startswith((".", "/", "~")):
-            raise FileNotFoundError("no such folder")
-        return Path(snapshot_download(self.name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        return fetch_folder(self.name, *patterns)
 
     def render(
         self, content: str | list[dict[str, Any]], system: str | None, data: DataConfig
@@ -1025,13 +1253,19 @@ class ModelFiles:
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         if data.use_chat_template and self.tokenizer.chat_template:
-            options = {"add_generation_prompt": True} | data.chat_template_kwargs
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            text = self.apply_template(messages, data)
         else:
             text = "\n\n".join(message["content"] for message in messages)
             if self.adds_bos and not text.startswith(self.tokenizer.bos_token):
                 text = self.tokenizer.bos_token + text
-        return text, self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return text, self.encode(text)
+
+    def apply_template(self, messages: Sequence[Message], data: DataConfig, **changes: Any) -> str:
+        options = {"add_generation_prompt": True, "tools": self.tool_schemas or None} | data.chat_template_kwargs
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """Without special tokens, except the think tags that rewards look for."""
@@ -1489,6 +1723,11 @@ def format_reward(
     return scores
 
 
+def environment_reward(environment_reward: Sequence[float | None]) -> list[float | None]:
+    """The one with which the environment ended the episode."""
+    return list(environment_reward)
+
+
 @functools.cache
 def reward_event_loop() -> asyncio.AbstractEventLoop:
     """One loop for all async rewards, because their clients stay bound to the first one they see."""
@@ -1539,6 +1778,18 @@ def call_on_main_thread(call: Callable[[], Any], seconds: float) -> Any:
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
 
+def is_time_out(error: Exception) -> bool:
+    """Of the two calls above, and not one that the user's code raised."""
+    return isinstance(error, TimeoutError) and not error.args
+
+
+def describe_failure(error: Exception, timeout: float) -> str:
+    if is_time_out(error):
+        return f"timed out after {timeout:g} s"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
+
+
 class WrongCount(ValueError):
     """A reward returned another number of scores than it got completions."""
 
@@ -1547,11 +1798,12 @@ class Reward:
     """One reward function, called as TRL calls it, with each failure traced to its sample."""
 
     SUPPLIED = {"prompts", "completions", "completion_ids", "finish_reason", "prompt_text"}
-    SUPPLIED |= {"trainer_state", "log_metric", "log_extra"}
+    SUPPLIED |= {"trainer_state", "log_metric", "log_extra", "dialogue", "environment_reward"}
 
     def __init__(self, config: RewardConfig) -> None:
         self.config, self.title = config, config.title
         built_in: dict[str, Any] = {"math": math_reward, "exact_match": exact_match_reward, "format": format_reward}
+        built_in["environment"] = environment_reward
         self.function = built_in.get(config.name) or load_function(config.name)
         parameters = inspect.signature(self.function).parameters.values()
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -1606,19 +1858,23 @@ class Reward:
             for sample, value in zip(samples if logged else [], values, strict=False):
                 sample.logged_columns[name] = value
 
+        def messages(sample: Sample) -> list[Message]:
+            alone = [{"role": "assistant", "content": sample.completion}]
+            return copy.deepcopy(list(sample.dialogue.messages)) if sample.dialogue else alone
+
         prompt = samples[0].prompt
         chat = not isinstance(prompt.content, str)
         shared = self.columns(prompt) | {"prompts": prompt.content, "prompt_text": prompt.text}
         arguments = {name: [copy.deepcopy(value) for _ in samples] for name, value in shared.items()} | {
-            "completions": [
-                [{"role": "assistant", "content": s.completion}] if chat else s.completion for s in samples
-            ],
+            "completions": [messages(sample) if chat else sample.completion for sample in samples],
             "completion_ids": [sample.completion_ids for sample in samples],
             "finish_reason": [sample.finish_reason for sample in samples],
             "trainer_state": state,
             "log_metric": log_metric,
             "log_extra": log_extra,
         }
+        if dialogues := [sample.dialogue for sample in samples if sample.dialogue]:
+            arguments |= {"dialogue": list(map(messages, samples)), "environment_reward": [d.reward for d in dialogues]}
         if self.config.name in BUILT_IN_REWARDS:  # a column called `time_limit` is not an option
             arguments = {name: value for name, value in arguments.items() if name in self.SUPPLIED | {"answer"}}
         arguments = {name: value for name, value in arguments.items() if self.takes_any or name in self.named}
@@ -1631,12 +1887,7 @@ class Reward:
         return [None if score is None else float(score) for score in scores]
 
     def describe(self, error: Exception) -> str:
-        if isinstance(error, WrongCount):
-            return str(error)
-        if isinstance(error, TimeoutError) and not error.args:
-            return f"timed out after {self.config.timeout:g} s"
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
+        return str(error) if isinstance(error, WrongCount) else describe_failure(error, self.config.timeout)
 
     def find_culprits(self, group: Sequence[Sample], state: Any) -> None:
         """After a group's call failed, try its samples alone, and mark those that fail again."""
@@ -1702,7 +1953,8 @@ class Scorer:
         for sample in samples:
             sample.rewards = {reward.title: sample.rewards.get(reward.title) for reward in self.rewards}
             parts = [r.config.weight * score for r in self.rewards if (score := sample.rewards[r.title]) is not None]
-            sample.reward = math.fsum(parts) if parts and not sample.failures else None
+            failed = sample.failures or sample.finish_reason == "error"
+            sample.reward = math.fsum(parts) if parts and not failed else None
 
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
         """A warning for each reward that failed on some of all ranks' samples, or an error past its ceiling."""
@@ -1714,6 +1966,300 @@ class Scorer:
                     raise RewardError(f"{summary}, more than its max_failure_rate of {reward.config.max_failure_rate}.")
                 warnings.append(f"{summary}, which are left out.")
         return warnings
+
+
+# ============================================================ Dialogues
+
+DIALOGUE_EVENTS = ("tool_calls", "malformed_calls", "tool_errors", "tool_timeouts", "cut_observations", "cut_turns")
+# Those of vLLM that `auto` tries.
+TOOL_PARSERS = (
+    "hermes", "qwen3_xml", "llama3_json", "mistral", "glm47", "deepseek_v31", "deepseek_v3", "kimi_k2", "granite",
+    "olmo3", "lfm2", "gemma4",
+)  # fmt: skip
+
+
+def tool_call(number: int, name: str, arguments: Any) -> dict[str, Any]:
+    """Mistral's template wants an id of nine letters and digits."""
+    return {"type": "function", "id": f"call{number:05}", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_result(call: Mapping[str, Any], content: str) -> Message:
+    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
+
+
+class TurnTemplate:
+    """The tokens between two turns of the model. They come from a made-up dialogue, which a template may rewrite."""
+
+    def __init__(self, files: ModelFiles, data: DataConfig) -> None:
+        self.files, self.data, self.mark = files, data, os.urandom(8).hex()
+        self.is_plain = not (data.use_chat_template and files.tokenizer.chat_template)
+        added = files.tokenizer.added_tokens_decoder
+        ends, controls = ([added[n].content for n in ids if n in added] for ids in (files.stop_ids, files.hidden_ids))
+        self.end, self.control = (re.compile("|".join(map(re.escape, texts)) or "(?!)") for texts in (ends, controls))
+
+    def render(self, *messages: Message, **options: Any) -> str:
+        return self.files.apply_template([{"role": "user", "content": "?"}, *messages], self.data, **options)
+
+    def between_turns(self, observations: Sequence[Message], last_token: int) -> list[int]:
+        """From the model's last token to the opening of its next turn."""
+        if self.is_plain:
+            return self.files.encode("".join(message["content"] for message in observations))
+        results = [message for message in observations if message["role"] == "tool"]
+        calls = [tool_call(n, result.get("name", "tool"), {"mark": self.mark}) for n, result in enumerate(results)]
+        turn = {"role": "assistant", "content": self.mark} | ({"tool_calls": calls} if calls else {})
+        _, marked, text = self.render(turn, *observations).rpartition(self.mark)
+        end = self.end.search(text)
+        if not marked or (calls and not end):
+            raise ValueError("the chat template does not show where the model's turn ends")
+        token_ids = self.files.encode(text[end.start() :] if calls and end else text)
+        if end and last_token in self.files.stop_ids and (calls or not text[: end.start()].strip()):
+            return token_ids[[token in self.files.stop_ids for token in token_ids].index(True) + 1 :]
+        return token_ids
+
+    def as_text(self, content: str) -> str:
+        """A tool's <|im_end|> must not end a turn, so it gets a zero-width space. A lone surrogate has no token."""
+        return self.control.sub(
+            lambda token: f"{token[0][0]}\u200b{token[0][1:]}", content.encode(errors="replace").decode()
+        )
+
+    def written_call(self, call: Mapping[str, Any]) -> str:
+        """What the model would write to make it."""
+        whole = self.render({"role": "assistant", "content": "", "tool_calls": [call]}, add_generation_prompt=False)
+        opening = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([whole, self.render()]))
+        return self.end.split(whole[len(opening) :])[0].rpartition("</think>")[2]
+
+
+class ToolCalls:
+    """Reads them with one of vLLM's parsers, which is first shown to read what the chat template writes."""
+
+    def __init__(self, name: str, template: TurnTemplate) -> None:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.tool_parsers import ToolParserManager
+
+        files, known = template.files, ToolParserManager.list_registered()
+        if name not in ("auto", *known):
+            raise ConfigError(f"environment.tool_parser: {name!r} is none of auto, {', '.join(known)}.")
+        self.request = ChatCompletionRequest(messages=[], tools=files.tool_schemas, tool_choice="auto")
+        self.lock, tool = threading.Lock(), files.tool_schemas[0]["function"]
+        arguments = dict.fromkeys(list(tool["parameters"]["properties"])[:1], "1")
+        written = template.written_call(tool_call(0, tool["name"], arguments))
+        self.opening = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written)  # with it and no call, one is malformed
+        for candidate in TOOL_PARSERS if name == "auto" else [name]:
+            with suppress(Exception):  # a parser refuses a tokenizer that lacks its tokens
+                self.parser = ToolParserManager.get_tool_parser(candidate)(files.tokenizer, self.request.tools)
+                (call,) = self.read(written)[1]
+                if (
+                    call["function"]["name"] == tool["name"]
+                    and call["function"]["arguments"].keys() == arguments.keys()
+                ):
+                    self.name = candidate
+                    return
+        raise ConfigError(
+            f"environment.tool_parser: {name} cannot read a call as the chat template writes it, {excerpt(written)}. "
+            f"vLLM has {', '.join(known)}."
+        )
+
+    def read(self, text: str) -> tuple[str, list[dict[str, Any]]]:
+        """The text beside the calls, and the calls. One within a thought does not count. A malformed one raises."""
+        thought, closed, conclusion = text.rpartition("</think>")
+        with self.lock:
+            found = self.parser.extract_tool_calls(conclusion, self.request)
+        if not found.tool_calls and any(tag in conclusion for tag in self.opening):
+            raise ValueError("no call follows the tag")
+        calls = [
+            tool_call(n, c.function.name, json.loads(c.function.arguments)) for n, c in enumerate(found.tool_calls)
+        ]
+        return thought + closed + (found.content or ""), calls
+
+
+@dataclass
+class Reply:
+    """What follows a turn of the model. It goes to every rank of the engine."""
+
+    dialogue: Dialogue
+    token_ids: Sequence[int] = ()
+    finish_reason: str = ""
+
+    def apply(self, sample: Sample, version: int) -> None:
+        sample.extend(self.token_ids, [0.0] * len(self.token_ids), version, chosen=False)
+        sample.dialogue, sample.finish_reason, sample.awaits_reply = self.dialogue, self.finish_reason, False
+        sample.episode = None if self.finish_reason else sample.episode
+
+
+class Dialogues:
+    """The run's environment and tools, checked against the model's chat template."""
+
+    def __init__(self, config: Config, files: ModelFiles) -> None:
+        self.config, self.files, self.template = config.environment, files, TurnTemplate(files, config.data)
+        self.environment = self.load_environment(self.config.name) if self.config.name else None
+        self.tools: dict[str, Callable[..., Any] | None] = {}  # None for a method of the environment
+        for spec in self.config.tools:
+            self.add_tool(spec)
+        self.check_template()
+        self.calls = ToolCalls(self.config.tool_parser, self.template) if self.tools else None
+        self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
+
+    def load_environment(self, spec: str) -> Any:
+        environment: Any = load_function(spec)
+        try:
+            inspect.signature(environment).bind({}, **self.config.kwargs)
+            inspect.signature(environment.step).bind(None, {})
+        except (TypeError, AttributeError) as error:
+            raise ConfigError(
+                f"environment.name: {spec} must be a class that takes a row and environment.kwargs, and has a method "
+                f"step(self, message): {error}"
+            ) from error
+        return environment
+
+    def add_tool(self, spec: str) -> None:
+        from transformers.utils import get_json_schema
+
+        function = None if spec.isidentifier() else load_function(spec)
+        try:
+            schema = get_json_schema(function or getattr(self.environment, spec))
+        except Exception as error:  # transformers' two errors share no narrower base
+            raise ConfigError(
+                f"environment.tools: {spec} must have type hints, and a docstring with an Args: section: {error}"
+            ) from error
+        if (name := schema["function"]["name"]) in self.tools:
+            raise ConfigError(f"environment.tools: two are called {name!r}.")
+        self.tools[name] = function
+        self.files.tool_schemas.append(schema)
+
+    def check_template(self) -> None:
+        from jinja2 import TemplateError
+
+        template, trials = self.template, [{"role": "user", "content": "4711"}] * bool(self.environment)
+        trials += [tool_result(tool_call(0, name, {}), "4711") for name in self.tools][:1]
+        try:
+            if self.tools and (template.is_plain or not all(name in template.render() for name in self.tools)):
+                raise ValueError("it does not show the model its tools")
+            for trial in trials:
+                if "4711" not in self.files.decode(template.between_turns([trial], -1)):
+                    raise ValueError(f"it does not show the model a message of the role {trial['role']}")
+        except (ValueError, TypeError, TemplateError) as error:
+            raise ConfigError(
+                f"environment: the chat template of {self.files.name} does not suit: {error}. Use another model, or "
+                "give a template's text in data.chat_template_kwargs.chat_template."
+            ) from error
+
+    def ask(self, sample: Sample, max_new_tokens: int) -> None:
+        """Begin to answer the turn that the engine has just finished."""
+        sample.episode = sample.episode or Episode(self, sample.prompt)
+        sample.episode.reply = self.pool.submit(sample.episode.answer, replace(sample), max_new_tokens)
+
+
+class Episode:
+    """One sample's environment. It answers off the engine's thread, and nothing that the user's code does escapes."""
+
+    reply: Future[Reply]
+
+    def __init__(self, dialogues: Dialogues, prompt: Prompt) -> None:
+        self.dialogues, self.config, self.prompt = dialogues, dialogues.config, prompt
+        self.environment: Any = None
+        self.messages: list[Message] = []
+        self.events: list[str] = []
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call_in_thread(functools.partial(function, *args, **kwargs), self.config.timeout)
+
+    def answer(self, sample: Sample, max_new_tokens: int) -> Reply:
+        try:
+            reply = self.advance(sample, room=max_new_tokens - sample.completion_length)
+        except Exception as error:
+            reply = self.end("error", None, describe_failure(error, self.config.timeout))
+        if reply.finish_reason and hasattr(self.environment, "close"):
+            try:
+                self.call(self.environment.close)
+            except Exception:  # the episode's result stands
+                traceback.print_exc()
+        return reply
+
+    def end(self, reason: str, reward: float | None, error: str = "") -> Reply:
+        return Reply(Dialogue(tuple(self.messages), tuple(self.events), 0, reward, error), (), reason)
+
+    def advance(self, sample: Sample, room: int) -> Reply:
+        """The sample's finish reason is that of its turn."""
+        dialogues, config, is_cut = self.dialogues, self.config, sample.finish_reason == "length"
+        unfinished = config.unfinished_reward if dialogues.environment else None
+        calls = self.read(sample)
+        is_last = sum(message["role"] == "assistant" for message in self.messages) >= config.max_turns
+        if is_cut and not room:
+            return self.end("length", unfinished)
+        self.events += ["cut_turns"] * is_cut
+        if dialogues.environment and self.environment is None:
+            self.environment = self.call(dialogues.environment, copy.deepcopy(self.prompt.columns), **config.kwargs)
+        if calls:
+            observations = [] if is_last else [tool_result(call, self.run_tool(**call["function"])) for call in calls]
+        elif self.environment is None:
+            return self.end(sample.finish_reason, None)
+        elif isinstance(result := self.step(), float):
+            return self.end("stop", result)
+        else:
+            observations = result
+        if is_last:
+            return self.end("turns", unfinished)
+        observations = [message | {"content": self.bounded(message["content"])} for message in observations]
+        token_ids = dialogues.template.between_turns(observations, int(sample.token_ids[-1]))
+        if len(token_ids) >= room:
+            return self.end("length", unfinished)
+        self.messages += observations
+        turn_start = sample.completion_length + len(token_ids)
+        return Reply(Dialogue(tuple(self.messages), tuple(self.events), turn_start), token_ids)
+
+    def read(self, sample: Sample) -> list[dict[str, Any]]:
+        """Note the model's message, and return its calls. A malformed one has no arguments."""
+        files, message = self.dialogues.files, cast(Message, {"role": "assistant", "content": sample.completion})
+        self.messages.append(message)
+        if not self.dialogues.calls:
+            return []
+        written = [token for token in sample.turn_ids if token not in files.stop_ids]  # a call's tags may be special
+        try:
+            content, calls = self.dialogues.calls.read(
+                files.tokenizer.decode(written, clean_up_tokenization_spaces=False)
+            )
+        except Exception:  # a parser may raise anything at a model's text
+            return [tool_call(0, "unknown", None)]
+        message |= {"content": content.strip(), "tool_calls": calls} if calls else {}
+        return calls
+
+    def run_tool(self, name: str, arguments: Any) -> str:
+        """Its result, or the error, in TRL's form."""
+        tools = self.dialogues.tools
+        self.events.append("tool_calls")
+        if name not in tools or not isinstance(arguments, dict):
+            self.events.append("malformed_calls")
+            problem = (
+                f"There is no tool {excerpt(name, 80)}." if isinstance(arguments, dict) else "The call is malformed."
+            )
+            return str({"error": f"{problem} The tools are: {', '.join(tools)}."})
+        try:
+            return str(self.call(tools[name] or getattr(self.environment, name), **copy.deepcopy(arguments)))
+        except Exception as error:
+            self.events.append("tool_timeouts" if is_time_out(error) else "tool_errors")
+            return str({"error": "The tool took too long." if is_time_out(error) else str(error) or repr(error)})
+
+    def step(self) -> float | list[Message]:
+        result = self.call(self.environment.step, copy.deepcopy(self.messages[-1]))
+        if isinstance(result, numbers.Real | np.bool_) and math.isfinite(result):
+            return float(result)
+        messages = [{"role": "user", "content": result}] if isinstance(result, str) else as_list(result)
+        if not messages or not all(
+            isinstance(m, dict) and isinstance(m.get("content"), str) and m.get("role") in ("user", "tool", "system")
+            for m in messages
+        ):
+            raise ValueError(f"step returned {excerpt(result, 80)}, and not text, messages or a finite reward")
+        return messages
+
+    def bounded(self, content: str) -> str:
+        files, limit = self.dialogues.files, self.config.max_observation_tokens
+        token_ids = files.encode(
+            text := self.dialogues.template.as_text(content[: 64 * limit])
+        )  # so no flood is tokenised
+        if len(token_ids) <= limit and len(content) <= 64 * limit:
+            return text
+        self.events.append("cut_observations")
+        return files.decode(token_ids[:limit]) + " [cut]"
 
 
 # ============================================================ Objective
@@ -2186,6 +2732,7 @@ class ModelShape:
     largest_layer: int = 0  # in parameters
     expert_parameters: int = 0
     experts_per_token: int = 0
+    adapter_parameters: int = 0  # with LoRA, the only ones that are trained
 
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype) -> ModelShape:
@@ -2201,8 +2748,12 @@ class ModelShape:
             config.vocab_size, dtype.itemsize, kv_heads, first("kv_lora_rank") + first("qk_rope_head_dim"),
             largest_layer=max((sum(p.numel() for p in part.parameters()) for part in decoder_layers(model)), default=0),
             expert_parameters=sum(size for name, size in sizes.items() if ".experts." in name),
-            experts_per_token=routed,
+            experts_per_token=routed, adapter_parameters=sum(size for name, size in sizes.items() if is_adapter(name)),
         )  # fmt: skip
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.adapter_parameters or self.parameters
 
     def engine_bytes(self, layout: Layout, fp8: bool = False) -> float:
         """The weights on one rank. The ends of a pipeline hold the embeddings besides their layers."""
@@ -2270,12 +2821,13 @@ class MemoryBudget:
 
     def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
         """The trainer's shards: on the GPU, and in host memory."""
-        models = 2 if self.trains and self.config.loss.reference_policy_kl_penalty else 1
-        weights = models * self.shape.bytes_per_value
-        gradient, optimizer = (4, 12) if self.trains else (0, 0)  # float32 weights, and Adam's two moments
+        shape, ranks = self.shape, self.layout.ranks
+        has_reference = self.trains and self.config.loss.reference_policy_kl_penalty and not shape.adapter_parameters
+        weights = (2 if has_reference else 1) * shape.bytes_per_value * shape.parameters / ranks
+        trained = shape.trained_parameters / ranks if self.trains else 0
+        gradient, optimizer = 4 * trained, 12 * trained  # float32 weights, and Adam's two moments
         on_host = weights * plan.offload_parameters + optimizer * plan.offload_optimizer
-        share = self.shape.parameters / self.layout.ranks
-        return (weights + gradient + optimizer - on_host) * share, on_host * share
+        return weights + gradient + optimizer - on_host, on_host
 
     def phases(self, plan: MemoryPlan, pack_tokens: int = 0) -> dict[str, dict[str, float]]:
         """The bytes on a GPU in each phase, by what they hold."""
@@ -2290,7 +2842,8 @@ class MemoryBudget:
         kept = size * shape.parameters if plan.keep_gathered and ranks > 1 else 0
         # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
         in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
-        head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
+        head_gradient = 0 if shape.adapter_parameters else max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
+        head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * head_gradient
         head += 6 * HEAD_CHUNK_LOGITS * (self.config.model.float32_head + self.config.generation.truncates)
         on_the_wire = 4 if self.config.deepspeed.get("communication_data_type", "fp32") == "fp32" else 2
         reducing = 2 * on_the_wire * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies
@@ -2298,7 +2851,8 @@ class MemoryBudget:
         activations = pack_tokens * shape.activation_bytes(plan.activation_checkpointing, self.config.model.compile)
         training = {"gathered": kept + in_flight, "buffers": max(head, reducing, stepping), "activations": activations}
         # vLLM holds on to a module's tensors until all have come, and those of experts are copies.
-        syncing = {"gathered": kept + size * 2 * max(largest, shape.largest_layer)}
+        copies = 3 if shape.adapter_parameters else 2  # as are merged ones
+        syncing = {"gathered": kept + size * copies * max(largest, shape.largest_layer)}
         return {
             "generate": always | engine,
             **({"train": always | ({} if plan.sleep else engine) | training} if self.trains else {}),
@@ -2576,11 +3130,11 @@ class ChunkedHead(nn.Module):
         """From hidden [rows, width] and targets [rows]: a scalar with the gradient of `loss`, then `Scores`' fields."""
         if loss and whole_sequences:
             loss = self.linearised(loss, Scores(*self.forward(hidden, targets, None)[1:]))
-        parameters = list(self.parameters())
-        weight, *bias = (parameter.data for parameter in parameters)
+        weight, *bias = (parameter.data for parameter in self.parameters())
+        trained = [parameter for parameter in self.parameters() if loss and parameter.requires_grad]
         results = hidden.new_empty((4 if self.truncates else 2, len(targets)), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
-        totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (weight, *bias) if loss]
+        totals = [torch.zeros_like(parameter.data, dtype=torch.float32) for parameter in trained]
         edges = np.linspace(0, len(targets), math.ceil(len(targets) / self.chunk) + 1).astype(int).tolist()
         for span in itertools.starmap(slice, itertools.pairwise(edges)):
             part = hidden[span].detach()
@@ -2592,14 +3146,13 @@ class ChunkedHead(nn.Module):
                 chunk_loss = loss(values[0], span, **Scores(*values).for_loss(self.trains_entropy))
                 slope = torch.autograd.grad(chunk_loss, raw)[0].to(weight.dtype)
                 hidden_gradient[span] = slope @ weight
-                float32_product(slope.T, part, onto=totals[0])
+                for total in totals[:1]:
+                    float32_product(slope.T, part, onto=total)
                 for total in totals[1:]:
                     total += slope.sum(0, dtype=torch.float32)
                 del slope, chunk_loss
             del raw, values  # before the next chunk's are made
-        carrier = (
-            KnownGradients.apply([hidden_gradient, *totals], hidden, *parameters) if loss else hidden.new_zeros(())
-        )
+        carrier = KnownGradients.apply([hidden_gradient, *totals], hidden, *trained) if loss else hidden.new_zeros(())
         return carrier, *results
 
     def linearised(self, loss: ChunkLoss, scores: Scores) -> ChunkLoss:
@@ -2700,18 +3253,29 @@ def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = N
     for name, buffer in model.named_buffers():  # DeepSeek-V3's router bias, which from_config would round
         if any(part in name for part in model._keep_in_fp32_modules_strict or []):
             buffer.data = buffer.data.float()
+    if files.adapter:
+        files.adapter.inject(model)
     return model
 
 
 def build_outline(config: ModelConfig, files: ModelFiles, gpu: bool) -> Any:
     """The model on the meta device, in the run's dtype."""
     with torch.device("meta"):
-        return build_model(files, getattr(torch, chosen(config.dtype, "bfloat16" if gpu else "float32")))
+        outline = build_model(files, getattr(torch, chosen(config.dtype, "bfloat16" if gpu else "float32")))
+    if files.adapter:
+        files.adapter.check_stored(outline)
+    return outline
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     stored = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def saved_tensors(model: nn.Module) -> dict[str, Any]:
+    """What a checkpoint holds of a model: its adapter, or else everything. Tied tensors come once."""
+    tensors = dict(model.named_parameters()) | persistent_buffers(model)
+    return {name: tensor for name, tensor in tensors.items() if is_adapter(name)} or tensors
 
 
 def skip_deepspeed_cpu_build() -> None:
@@ -2840,7 +3404,7 @@ class Policy:
         skip_deepspeed_cpu_build()
         deepspeed.init_distributed(dist.get_backend())
         self.files, self.ranks, self.plan, self.packed = files, ranks, plan, can_pack(outline)
-        self.share_prompts = config.packing.share_prompts
+        self.share_prompts, self.seed = config.packing.share_prompts, config.seed
         self.version = 0  # optimizer steps so far
         dtype = outline.dtype
         settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, dtype, ranks)
@@ -2851,7 +3415,7 @@ class Policy:
             self.lm = build_model(files, dtype, "packed" if self.packed else plain)
         for buffer in self.lm.buffers():
             buffer.data = buffer.data.to(ranks.device)
-        if load:
+        if load or files.adapter:  # a checkpoint of an adapter has no base weights
             self.load()
 
         compiled, sampling = config.model.compile and ranks.gpu, config.generation
@@ -2860,11 +3424,12 @@ class Policy:
             sampling.top_k, config.model.float32_head, trains_entropy=config.loss.entropy_bonus > 0,
         )  # fmt: skip
         self.lm.set_output_embeddings(head)
-        longest = max(
-            1 << plan.max_length.bit_length(), PACK_MULTIPLE
-        )  # rounded, so that other data needs no compiling
-        model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
-        self.model = model.requires_grad_(not frozen)
+        longest = max(1 << plan.max_length.bit_length(), PACK_MULTIPLE)  # rounded, so that other data compiles nothing
+        self.model = model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
+        for name, parameter in self.lm.named_parameters():
+            parameter.requires_grad_(not frozen and (is_adapter(name) or not files.adapter))
+        if files.adapter:  # ZeRO-3 takes a layer's gradient too early if its input needs none
+            self.lm.enable_input_require_grads()
         layers = decoder_layers(self.lm)
         for layer in layers:
             if compiled and self.packed and dtype != torch.float32:
@@ -2875,7 +3440,8 @@ class Policy:
         if layers:
             deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in layers}))
         adam = config.optimizer.model_dump(include={"lr", "betas", "eps", "weight_decay"})
-        optimizer = None if frozen else torch.optim.AdamW(model.parameters(), fused=True, **adam)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = None if frozen else torch.optim.AdamW(trained, fused=True, **adam)
         self.state = OptimizerState()
         with self.state.attached(plan.offload_optimizer):
             self.zero = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
@@ -2889,7 +3455,8 @@ class Policy:
 
         buckets: list[dict[str, Any]] = [{}]
         for name, parameter in self.lm.named_parameters():
-            if buckets[-1] and sum(p.ds_numel for p in [parameter, *buckets[-1].values()]) > BUCKET_ELEMENTS:
+            is_full = sum(p.ds_numel for p in [parameter, *buckets[-1].values()]) > BUCKET_ELEMENTS
+            if buckets[-1] and is_full and not (is_adapter(name) or ".base_layer.bias" in name):  # these are merged
                 buckets.append({})
             buckets[-1][name] = parameter
         for bucket in buckets:
@@ -2906,37 +3473,23 @@ class Policy:
         stored = open_checkpoint(self.files) if self.ranks.first else {}
         for bucket in self.buckets(modifier_rank=0):
             for name, tensor in bucket.items() if self.ranks.first else []:
-                self.fill(name, tensor, stored)
-
-    def fill(self, name: str, tensor: Tensor, stored: Mapping[str, Any]) -> None:
-        from transformers.core_model_loading import revert_weight_conversion
-
-        def read(key: str, shape: torch.Size) -> Tensor:
-            key = key if key in stored else key.removeprefix(f"{self.lm.base_model_prefix}.")
-            value = stored[key].get_tensor(key) if key in stored else None
-            if value is None or value.shape != shape:
-                raise ConfigError(f"model.name: {self.files.name} has no tensor {key} of shape {list(shape)}")
-            return value.to(tensor)
-
-        if name in stored:
-            tensor.copy_(read(name, tensor.shape))
-            return
-        # transformers renames some tensors and fuses experts. Undoing that on indices shows where each part goes.
-        # Experts are indexed by the row, as an index for each element would take four times their memory.
-        by_row = tensor.ndim == 3 and tensor.numel() > BUCKET_ELEMENTS
-        units = tensor.flatten(0, 1) if by_row else tensor.view(-1)
-        indices = torch.arange(len(units), device=tensor.device)
-        indices = indices.view(*tensor.shape[:2], 1).expand(-1, -1, 2) if by_row else indices.view(tensor.shape)
-        for key, places in revert_weight_conversion(self.lm, {name: indices}).items():
-            places = places[..., 0] if by_row else places
-            units[places] = read(key, torch.Size([*places.shape, *units.shape[1:]]))
+                if self.files.adapter and is_adapter(name):
+                    tensor.copy_(self.files.adapter.initial(name, tensor.shape, self.seed))
+                else:
+                    fill_tensor(tensor, name.replace(".base_layer.", "."), self.lm, self.files, stored)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their checkpoint names, for sync and export. Every rank must drain this."""
         from transformers.core_model_loading import revert_weight_conversion
 
+        scales = lora_scales(self.lm)
         for bucket in self.buckets():
-            yield from revert_weight_conversion(self.lm, bucket).items()
+            yield from revert_weight_conversion(self.lm, merge_adapter(bucket, scales)).items()
+
+    def adapter_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """As `weights`, under peft's names."""
+        for bucket in self.buckets():
+            yield from ((peft_name(name), tensor) for name, tensor in bucket.items() if is_adapter(name))
 
     def shards(self) -> Iterator[tuple[str, range, Tensor]]:
         """This rank's part of the training state, as "KIND/NAME", its span in the whole, and a flat view of it."""
@@ -2948,9 +3501,10 @@ class Policy:
                 for parameter, part in zip(parameters, parts, strict=True):
                     span = shard_span(parameter.ds_numel, rank, ranks)
                     yield f"{kind}/{names[parameter]}", span, part[: len(span)]
-        for name, buffer in persistent_buffers(self.lm).items():
-            span = shard_span(buffer.numel(), rank, ranks)
-            yield f"weights/{name}", span, buffer.view(-1)[span.start : span.stop]
+        for name, tensor in saved_tensors(self.lm).items():
+            if not isinstance(tensor, nn.Parameter):
+                span = shard_span(tensor.numel(), rank, ranks)
+                yield f"weights/{name}", span, tensor.view(-1)[span.start : span.stop]
 
     def restore(self, read: Callable[[str, range], Tensor], version: int) -> None:
         """Take what `shards` gave, on any number of ranks. A frozen policy takes only the weights."""
@@ -2958,11 +3512,13 @@ class Policy:
         for key, span, part in self.shards():
             self.ranks.advance()
             part.copy_(read(key, span))
-        for name, parameter in self.lm.named_parameters():
-            span = shard_span(parameter.ds_numel, self.ranks.rank, self.ranks.size)
-            parameter.ds_tensor.data[: len(span)] = read(f"weights/{name}", span)
-        for name, buffer in persistent_buffers(self.lm).items():
-            buffer.view(-1).copy_(read(f"weights/{name}", range(buffer.numel())))
+        for name, tensor in saved_tensors(self.lm).items():
+            if isinstance(tensor, nn.Parameter):
+                sharded: Any = tensor
+                span = shard_span(sharded.ds_numel, self.ranks.rank, self.ranks.size)
+                sharded.ds_tensor.data[: len(span)] = read(f"weights/{name}", span)
+            else:
+                tensor.view(-1).copy_(read(f"weights/{name}", range(tensor.numel())))
         for step in self.state.steps:
             step.fill_(version)
         self.version = version
@@ -3015,6 +3571,23 @@ def reference_config(config: Config) -> Config:
     return config.model_copy(update={"model": model, "generation": generation})
 
 
+class AdapterOff:
+    """The reference of a LoRA policy, which costs no second model. It sees what `reference_config` would."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.layers = policy, list(lora_layers(policy.lm).values())
+
+    def logprobs(self, pack: Pack) -> Scores:
+        for layer in self.layers:
+            layer.enable_adapters(False)
+        try:
+            scores = self.policy.logprobs(replace(pack, experts=None))
+        finally:
+            for layer in self.layers:
+                layer.enable_adapters(True)
+        return Scores(scores.logprobs if scores.untruncated is None else scores.untruncated, scores.entropies)
+
+
 @dataclass(frozen=True)
 class StoredFile:
     """A safetensors file that is mapped only during a read, so that what was read does not stay resident."""
@@ -3046,6 +3619,31 @@ def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
         return StoredFile.index(folder / name for name in names)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"model.name: cannot read the safetensors weights of {files.name}: {error}") from error
+
+
+def fill_tensor(tensor: Tensor, name: str, model: Any, files: ModelFiles, stored: Mapping[str, StoredFile]) -> None:
+    """Read what `model` calls `name` from its checkpoint."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    def read(key: str, shape: torch.Size) -> Tensor:
+        key = key if key in stored else key.removeprefix(f"{model.base_model_prefix}.")
+        value = stored[key].get_tensor(key) if key in stored else None
+        if value is None or value.shape != shape:
+            raise ConfigError(f"model.name: {files.name} has no tensor {key} of shape {list(shape)}")
+        return value.to(tensor)
+
+    if name in stored:
+        tensor.copy_(read(name, tensor.shape))
+        return
+    # transformers renames some tensors and fuses experts. Undoing that on indices shows where each part goes.
+    # Experts are indexed by the row, as an index for each element would take four times their memory.
+    by_row = tensor.ndim == 3 and tensor.numel() > BUCKET_ELEMENTS
+    units = tensor.flatten(0, 1) if by_row else tensor.view(-1)
+    indices = torch.arange(len(units), device=tensor.device)
+    indices = indices.view(*tensor.shape[:2], 1).expand(-1, -1, 2) if by_row else indices.view(tensor.shape)
+    for key, places in revert_weight_conversion(model, {name: indices}).items():
+        places = places[..., 0] if by_row else places
+        units[places] = read(key, torch.Size([*places.shape, *units.shape[1:]]))
 
 
 # ============================================================ Engine
@@ -3497,9 +4095,11 @@ class Engine:
 
     STOP_CHECK_PERIOD = 16  # in engine steps
     CARRY_CHECK_PERIOD = 4
-    RESUMED_TOKENS = 16384  # submitted before a step, so that the GPU reads these while the host submits more
 
-    def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks) -> None:
+    def __init__(
+        self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks,
+        dialogues: Dialogues | None = None,
+    ) -> None:  # fmt: skip
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"  # or the ranks would name a request differently
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -3512,7 +4112,7 @@ class Engine:
         from vllm import LLM
 
         widen_logprob_kernel() if ranks.gpu else keep_cpu_weights_unpacked()
-        self.files, self.sleeps, self.ranks = files, plan.sleep, ranks
+        self.files, self.sleeps, self.ranks, self.dialogues = files, plan.sleep, ranks, dialogues
         self.number, position = divmod(ranks.rank, layout.engine_ranks)
         self.leads = position == 0  # and so scores the engine's samples and hands them on
         self.group = dist.new_subgroups(layout.engine_ranks, backend="gloo", timeout=ranks.HOST_TIMEOUT)[0]
@@ -3632,68 +4232,25 @@ class Engine:
         self.rollouts += 1
         self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
         self.routes.clear()
-        engine, drawn = self.llm.llm_engine, Drawn()
-        due = dict(enumerate(groups))
-        homes = {id(sample): number for number, group in due.items() for sample in group}
         for sample in itertools.chain(*groups) if ahead is None else []:
-            sample.finish_reason = ""  # that of an earlier turn
-        waiting = deque(s for s in itertools.chain(*groups, *ahead or []) if not s.finish_reason)
-        requests: dict[str, Sample] = {}
-
-        def admit(room: int, tokens: float = math.inf) -> None:
-            submitted: list[tuple[str, Any]] = []
-            while waiting and len(submitted) < room and tokens > 0:
-                tokens -= (sample := waiting.popleft()).length
-                name = f"request {self.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row})"
-                requests[name], drawn[name] = sample, (sample.completion_ids, [])  # a stop string may have begun
-                parameters = self.parameters(sample, sampling, seed)
-                engine.add_request(name, {"type": "token", "prompt_token_ids": sample.token_ids.tolist()}, parameters)
-                submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
-            self.check_alike("was given other input", submitted)
-
-        def take(name: str, token_ids: list[int], logprobs: list[float]) -> Sample:
-            sample = requests.pop(name)
-            sample.extend(token_ids[len(token_ids) - len(logprobs) :], logprobs, self.version or 0)
-            if logprobs:
-                self.tokens_drawn += len(logprobs)
-                sample.engine = self.number
-                sample.experts = np.sort(np.concatenate(self.routes.pop(name))) if self.reports_routing else None
-            return sample
-
-        def complete(numbers: Iterable[int]) -> list[list[Sample]]:
-            return [due.pop(n) for n in numbers if n in due and all(sample.finish_reason for sample in due[n])]
-
-        yield from complete([] if ahead is None else list(due))
-        with self.ranks.engines_turn(requests), garbage_collector_paused():
-            try:
-                admit(len(waiting)) if ahead is None else admit(self.capacity, self.RESUMED_TOKENS)
-                for _ in self.rounds(None if ahead is None else due):
-                    for name, token_ids, logprobs, finish_reason in self.step(drawn):
-                        self.finish(sample := take(name, token_ids, logprobs), finish_reason)
-                        yield from complete([homes.get(id(sample), -1)])
-                    # Many at a time, because a step with a prompt in it has no CUDA graph.
-                    if waiting and (room := self.capacity - len(requests)) > self.capacity // 16:
-                        admit(room, self.RESUMED_TOKENS)
-            finally:
-                engine.abort_request(list(requests), internal=True)
-            if ahead is not None:
-                for name in list(requests):
-                    take(name, *drawn.pop(name))
-                for _ in self.rounds():  # steps are still in flight, and vLLM drops their tokens
-                    engine.engine_core.get_output()
+            sample.finish_reason = ""  # that of an earlier call
+        yield from Rollout(self, groups, sampling, seed, ahead).run()
 
     def parameters(self, sample: Sample, sampling: Sampling, seed: int) -> Any:
         from vllm import SamplingParams
 
+        room = sampling.max_new_tokens - sample.completion_length
+        if self.dialogues and (turn_limit := self.dialogues.config.max_turn_tokens):
+            room = min(room, turn_limit - len(sample.turn_ids))
         return SamplingParams(
             temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
-            max_tokens=sampling.max_new_tokens - sample.length, stop_token_ids=list(self.files.stop_ids),
+            max_tokens=room, stop_token_ids=list(self.files.stop_ids),
             seed=stable_hash(seed, sample.group, sample.index, sample.token_ids.tolist()),  # never the rank
             logprobs=0, detokenize=False, skip_clone=True,
         )  # fmt: skip
 
-    def rounds(self, due: Collection[int] | None = None) -> Iterator[None]:
-        """Yield before each step, until no batch is in flight, or else until no engine has anything `due`.
+    def rounds(self, due: Collection[int] | None = None, awaiting: Collection[Sample] = ()) -> Iterator[bool]:
+        """Yield whether to step, until nothing is in flight or `awaiting`, or else until no engine has anything `due`.
 
         This relies on vLLM's private interface.
         """
@@ -3711,13 +4268,13 @@ class Engine:
                 ranks.maximum([bool(ranks.stop_reason)], self.model_group)
             ):
                 return
-            state = [schedules := core.scheduler.has_requests(), bool(core.batch_queue)]
+            state = [schedules := core.scheduler.has_requests(), bool(core.batch_queue), bool(awaiting)]
             if self.layout.data > 1:
                 state = ranks.maximum(state, engine.dp_group)
                 if state[0] and not schedules:  # the other engines need this one's experts
                     engine.engine_core.execute_dummy_batch()
             if any(state):
-                yield
+                yield any(state[:2])
             elif due is None:
                 return
 
@@ -3739,7 +4296,7 @@ class Engine:
 
     def finish(self, sample: Sample, reason: str) -> None:
         sample.engine, sample.finish_reason = self.number, reason
-        sample.completion = self.stops.cut(self.files.decode(sample.completion_ids))
+        sample.completion = self.stops.cut(self.files.decode(sample.turn_ids))
         if sample.experts is not None and len(sample.experts) != len(sample.token_ids) - 1:
             raise GuardError(f"The engine did not report the experts of every token: {sample.place}")
         if reason not in ("stop", "length"):
@@ -3778,6 +4335,102 @@ class Engine:
             yield name, *drawn.pop(name), "stop" if stopped else str(output.finish_reason)
 
 
+class Rollout:
+    """One call of `Engine.generate`. A sample waits for room, runs as a request, and in a dialogue awaits a reply."""
+
+    RESUMED_TOKENS = 16384  # submitted before a step, so that the GPU reads these while the host submits more
+
+    def __init__(
+        self, engine: Engine, groups: Sequence[list[Sample]], sampling: Sampling, seed: int,
+        ahead: Sequence[list[Sample]] | None,
+    ) -> None:  # fmt: skip
+        self.engine, self.sampling, self.seed, self.carries = engine, sampling, seed, ahead is not None
+        self.due = dict(enumerate(groups))
+        self.homes = {id(sample): number for number, group in self.due.items() for sample in group}
+        unfinished = [sample for sample in itertools.chain(*groups, *ahead or []) if not sample.finish_reason]
+        self.waiting = deque(sample for sample in unfinished if not sample.awaits_reply)
+        self.awaiting = [sample for sample in unfinished if sample.awaits_reply]
+        self.requests: dict[str, Sample] = {}
+        self.drawn = Drawn()
+
+    def run(self) -> Iterator[list[Sample]]:
+        engine, vllm = self.engine, self.engine.llm.llm_engine
+        yield from self.complete(list(self.due) if self.carries else [])
+        with engine.ranks.engines_turn(self.requests), garbage_collector_paused():
+            try:
+                self.admit()
+                for steps in engine.rounds(self.due if self.carries else None, self.awaiting):
+                    for sample in itertools.chain(self.step() if steps else [], self.take_replies(idle=not steps)):
+                        yield from self.complete([self.homes.get(id(sample), -1)])
+                    if self.waiting:
+                        self.admit()
+            finally:
+                vllm.abort_request(list(self.requests), internal=True)
+            if self.carries:
+                for name in list(self.requests):
+                    self.take(name, *self.drawn.pop(name))
+                for _ in engine.rounds():  # steps are still in flight, and vLLM drops their tokens
+                    vllm.engine_core.get_output()
+
+    def complete(self, numbers: Iterable[int]) -> list[list[Sample]]:
+        return [self.due.pop(n) for n in numbers if n in self.due and all(s.finish_reason for s in self.due[n])]
+
+    def admit(self) -> None:
+        engine, submitted = self.engine, list[tuple[str, Any]]()
+        room, tokens = (engine.capacity - len(self.requests), self.RESUMED_TOKENS) if self.carries else (math.inf,) * 2
+        if room <= engine.capacity // 16:  # many at a time, because a step with a prompt in it has no CUDA graph
+            return
+        while self.waiting and len(submitted) < room and tokens > 0:
+            tokens -= (sample := self.waiting.popleft()).completion_length
+            turn = f", turn {sample.dialogue.turns + 1}" if sample.dialogue else ""
+            name = f"request {engine.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row}{turn})"
+            self.requests[name], self.drawn[name] = sample, (sample.turn_ids, [])  # a stop string may have begun
+            parameters = engine.parameters(sample, self.sampling, self.seed)
+            prompt = {"type": "token", "prompt_token_ids": sample.token_ids.tolist()}
+            engine.llm.llm_engine.add_request(name, prompt, parameters)
+            submitted.append((name, (parameters.seed, self.sampling)))  # the seed stands for the tokens too
+        engine.check_alike("was given other input", submitted)
+
+    def take(self, name: str, token_ids: list[int], logprobs: list[float]) -> Sample:
+        engine, sample = self.engine, self.requests.pop(name)
+        sample.extend(token_ids[len(token_ids) - len(logprobs) :], logprobs, engine.version or 0)
+        if logprobs:
+            engine.tokens_drawn += len(logprobs)
+            sample.engine = engine.number
+            sample.experts = np.sort(np.concatenate(engine.routes.pop(name))) if engine.reports_routing else None
+        return sample
+
+    def step(self) -> Iterator[Sample]:
+        """Run the engine once, and yield the samples that are finished."""
+        engine = self.engine
+        for name, token_ids, logprobs, finish_reason in engine.step(self.drawn):
+            engine.finish(sample := self.take(name, token_ids, logprobs), finish_reason)
+            if not engine.dialogues:
+                yield sample
+                continue
+            if engine.leads:
+                engine.dialogues.ask(sample, self.sampling.max_new_tokens)
+            sample.finish_reason, sample.awaits_reply = "", True
+            self.awaiting.append(sample)
+
+    def take_replies(self, idle: bool) -> Iterator[Sample]:
+        """Those that the engine's first rank has by now, on all its ranks. Yields the samples that they finish."""
+        if not self.awaiting:
+            return
+        engine = self.engine
+        futures = [sample.episode.reply for sample in self.awaiting] if engine.leads else []
+        if idle and futures:  # only briefly, since other engines may be in lock-step with this one
+            wait(futures, 0.002, FIRST_COMPLETED)
+        ready = {number: future.result() for number, future in enumerate(futures) if future.done()}
+        for number, reply in reversed(engine.ranks.gather(ready, engine.group)[0].items()):
+            reply.apply(sample := self.awaiting.pop(number), engine.version or 0)
+            if sample.finish_reason:
+                sample.completion = reply.dialogue.messages[-1]["content"]
+                yield sample
+            else:
+                self.waiting.appendleft(sample)
+
+
 # ============================================================ Checkpoints
 
 CHECKPOINT_FORMAT = 1
@@ -3799,7 +4452,9 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> dict[str, Path]:
+def write_tensors(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, shard_bytes: int | None = None
+) -> dict[str, Path]:
     """Stream tensors into safetensors files of bounded size. Returns each one's file."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
@@ -3810,7 +4465,7 @@ def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str
     def file_of(item: tuple[str, Tensor]) -> Path:
         nonlocal size
         size += item[1].nbytes
-        return folder / f"{stem}-{size // EXPORT_SHARD_BYTES + 1:05}.safetensors"
+        return folder / f"{stem}-{size // (shard_bytes or EXPORT_SHARD_BYTES) + 1:05}.safetensors"
 
     for file, items in itertools.groupby(tensors, file_of):
         shard = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in items}
@@ -3834,12 +4489,22 @@ def save_model_files(files: ModelFiles, dtype: torch.dtype, folder: Path) -> Non
         shutil.copyfile(extra, folder / extra.name)
 
 
-def export_model(weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
-    """Write a model in Hugging Face format. The folder appears only when it is complete."""
+@contextmanager
+def appearing_whole(folder: Path) -> Iterator[Path]:
+    """A folder to write to, which takes the name only when it is complete."""
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
+        yield partial
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def export_model(weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
+    """Write a model in Hugging Face format."""
+    with appearing_whole(folder) as partial:
         homes = write_tensors(weights, partial, "model")
         if len(shards := set(homes.values())) == 1:
             shards.pop().rename(partial / "model.safetensors")
@@ -3848,9 +4513,14 @@ def export_model(weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype
             index = {"metadata": {"total_size": size}, "weight_map": names}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         save_model_files(files, dtype, partial)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_adapter(weights: Iterable[tuple[str, Tensor]], settings: Any, tokenizer: Any, folder: Path) -> None:
+    """As peft saves one, in a single file."""
+    (file,) = set(write_tensors(weights, folder, "adapter", shard_bytes=1 << 60).values())
+    file.rename(folder / "adapter_model.safetensors")
+    settings.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def identify_model(files: ModelFiles) -> str:
@@ -3859,11 +4529,6 @@ def identify_model(files: ModelFiles) -> str:
     for key, file in sorted(open_checkpoint(files).items()):
         digest.update(key.encode() + file.get_tensor(key, slice(0, 1)).float().numpy().tobytes())
     return digest.hexdigest()
-
-
-def saved_tensors(outline: Any) -> dict[str, Tensor]:
-    """What a checkpoint holds of a model. Tied tensors come once."""
-    return dict(outline.named_parameters()) | persistent_buffers(outline)
 
 
 def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
@@ -3888,10 +4553,11 @@ def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
 class Checkpoint:
     """A saved step. Each rank wrote its span of every flattened tensor, so any number of ranks can read it.
 
-    checkpoint.json   format, step, updates, draws, ranks, model, dtype, shapes, resumed_from
+    checkpoint.json   format, step, updates, draws, ranks, model, dtype, shapes, resumed_from, lora_scales
     checksums.json    of every other file
     config.yaml       the config at the time
     model/            the model's config and tokenizer
+    adapter/          with LoRA: peft's config
     rank_R-N.safetensors
     carried-N.safetensors   with carry-over: the samples begun for later steps
     """
@@ -3940,6 +4606,15 @@ class Checkpoint:
                 raise self.damaged(f"{name} is missing")
             if checksum(self.folder / name) != self.checksums.get(name):
                 raise self.damaged(f"{name} is not as it was written")
+
+    def check_lora(self, scales: dict[str, float], shapes: dict[str, list[int]]) -> None:
+        saved = self.facts.get("lora_scales", {})
+        if saved != scales or (scales and shapes != self.facts["shapes"]):
+            raise ConfigError(
+                f"model.lora: {self.folder} was trained with {json.dumps(self.settings['model'].get('lora'))}, and "
+                "its layers, ranks or scales differ from these. Nothing was changed. Use those settings and that "
+                "model, or begin anew in another output_dir from what launch/export.py makes of it."
+            )
 
     def check_model(self, name: str, identity: str, shapes: dict[str, list[int]]) -> None:
         saved = self.facts["shapes"]
@@ -3992,6 +4667,8 @@ class Checkpoint:
                 shutil.rmtree(debris)
             (partial / "model").mkdir(parents=True)
             save_model_files(policy.files, getattr(torch, facts["dtype"]), partial / "model")
+            if adapter := policy.files.adapter:
+                adapter.settings.save_pretrained(partial / "adapter")
             (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
             (partial / "checkpoint.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT} | facts))
             write_tensors(itertools.chain.from_iterable(map(carried_tensors, carried)), partial, "carried")
@@ -4078,6 +4755,13 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
             series[f"reward_failure_rate/{title}"].append(title in sample.failures)
         for name, value in sample.logged_metrics:
             series[f"logged/{name}"].append(value)
+        if dialogue := sample.dialogue:
+            series["turns"].append(dialogue.turns)
+            series["observation_length"].append(sample.completion_length - sample.length)
+            series["turn_limit_rate"].append(sample.finish_reason == "turns")
+            series["environment_error_rate"].append(sample.finish_reason == "error")
+            for event in DIALOGUE_EVENTS:
+                series[event].append(dialogue.events.count(event))
     return mean_metrics(series)
 
 
@@ -4113,6 +4797,25 @@ def validation_metrics(samples: Sequence[Sample], rewards: Iterable[RewardConfig
     return sample_metrics(samples) | mean_metrics(series)
 
 
+def dialogue_record(sample: Sample, dialogue: Dialogue) -> dict[str, Any]:
+    return {
+        "dialogue": dialogue.messages,
+        "completion_mask": sample.chosen[len(sample.prompt.token_ids) :].astype(int).tolist(),
+        "events": Counter(dialogue.events),
+        **({"environment_error": dialogue.error} if dialogue.error else {}),
+    }
+
+
+def transcript(sample: Sample) -> str:
+    if not sample.dialogue:
+        return sample.prompt.text + sample.completion
+    lines = [sample.prompt.text]
+    for message in sample.dialogue.messages:
+        calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", []))
+        lines.append(" ".join([f"[{message['role']}]", message["content"], *calls]))
+    return "\n".join(lines).encode(errors="replace").decode()
+
+
 def sample_record(sample: Sample) -> dict[str, Any]:
     return {
         "row": sample.prompt.row,
@@ -4125,6 +4828,7 @@ def sample_record(sample: Sample) -> dict[str, Any]:
         "reward": sample.reward,
         "advantage": sample.advantage,
         "finish_reason": sample.finish_reason,
+        **(dialogue_record(sample, sample.dialogue) if sample.dialogue else {}),
         **({"dropped": True} if sample.dropped else {}),
         **({"failures": sample.failures} if sample.failures else {}),
         **({"extra": sample.logged_columns} if sample.logged_columns else {}),
@@ -4267,7 +4971,8 @@ class Run:
 
     STEP_LINE = (
         ("reward", "train/reward", ".3f"), ("length", "train/completion_length", ".0f"),
-        ("truncated", "train/truncation_rate", ".0%"), ("tied", "train/tied_group_rate", ".0%"),
+        ("turns", "train/turns", ".1f"), ("truncated", "train/truncation_rate", ".0%"),
+        ("tied", "train/tied_group_rate", ".0%"),
         ("entropy", "train/approx_entropy", ".2f"), ("kl", "train/kl", ".4f"), ("grad", "train/grad_norm", ".2f"),
         ("prob_error", "train/token_mult_prob_error", ".4f"), ("tok/s", "performance/tokens_per_second", ",.0f"),
         ("secs", "time/step", ".1f"),
@@ -4422,9 +5127,7 @@ class Run:
             return
         prefix = f"val_{validation_set}_" if validation_set else ""
         write_jsonl(self.folder / "samples" / f"{prefix}step_{step}.jsonl", map(sample_record, samples))
-        shown = "\n\n".join(
-            f"[row {s.prompt.row}, reward {s.reward}]\n{s.prompt.text}{s.completion}" for s in samples[:4]
-        )
+        shown = "\n\n".join(f"[row {s.prompt.row}, reward {s.reward}]\n{transcript(s)}" for s in samples[:4])
         as_code_block = textwrap.indent(shown, "    ")  # TensorBoard reads Markdown
         self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
 
@@ -4440,6 +5143,17 @@ class Run:
         for _ in weights:  # the gathers are collective
             pass
         self.say(f"Saved the model to {self.folder / 'final'}")
+
+    def export_adapter(self, policy: Policy, settings: Any, merged_in: torch.dtype | None) -> None:
+        adapter, merged = policy.adapter_weights(), policy.weights() if merged_in else iter(())
+        if self.first:
+            with appearing_whole(self.folder / "final") as partial:
+                write_adapter(adapter, settings, policy.files.tokenizer, partial)
+                if merged_in:
+                    export_model(merged, policy.files, merged_in, partial / "merged")
+        for _ in itertools.chain(adapter, merged):  # the gathers are collective
+            pass
+        self.say(f"Saved the adapter to {self.folder / 'final'}" + ", and the model to merged/ in it" * bool(merged_in))
 
 
 # ============================================================ Watch
@@ -4763,13 +5477,14 @@ class CarryOver:
 
     def newest(self, version: int) -> list[Sample]:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
-        grown = [s for s in itertools.chain(*self.working.values()) if s.length and s.versions[-1] == version]
+        grown = [s for s in itertools.chain(*self.working.values()) if s.chosen[-1] and s.versions[-1] == version]
         few = few_to_probe(grown) if self.engine.leads else []
         return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
 
     def everyone(self) -> list[Sample]:
-        """Collective."""
-        mine = [sample for sample in itertools.chain(*self.settled.values()) if sample.length and self.engine.leads]
+        """Collective. A live environment cannot be saved, so after a resume its episodes begin anew."""
+        saves = self.engine.leads and not self.engine.dialogues
+        mine = [sample for sample in itertools.chain(*self.settled.values()) if sample.length and saves]
         return list(itertools.chain(*self.engine.ranks.gather(mine)))
 
     def restore(self, start: Checkpoint) -> None:
@@ -4782,7 +5497,7 @@ class CarryOver:
             generation = GenerationConfig.model_validate(settings["generation"])
             return generation, grpo.num_prompts_per_step, grpo.carry_over_steps
 
-        if stored and decisive(start.settings) == decisive(config.model_dump()):
+        if stored and not self.engine.dialogues and decisive(start.settings) == decisive(config.model_dump()):
             self.engine.stops = StopStrings(config.generation.stop_strings, self.engine.files.tokenizer)
             for group in self.groups(window):
                 for index, sample in enumerate(group):
@@ -4818,6 +5533,9 @@ class Inputs:
         self.scorer = Scorer(config.rewards)
         self.files = ModelFiles(config.model)
         check_architecture(config, layout, self.files.config)
+        self.dialogues = Dialogues(config, self.files) if config.environment.is_used else None
+        if self.dialogues and self.dialogues.calls:
+            say(f"Tools: {', '.join(self.dialogues.tools)}, read with vLLM's parser {self.dialogues.calls.name}")
         self.sampling = Sampling.of(generation)
         self.prompts = once(lambda: self.load_source("train", config.data.train, self.sampling)) if trains else []
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
@@ -4857,6 +5575,8 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     except ConfigError as error:  # an earlier stage may not have run yet
         print(f"Warning: the run could not start now. {error}")
     print(f"Model: {config.model.name}, {budget.shape.parameters / 1e9:.2f}B parameters in {outline.dtype}")
+    if budget.shape.adapter_parameters:
+        print(f"LoRA: {budget.shape.adapter_parameters:,} parameters in {len(lora_layers(outline))} linear layers")
     print(f"Layout: {inputs.layout}, on cards of {gpu_gib:.3g} GiB")
     free_bytes = int(max(gpu_gib - 1, 0.1) * GIB)  # the driver and the CUDA context take the rest
     longest = budget.longest_context(free_bytes)
@@ -4872,7 +5592,7 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
         print(f"  {phase:<9}{sum(parts.values()) / GIB:6.1f} = {terms}")
     print(f"  {'peak':<9}{max(sum(parts.values()) for parts in phases.values()) / GIB:6.1f}")
     print(f"  {'host':<9}{(on_host + HOST_WORKING_BYTES) / GIB:6.1f}, of which {on_host / GIB:.1f} are offloaded")
-    print(f"A checkpoint takes {12 * budget.shape.parameters / GIB:,.1f} GiB.")
+    print(f"A checkpoint takes {12 * budget.shape.trained_parameters / GIB:,.1f} GiB.")
     if longest < inputs.max_length:
         raise ConfigError("The longest samples may not fit. Lower generation.max_new_tokens, or use more GPUs.")
 
@@ -4894,6 +5614,7 @@ class Trainer(Inputs):
         outline = build_outline(config.model, self.files, ranks.gpu)
         self.dtype = outline.dtype
         self.shapes = {name: list(tensor.shape) for name, tensor in saved_tensors(outline).items()}
+        self.lora_scales = lora_scales(outline)
         plan = self.plan_memory(MemoryBudget(config, ModelShape.of(outline, self.dtype), self.layout, trains))
         check_vllm_build(ranks.gpu)
         if config.vllm.quantization:
@@ -4912,10 +5633,12 @@ class Trainer(Inputs):
         self.policy = Policy(config, self.files, outline, plan, ranks, frozen=not trains, load=not start)
         if start:
             self.policy.restore(start.read, start.facts["updates"])
-        self.reference = None
-        if config.loss.reference_policy_kl_penalty and trains:
+        self.reference: Policy | AdapterOff | None = None
+        if config.loss.reference_policy_kl_penalty and trains and config.model.lora:
+            self.reference = AdapterOff(self.policy)
+        elif config.loss.reference_policy_kl_penalty and trains:
             self.reference = Policy(reference_config(config), self.files, outline, plan, ranks, frozen=True)
-        self.engine = Engine(config, self.files, self.dtype, plan, ranks)
+        self.engine = Engine(config, self.files, self.dtype, plan, ranks, self.dialogues)
         self.carry = CarryOver(config, self.prompts, self.engine) if config.grpo.carry_over_steps and trains else None
         if self.carry and start:
             self.carry.restore(start)
@@ -4936,6 +5659,7 @@ class Trainer(Inputs):
             run.say(f"{'Reading' if run.evaluating else 'Resuming from'} {start.folder}")
             start.check_files(sorted(start.checksums)[ranks.rank :: ranks.size])
             ranks.fence()
+            start.check_lora(self.lora_scales, self.shapes)
             start.check_model(self.config.model.name, self.identity, self.shapes)
             # A setting that the checkpoint's release did not have was at its default.
             defaults = load_config(None, ["model.name=?", "data.train=?"]).model_dump(mode="json")
@@ -4983,7 +5707,10 @@ class Trainer(Inputs):
         self.engine.sleep()  # gathering needs the room of the cache
         try:
             with self.timed("export"):
-                run.export(self.policy.weights(), self.files, self.dtype)
+                if (lora := self.config.model.lora) and (adapter := self.files.adapter):
+                    run.export_adapter(self.policy, adapter.settings, self.dtype if lora.merge else None)
+                else:
+                    run.export(self.policy.weights(), self.files, self.dtype)
         except ResourceError as error:
             raise ResourceError(
                 f"{error}\nWith more room, the same command resumes after step {self.steps_saved}."
@@ -5029,6 +5756,7 @@ class Trainer(Inputs):
             "step": step, "updates": self.policy.version, "draws": self.draws(step).stop, "ranks": self.ranks.size,
             "model": self.identity, "dtype": str(self.dtype).removeprefix("torch."), "shapes": self.shapes,
             "resumed_from": origin and origin_of(origin, self.run.folder),
+            **({"lora_scales": self.lora_scales} if self.lora_scales else {}),
         }  # fmt: skip
         folder, began = self.run.folder / "checkpoints" / f"step_{step}", time.monotonic()
         with self.timed("save"):
@@ -5106,7 +5834,7 @@ class Trainer(Inputs):
         config, buffer = self.config, self.config.overlong_buffer_tokens
         for sample in samples:
             if buffer and sample.reward is not None:
-                penalty = overlong_penalty(sample.length, config.generation.max_new_tokens, buffer)
+                penalty = overlong_penalty(sample.completion_length, config.generation.max_new_tokens, buffer)
                 sample.rewards[OVERLONG_PENALTY] = penalty
                 sample.reward += config.grpo.reward_shaping.overlong_buffer_penalty * penalty
         groups = by_group(sample for sample in samples if not sample.dropped)
@@ -5154,6 +5882,13 @@ class Trainer(Inputs):
         samples = list(itertools.chain(*by_group(everyone)))
         for warning in self.scorer.check_failures(samples):
             self.run.say(f"Warning: {warning}")
+        if failed := [
+            (sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error
+        ]:
+            self.run.say(
+                f"Warning: The environment {failed[0][1]} on {failed[0][0].place}\n"
+                f"It failed on {len(failed)} of {len(samples)} samples, which are left out."
+            )
         return samples
 
     def update(self, samples: Sequence[Sample], lr: float) -> Metrics:

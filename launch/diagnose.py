@@ -24,7 +24,7 @@ from diagnosis.modes import Examination
 from diagnosis.report import write_report
 from diagnosis.verdict import Finding, context_findings, find_causes
 from diagnosis.workload import Saved, first_prompts, lengthened, read_saved
-from export import export
+from export import export, merged_weights
 from train_grpo import Checkpoint, Config, ConfigError, ModelFiles, Ranks
 
 ADVICE = "Give a run's folder, one of its checkpoints, a file from its mismatch/, or --config FILE."
@@ -60,17 +60,32 @@ def parse(arguments: Sequence[str] | None) -> tuple[Config, Saved | None, int]:
     return train_grpo.load_config(config_file, overrides, options.preset), saved, options.new_tokens
 
 
+def export_initial(config: Config, folder: Path, gpu: bool) -> None:
+    """model.name with the adapter that a run begins from."""
+    plain = config.model.model_copy(update={"lora": None})
+    files, base = ModelFiles(config.model), ModelFiles(plain)
+    assert files.adapter
+    wrapped, outline = train_grpo.build_outline(config.model, files, gpu), train_grpo.build_outline(plain, base, gpu)
+    empty = train_grpo.saved_tensors(wrapped)
+    adapter = {name: files.adapter.initial(name, tensor.shape, config.seed) for name, tensor in empty.items()}
+    weights = merged_weights(base, outline, adapter, train_grpo.lora_scales(wrapped))
+    train_grpo.export_model(weights, base, outline.dtype, folder)
+
+
 @contextmanager
 def weights_on_disk(config: Config, start: Checkpoint | None, folder: Path, ranks: Ranks) -> Iterator[Config]:
-    """The config, with the checkpoint as its model if there is one. transformers and vLLM need it exported."""
-    if not start:
-        yield config
+    """The config, with the checkpoint or adapter in its model. transformers and vLLM need them exported."""
+    model = config.model.model_copy(update={"lora": None})
+    if not start and not (config.model.lora and config.model.lora.adapter):
+        yield config.model_copy(update={"model": model})
         return
-    model = config.model.model_copy(update={"name": str(folder)})
     try:
         ranks.from_first(lambda: shutil.rmtree(folder, ignore_errors=True))
-        ranks.from_first(lambda: export(start.folder, folder, None, model.trust_remote_code))
-        yield config.model_copy(update={"model": model})
+        if start:
+            ranks.from_first(lambda: export(start.folder, folder, None, model.trust_remote_code, base=model.name))
+        else:
+            ranks.from_first(lambda: export_initial(config, folder, ranks.gpu))
+        yield config.model_copy(update={"model": model.model_copy(update={"name": str(folder)})})
     finally:
         if ranks.first:
             shutil.rmtree(folder, ignore_errors=True)
@@ -100,7 +115,7 @@ def diagnose(
     new_tokens = max(min(new_tokens, (length - longest) // 2), 1)
     prompts += lengthened(prompts, length - new_tokens - 1)
     with weights_on_disk(config, start, folder / "model", ranks) as on_disk:
-        files = ModelFiles(on_disk.model) if start else files
+        files = ModelFiles(on_disk.model)
         evidence = Examination(on_disk, files, prompts, length, new_tokens, ranks, say).run(saved)
     findings += find_causes(evidence, config, files)
     if ranks.first:

@@ -1,11 +1,13 @@
 """Write a checkpoint's weights in Hugging Face format. Needs no GPU, and holds a few GiB at a time.
 
 python launch/export.py runs/mine/checkpoints/step_50 models/mine-50
+
+A checkpoint of a LoRA run gives the adapter, or with --merge a whole model.
 """
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +20,67 @@ from train_grpo import (
     ModelConfig,
     ModelFiles,
     RunError,
+    appearing_whole,
     build_outline,
     end_with,
     export_model,
+    fill_tensor,
+    identify_model,
+    merge_adapter,
+    open_checkpoint,
+    peft_name,
     saved_tensors,
+    write_adapter,
 )
+
+
+def read_weight(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
+    shape = torch.Size(checkpoint.facts["shapes"][name])
+    return checkpoint.read(f"weights/{name}", range(shape.numel())).to(dtype).view(shape)
 
 
 def weights(checkpoint: Checkpoint, outline: Any) -> Iterator[tuple[str, torch.Tensor]]:
     from transformers.core_model_loading import revert_weight_conversion
 
     for name, empty in saved_tensors(outline).items():
-        whole = checkpoint.read(f"weights/{name}", range(empty.numel())).to(empty.dtype).view(empty.shape)
-        yield from revert_weight_conversion(outline, {name: whole}).items()
+        yield from revert_weight_conversion(outline, {name: read_weight(checkpoint, name, empty.dtype)}).items()
 
 
-def export(source: Path, target: Path, dtype: str | None, trust_remote_code: bool) -> None:
+def merged_weights(
+    base: ModelFiles, outline: Any, adapter: Mapping[str, torch.Tensor], scales: Mapping[str, float]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """`outline` is that of the base model, without LoRA."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stored, adapter = open_checkpoint(base), {name: tensor.to(outline.dtype) for name, tensor in adapter.items()}
+    for name, empty in saved_tensors(outline).items():
+        fill_tensor(tensor := torch.empty_like(empty, device="cpu"), name, outline, base, stored)
+        yield from revert_weight_conversion(outline, merge_adapter({name: tensor, **adapter}, scales)).items()
+
+
+def export_adapter(checkpoint: Checkpoint, model: ModelConfig, target: Path) -> None:
+    import peft
+
+    settings, dtype = peft.PeftConfig.from_pretrained(str(checkpoint.folder / "adapter")), getattr(torch, model.dtype)
+    tensors = ((peft_name(name), read_weight(checkpoint, name, dtype)) for name in checkpoint.facts["shapes"])
+    with appearing_whole(target) as partial:
+        write_adapter(tensors, settings, ModelFiles(model).tokenizer, partial)
+
+
+def export_merged(checkpoint: Checkpoint, base: ModelConfig, target: Path) -> None:
+    try:
+        if identify_model(files := ModelFiles(base)) != checkpoint.facts["model"]:
+            raise ConfigError(f"{base.name} is not the model that {checkpoint.folder} began from.")
+    except ConfigError as error:
+        raise ConfigError(f"{error}\nA merge needs that model. If it has moved, name it with --base.") from error
+    outline = build_outline(base, files, gpu=False)
+    adapter = {name: read_weight(checkpoint, name, outline.dtype) for name in checkpoint.facts["shapes"]}
+    export_model(merged_weights(files, outline, adapter, checkpoint.facts["lora_scales"]), files, outline.dtype, target)
+
+
+def export(
+    source: Path, target: Path, dtype: str | None, trust_remote_code: bool, merge: bool = False, base: str | None = None
+) -> None:
     for path in (target, target.with_name(f"{target.name}.partial")):
         if path.exists() and (path.is_file() or any(path.iterdir())):
             raise ConfigError(f"{path} exists already. Choose a new folder.")
@@ -41,9 +88,16 @@ def export(source: Path, target: Path, dtype: str | None, trust_remote_code: boo
     checkpoint.check_files(checkpoint.checksums)
     settings = {"dtype": dtype or checkpoint.facts["dtype"], "trust_remote_code": trust_remote_code}
     model = ModelConfig.model_validate({"name": str(checkpoint.folder / "model")} | settings)
-    files = ModelFiles(model)
-    outline = build_outline(model, files, gpu=False)
-    export_model(weights(checkpoint, outline), files, outline.dtype, target)
+    if "lora_scales" not in checkpoint.facts:
+        files = ModelFiles(model)
+        outline = build_outline(model, files, gpu=False)
+        export_model(weights(checkpoint, outline), files, outline.dtype, target)
+    elif merge or base:
+        export_merged(
+            checkpoint, model.model_copy(update={"name": base or checkpoint.settings["model"]["name"]}), target
+        )
+    else:
+        export_adapter(checkpoint, model, target)
     print(f"Saved step {checkpoint.step} to {target}")
 
 
@@ -53,9 +107,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="by default the run's")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that came with the model")
+    parser.add_argument("--merge", action="store_true", help="of a LoRA run, write the model with the adapter added")
+    parser.add_argument("--base", metavar="MODEL", help="merge, and find the run's model.name here")
     options = parser.parse_args()
     try:
-        export(options.checkpoint, options.folder.absolute(), options.dtype, options.trust_remote_code)
+        target = options.folder.absolute()
+        export(options.checkpoint, target, options.dtype, options.trust_remote_code, options.merge, options.base)
     except (RunError, OSError, KeyboardInterrupt) as error:
         end_with(error, sys.stderr)
 

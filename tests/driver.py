@@ -5,6 +5,7 @@ rewarded_by_R.json lists the samples that rank R scored.
 With carry-over, versions.json says which weights drew each token.
 routes.json compares the experts that each side used, and in a job with `contrary` the engine chooses unusual ones.
 A job with `host` also notes where the host waits for the GPU, and writes bursts.json.
+A job with `syncs` then syncs 100 times, and writes all of the trainer's weights to held.pt.
 A job with `faults` then has each fault of faults.py planted in turn.
 """
 
@@ -35,7 +36,7 @@ def observe(trainer):
     step = policy.step
 
     def recording_step(lr):
-        named = dict(policy.lm.named_parameters())
+        named = {name: p for name, p in policy.lm.named_parameters() if p.requires_grad}
         weights = {name: safe_get_full_fp32_param(p).to("cpu", copy=True) for name, p in named.items()}
         gradient = {name: safe_get_full_grad(p).to("cpu", copy=True) for name, p in named.items()}
         updates.append({"weights": weights, "gradient": gradient})
@@ -66,7 +67,7 @@ def observe(trainer):
     policy.accumulate = count("train", policy.accumulate)
     if trainer.reference:
         trainer.reference.logprobs = count("reference", trainer.reference.logprobs)
-    passes["models"] = 2 if trainer.reference else 1
+    passes["models"] = 1 + isinstance(trainer.reference, train_grpo.Policy)
     return updates, passes
 
 
@@ -152,6 +153,14 @@ def second_turn(trainer, folder):
     (folder / "turns.json").write_text(json.dumps({"before": before, "after": after, "gap": gap}))
 
 
+def many_syncs(trainer, run):
+    for _ in range(100):
+        trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
+    held = {name: tensor.clone() for bucket in trainer.policy.buckets() for name, tensor in bucket.items()}
+    if run.first:
+        torch.save(held, run.folder / "held.pt")
+
+
 def forget_vllm_groups():
     """The next model may need others, such as one for experts."""
     from vllm.distributed import destroy_model_parallel
@@ -189,6 +198,8 @@ def main(jobs):
             (run.folder / "passes.json").write_text(json.dumps(passes))
         if job.get("host"):
             both_kinds_of_burst(trainer, run.folder)
+        if job.get("syncs"):
+            many_syncs(trainer, run)
         if job.get("turns"):
             second_turn(trainer, run.folder)
         with cpu_fp8.supplied(config.vllm.quantization):

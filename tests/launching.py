@@ -122,11 +122,12 @@ def diagnose_each(launcher, folder, jobs, env=CPU):
 
 
 def drive(launcher, folder, jobs, env=CPU):
-    """Run driver.py on {name: overrides}. Options go by the name: `...faults`, `contrary...`, `turns` and `host`."""
+    """Run driver.py on {name: overrides}. Options go by the name: ...faults, ...syncs, contrary..., turns, host."""
     config = str(base_config(folder))
     listed = [
         {"config": config, "overrides": [*overrides, f"output_dir={folder / name}"], "faults": name.endswith("faults")}
         | {"contrary": name.startswith("contrary"), "turns": name == "turns", "host": name == "host"}
+        | {"syncs": name.endswith("syncs")}
         for name, overrides in jobs.items()
     ]
     (folder / "jobs.json").write_text(json.dumps(listed))

@@ -21,12 +21,29 @@ class Update:
     batch: list  # its samples, each with `prompt_ids`, `expected_advantage`, and the logprobs `old` and `reference`
 
 
-def load_model(folder, weights=None):
+def trained(model):
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def load_model(folder, weights=None, lora=None):
+    """`lora` is a run's `model.lora`."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    if lora:
+        import peft
+
+        given = {key: lora[key] for key in ("r", "lora_alpha", "target_modules", "use_rslora") if lora[key]}
+        settings = peft.LoraConfig(**{"target_modules": "all-linear"} | given)
+        model = peft.get_peft_model(model, settings).base_model.model
     with torch.no_grad():
-        for name, parameter in model.named_parameters() if weights else []:
+        for name, parameter in trained(model).items() if weights else []:
             parameter.copy_(weights[name])
     return model
+
+
+def own_tokens(sample):
+    """Of a dialogue, those that the model wrote."""
+    mask = sample.get("completion_mask", [1] * len(sample["completion_ids"]))
+    return [token for token, is_own in zip(sample["completion_ids"], mask, strict=True) if is_own]
 
 
 @torch.no_grad()
@@ -43,12 +60,15 @@ def in_fp8(model):
 
 
 def distributions(model, samples, temperature):
-    """Log-probabilities over the vocabulary for every completion token, in order, and those of the tokens drawn."""
+    """Log-probabilities over the vocabulary at every token that the model wrote, and those of these tokens."""
     rows = [torch.tensor(sample["prompt_ids"] + sample["completion_ids"]) for sample in samples]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     position = torch.arange(ids.shape[1])
     real = position < torch.tensor([len(row) for row in rows])[:, None]
     completion = real & (position >= torch.tensor([len(sample["prompt_ids"]) for sample in samples])[:, None])
+    for row, sample in zip(completion, samples, strict=True):
+        if mask := sample.get("completion_mask"):
+            row[len(sample["prompt_ids"]) :][: len(mask)] = torch.tensor(mask).bool()
     logprobs = (model(ids, attention_mask=real.long()).logits[:, :-1] / temperature).log_softmax(-1)[completion[:, 1:]]
     return logprobs, logprobs.gather(1, ids[completion][:, None])[:, 0]
 
@@ -67,7 +87,7 @@ def truncated(everything, token_ids, top_p, top_k):
     return torch.stack(logprobs)
 
 
-def read_rollout(folder, step, tokenizer, config):
+def read_rollout(folder, step, tokenizer, config, tools=None):
     grpo, longest = config["grpo"], config["generation"]["max_new_tokens"]
     samples = [s for s in read_jsonl(folder / "samples" / f"step_{step}.jsonl") if not s.get("dropped")]
     for number, sample in enumerate(samples):
@@ -76,8 +96,9 @@ def read_rollout(folder, step, tokenizer, config):
     cache, factor = grpo["reward_shaping"].values()
     cache *= longest if cache < 1 else 1
     for sample in scored:
-        chat = [{"role": "user", "content": sample["prompt"]}]
-        sample["prompt_ids"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        chat = sample["prompt"]
+        chat = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+        sample["prompt_ids"] = tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, return_dict=False)
         sample["total"] = sum(score for name, score in sample["rewards"].items() if name != "overlong_penalty")
         if len(sample["completion_ids"]) > longest - cache:
             sample["total"] += factor * ((longest - cache) - len(sample["completion_ids"])) / cache
@@ -123,18 +144,18 @@ def sample_losses(loss, advantage, new, old, sampled, whole, reference, entropy)
     return losses * trusted, clipped
 
 
-def replay(folder):
+def replay(folder, tools=None):
     """Yield what each optimizer step of a recorded run should have seen, beside what it did see."""
     config = yaml.safe_load((folder / "config.yaml").read_text())
     name, grpo, loss, generation = config["model"]["name"], config["grpo"], config["loss"], config["generation"]
-    tokenizer, original = AutoTokenizer.from_pretrained(name), load_model(name)
+    tokenizer, original, lora = AutoTokenizer.from_pretrained(name), load_model(name), config["model"]["lora"]
     recorded, trains_all = (
         torch.load(folder / "updates.pt"),
         loss["reference_policy_kl_penalty"] + loss["entropy_bonus"],
     )
 
     versions = json.loads((folder / "versions.json").read_text())
-    by_version = [load_model(name, seen["weights"]) for seen in recorded] if versions else []
+    by_version = [load_model(name, seen["weights"], lora) for seen in recorded] if versions else []
 
     def as_drawn(batch):
         """With carry-over: each token's logprob under the weights that drew it."""
@@ -145,14 +166,14 @@ def replay(folder):
     def score(model, batch):
         """By sample: logprobs as sampled, logprobs over the whole vocabulary, and entropies."""
         everything, whole = distributions(model, batch, generation["temperature"])
-        token_ids, kept = [token for sample in batch for token in sample["completion_ids"]], whole
+        token_ids, kept = [token for sample in batch for token in own_tokens(sample)], whole
         if generation["top_p"] < 1 or generation["top_k"]:
             kept = truncated(everything, token_ids, generation["top_p"], generation["top_k"])
-        lengths = [len(sample["completion_ids"]) for sample in batch]
+        lengths = [len(own_tokens(sample)) for sample in batch]
         return [values.split(lengths) for values in (kept, whole, -(everything.exp() * everything).sum(1))]
 
     for step in range(1, grpo["max_num_steps"] + 1):
-        rollout, sampler = read_rollout(folder, step, tokenizer, config), None
+        rollout, sampler = read_rollout(folder, step, tokenizer, config, tools), None
         size = grpo["train_global_batch_size"] or len(rollout) or 1
         for start in [*range(0, len(rollout), size)] * grpo["num_epochs"]:
             batch = [sample for sample in rollout[start : start + size] if sample["reward"] is not None]
@@ -160,7 +181,7 @@ def replay(folder):
             if not any(trains_all or sample["expected_advantage"] for sample in batch):
                 continue
             seen = recorded.pop(0)
-            model = load_model(name, seen["weights"])
+            model = load_model(name, seen["weights"], lora)
             sampler = sampler or model
             new, whole, entropies = score(model, batch)
             with torch.no_grad():
@@ -184,7 +205,7 @@ def replay(folder):
                     trained_entropies.append(entropies[n])
                     clips.append(clipped.float())
             total.backward()
-            gradient = {key: parameter.grad for key, parameter in model.named_parameters()}
+            gradient = {key: parameter.grad for key, parameter in trained(model).items()}
             entropy, clipped = (torch.cat(values).mean().item() for values in (trained_entropies, clips))
             yield Update(step, total.item(), gradient, entropy, clipped, batch), seen
     assert not recorded, "the trainer made more optimizer steps than the oracle"

@@ -18,7 +18,7 @@ from diagnosis.verdict import Finding
 ORDER = [
     modes.SAVED_TRAINER, modes.SAVED_ENGINE, modes.TRAINER, modes.REPLAYED, modes.UNCOMPILED, modes.UNSHARED,
     modes.UNPACKED, modes.ENGINE, modes.INDUCTOR, modes.GRAPHS, modes.EAGER, modes.DISK, modes.AWAKE, modes.PLAIN,
-    modes.NO_BURSTS, modes.UNCACHED, modes.ALONE, modes.AT_ONE, modes.PREFILL,
+    modes.NO_BURSTS, modes.UNCACHED, modes.ALONE, modes.AT_ONE, modes.PREFILL, modes.FP8,
 ]  # fmt: skip
 PLOTTED = [modes.TRAINER, modes.ENGINE, modes.PREFILL, modes.SAVED_TRAINER, modes.SAVED_ENGINE]
 BINS = 16

@@ -1,0 +1,113 @@
+"""Environments, tools and a reward, as users write them."""
+
+import asyncio
+import os
+import threading
+import zlib
+
+closed = threading.Semaphore(0)
+
+
+class Chat:
+    """Three or four turns. Its answers and its reward depend on what the model wrote."""
+
+    def __init__(self, row, log=None):
+        self.row, self.log, self.heard = row, log, []
+        self.note("made")
+
+    def note(self, event):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write(f"{event} {os.environ['RANK']}\n")
+
+    def step(self, message):
+        self.note("step")
+        self.heard.append(message["content"])
+        digest = zlib.crc32("".join(self.heard).encode())
+        if len(self.heard) == 3 + self.row["answer"] // 2 % 2:
+            return digest % 100 / 100
+        return f"{digest % 1000}?" if len(self.heard) % 2 else [{"role": "system", "content": "Go on"}]
+
+    def close(self):
+        self.note("closed")
+
+
+class Patient(Chat):
+    """One episode gives its first answer only after all the others have ended."""
+
+    first = threading.Lock()
+
+    def __init__(self, row, others):
+        super().__init__(row)
+        self.others = others if self.first.acquire(blocking=False) else 0
+
+    def step(self, message):
+        while self.others:
+            closed.acquire()
+            self.others -= 1
+        return super().step(message)
+
+    def close(self):
+        closed.release()
+
+
+class Faulty(Chat):
+    def step(self, message):
+        match self.row["answer"]:
+            case 0:
+                raise KeyError("lost")
+            case 2:
+                threading.Event().wait()
+            case 6:
+                return None
+            case 12:
+                return "flood " * 100_000
+        return super().step(message)
+
+
+def add(a: int, b: int) -> int:
+    """
+    Adds two integers.
+
+    Args:
+        a: The first.
+        b: The second.
+
+    Returns:
+        Their sum.
+    """
+    return a + b
+
+
+async def mul(a: int, b: int) -> int:
+    """Multiplies.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    await asyncio.sleep(0.01)
+    return a * b
+
+
+def bad(a: int, b: int) -> str:
+    """Raises, hangs or floods.
+
+    Args:
+        a: Decides which.
+        b: Is ignored.
+    """
+    if a % 3 == 0:
+        raise ValueError("no luck")
+    if a % 3 == 1:
+        threading.Event().wait()
+    return "<end>x" * 1000
+
+
+def tool_use(completions, **kwargs):
+    """The form of TRL's examples: a completion is a list of messages."""
+    return [
+        sum(turn["content"].isdigit() for turn in completion if turn["role"] == "tool")
+        - 0.1 * sum(len(turn.get("tool_calls", [])) for turn in completion)
+        for completion in completions
+    ]
