@@ -812,10 +812,13 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), p
     tree = read_config_file(Path(path), folders) if path else {}
     for preset in presets:
         tree = merge(tree, read_config_file(locate_preset(preset), folders))
-    for override in overrides:
+    for override in sorted(overrides, key=lambda text: not text.lstrip("+").startswith("environment")):
         key, equals, text = override.lstrip("+").partition("=")
         if not equals or not key:
             raise ConfigError(f"{override!r} must look like key.path=value. A config file goes after --config.")
+        match tree.get("environment"):  # its class decides the default that rewards.0 refers to
+            case str() | {"name": str()} if key.startswith("rewards."):
+                tree = {"rewards": ["environment"]} | tree
         tree = apply_override(tree, key.strip().split("."), parse_override_value(text))
     try:
         return Config.model_validate(tree, context=folders)
@@ -1063,9 +1066,8 @@ class Adapter:
             self.settings.target_modules = {name.rpartition(".")[2] for name in linear if ".self_attn." in name}
         choices = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear if re.search(r"\.\d+\.", name)))
         targets = self.settings.target_modules
-        for target in (
-            [] if isinstance(targets, str) or self.source else sorted(targets)
-        ):  # peft lets a misspelling pass
+        listed = [] if isinstance(targets, str) or self.source else sorted(targets)
+        for target in listed:  # peft lets a misspelling pass
             if not any(f".{name}".endswith(f".{target}") for name in linear):
                 raise ConfigError(f"model.lora.target_modules: {target!r} is none of the linear layers {choices}.")
         try:
@@ -2082,6 +2084,8 @@ class Reply:
 
     def apply(self, sample: Sample, version: int) -> None:
         sample.extend(self.token_ids, [0.0] * len(self.token_ids), version, chosen=False)
+        if sample.experts is not None:  # stand-ins until the engine has read these tokens; no logprob depends on them
+            sample.experts = np.pad(sample.experts, [(0, len(self.token_ids)), (0, 0), (0, 0)], "edge")
         sample.dialogue, sample.finish_reason, sample.awaits_reply = self.dialogue, self.finish_reason, False
         sample.episode = None if self.finish_reason else sample.episode
 
@@ -2098,6 +2102,7 @@ class Dialogues:
         self.check_template()
         self.calls = ToolCalls(self.config.tool_parser, self.template) if self.tools else None
         self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
+        self.has_worked = False
 
     def load_environment(self, spec: str) -> Any:
         environment: Any = load_function(spec)
@@ -2147,6 +2152,19 @@ class Dialogues:
         """Begin to answer the turn that the engine has just finished."""
         sample.episode = sample.episode or Episode(self, sample.prompt)
         sample.episode.reply = self.pool.submit(sample.episode.answer, replace(sample), max_new_tokens)
+
+    def check_failures(self, samples: Sequence[Sample]) -> list[str]:
+        """A warning if some of all ranks' episodes failed. An environment that has never worked is an error."""
+        failed = [(sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error]
+        self.has_worked |= len(failed) < len(samples)
+        if not failed:
+            return []
+        summary = (
+            f"The environment {failed[0][1]} on {failed[0][0].place}\nIt failed on {len(failed)} of {len(samples)}"
+        )
+        if not self.has_worked:
+            raise RewardError(f"{summary} samples, and no episode has succeeded since the launch.")
+        return [f"{summary} samples, which are left out."]
 
 
 class Episode:
@@ -2253,9 +2271,8 @@ class Episode:
 
     def bounded(self, content: str) -> str:
         files, limit = self.dialogues.files, self.config.max_observation_tokens
-        token_ids = files.encode(
-            text := self.dialogues.template.as_text(content[: 64 * limit])
-        )  # so no flood is tokenised
+        text = self.dialogues.template.as_text(content[: 64 * limit])  # so that no flood is tokenised
+        token_ids = files.encode(text)
         if len(token_ids) <= limit and len(content) <= 64 * limit:
             return text
         self.events.append("cut_observations")
@@ -5477,9 +5494,8 @@ class CarryOver:
 
     def newest(self, version: int) -> list[Sample]:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
-        grown = [s for s in itertools.chain(*self.working.values()) if s.chosen[-1] and s.versions[-1] == version]
-        few = few_to_probe(grown) if self.engine.leads else []
-        return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
+        parts = [sample.drawn_by(version) for sample in itertools.chain(*self.working.values()) if self.engine.leads]
+        return list(itertools.chain(*self.engine.ranks.gather(few_to_probe([part for part in parts if part.length]))))
 
     def everyone(self) -> list[Sample]:
         """Collective. A live environment cannot be saved, so after a resume its episodes begin anew."""
@@ -5880,15 +5896,9 @@ class Trainer(Inputs):
             self.scorer.finish(itertools.chain(*groups), ranks.advance)
             everyone = [sample for share in ranks.gather(groups) for group in share for sample in group]
         samples = list(itertools.chain(*by_group(everyone)))
-        for warning in self.scorer.check_failures(samples):
-            self.run.say(f"Warning: {warning}")
-        if failed := [
-            (sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error
-        ]:
-            self.run.say(
-                f"Warning: The environment {failed[0][1]} on {failed[0][0].place}\n"
-                f"It failed on {len(failed)} of {len(samples)} samples, which are left out."
-            )
+        for source in filter(None, [self.dialogues, self.scorer]):
+            for warning in source.check_failures(samples):
+                self.run.say(f"Warning: {warning}")
         return samples
 
     def update(self, samples: Sequence[Sample], lr: float) -> Metrics:

@@ -65,6 +65,23 @@ class Faulty(Chat):
         return super().step(message)
 
 
+class Tally:
+    def __init__(self, row):
+        self.total = 0
+
+    def increase(self, by: int) -> int:
+        """Adds to the total.
+
+        Args:
+            by: How much.
+        """
+        self.total += by
+        return self.total
+
+    def step(self, message):
+        return self.total
+
+
 def add(a: int, b: int) -> int:
     """
     Adds two integers.

@@ -53,7 +53,8 @@ def jobs(model, tmp_path_factory):
 def one_rank(jobs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     resumed = [*jobs["carried"], f"checkpoint.resume_from={folder}/carried/checkpoints/step_2"]
-    return drive(torchrun(1), folder, jobs | {"resumed": resumed})
+    carried_experts = [*jobs["carried"], *jobs["experts"], "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"]
+    return drive(torchrun(1), folder, jobs | {"resumed": resumed, "carried_experts": carried_experts})
 
 
 @pytest.fixture(scope="module")
@@ -88,10 +89,11 @@ def stretches(sample):
     return [[token for _, token in run] for _, run in itertools.groupby(marked, lambda pair: pair[0])]
 
 
-@runs("chat", "lora", "carried", "experts", "faulty", "tools", two=["chat@dp2", "chat@pp2"])
+@runs("chat", "lora", "carried", "experts", "faulty", "tools", one=["carried_experts"], two=["chat@dp2", "chat@pp2"])
 def test_both_sides_agree_and_only_the_models_tokens_have_a_gradient(folder):
     lines = read_jsonl(folder / "metrics.jsonl")
-    assert all(1 <= line["train/token_mult_prob_error"] < 1.001 for line in lines)
+    judged = [line for line in lines if line.get("train/drawn_tokens") != 0]  # a last step may draw nothing
+    assert len(judged) >= 2 and all(1 <= line["train/token_mult_prob_error"] < 1.001 for line in judged)
     assert all(line["train/observation_length"] > 10 for line in lines)
     assert sum(len(stretches(sample)) >= 5 for sample in samples_of(folder)) >= 8, "of three turns or more"
     replayed = list(oracle.replay(folder, [add, mul, bad] if folder.name == "tools" else None))

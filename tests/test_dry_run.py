@@ -10,7 +10,8 @@ from tiny import write_jsonl
 
 import train_grpo
 
-RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in ("demo", "gsm8k", "arithmetic")]
+SMALL = ("demo", "gsm8k", "arithmetic", "guess")
+RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in SMALL]
 
 
 @pytest.fixture

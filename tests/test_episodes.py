@@ -1,0 +1,236 @@
+"""Episodes without an engine: the test writes the model's turns. The chat templates are those that TRL ships."""
+
+import json
+from importlib.resources import files as package_files
+
+import numpy as np
+import pytest
+from example_environments import add
+from hypothesis import given
+from hypothesis import strategies as st
+from launching import ROOT, TESTS
+from tiny import make_tokenizer
+from transformers import AutoConfig
+
+import train_grpo
+
+EXAMPLES = TESTS / "example_environments.py"
+ADD, CHAT = f"environment.tools={EXAMPLES}:add", f"environment.name={EXAMPLES}:Chat"
+CHATML, LLAMA = ["<|im_end|>"], ["<|eot_id|>", "<|eom_id|>"]
+ARGUMENTS = json.dumps({"a": 2, "b": 3})
+HERMES = f'<tool_call>\n{{"name": "add", "arguments": {ARGUMENTS}}}\n</tool_call>'
+XML = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n</tool_call>"
+GLM = (
+    "<tool_call>add<arg_key>a</arg_key><arg_value>2</arg_value><arg_key>b</arg_key><arg_value>3</arg_value></tool_call>"
+)
+# For each template: the tokens that end a turn, and how its model calls add(2, 3).
+FAMILIES = {
+    "qwen2_5": (CHATML, HERMES),
+    "qwen3_instruct_2507": (CHATML, HERMES),
+    "qwen3": (CHATML, HERMES),
+    "qwen3_coder": (CHATML, XML),
+    "llama3_1": (LLAMA, f'{{"name": "add", "parameters": {ARGUMENTS}}}'),
+    "glm4_7": (["<|observation|>", "<|user|>"], f"</think>{GLM}"),
+    "smollm2": (CHATML, None),
+    "gemma3": (["<end_of_turn>"], None),
+    "phi4": (CHATML, None),
+}
+TAGS = ["<|im_start|>", "<|python_tag|>", "<tool_call>", "</tool_call>"]
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """A function from a template's name and overrides to an episode."""
+
+    def make(family, *overrides):
+        folder, ends = tmp_path_factory.mktemp(family), FAMILIES[family][0]
+        tokenizer = make_tokenizer((package_files("trl") / f"chat_templates/{family}.jinja").read_text())
+        tokenizer.add_tokens(ends + TAGS, special_tokens=True)
+        tokenizer.save_pretrained(folder)
+        AutoConfig.for_model("llama", eos_token_id=tokenizer.convert_tokens_to_ids(ends)).save_pretrained(folder)
+        return Play(train_grpo.load_config(None, [f"model.name={folder}", "data.train=unused", *overrides]), ends[0])
+
+    return make
+
+
+class Play:
+    QUESTION = {"role": "user", "content": "What is 2 + 3?"}
+
+    def __init__(self, config, end):
+        self.config, self.end, self.files = config, end, train_grpo.ModelFiles(config.model)
+        self.dialogues = train_grpo.Dialogues(config, self.files)
+        self.begin()
+
+    def begin(self):
+        text, token_ids = self.files.render([self.QUESTION], None, self.config.data)
+        prompt = train_grpo.Prompt("rows", 1, [self.QUESTION], text, np.array(token_ids), {"answer": 0})
+        self.sample = train_grpo.Sample.start(prompt, 0, 0)
+
+    def say(self, text, end=None):
+        """Returns the last message."""
+        sample, token_ids = self.sample, self.files.encode(text + (self.end if end is None else end))
+        sample.extend(token_ids, [-1.0] * len(token_ids), 0)
+        sample.completion, sample.finish_reason = self.files.decode(token_ids), "length" if end == "" else "stop"
+        self.dialogues.ask(sample, self.config.generation.max_new_tokens)
+        sample.episode.reply.result().apply(sample, 0)
+        return sample.dialogue.messages[-1]
+
+    @property
+    def text(self):
+        return self.files.tokenizer.decode(self.sample.token_ids)
+
+    def rendered(self, *messages, tools=None):
+        return self.files.tokenizer.apply_chat_template(
+            [self.QUESTION, *messages], tools=tools, tokenize=False, add_generation_prompt=True
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_dialogue_reads_as_the_template_writes_it(start, family):
+    play = start(family, CHAT)
+    opening, end = ("</think>", "<|user|>") if family == "glm4_7" else ("", None)
+    heard = play.say(f"{opening}Five", end)
+    expected = play.rendered({"role": "assistant", "content": "Five"}, heard)
+    assert heard["role"] == "user" and play.text.replace("<think></think>", "</think>") == expected
+
+
+@pytest.mark.parametrize("family", [name for name, (_, call) in FAMILIES.items() if call])
+def test_a_call_is_read_and_answered_as_the_template_writes_it(start, family):
+    play = start(family, ADD)
+    assert play.say(FAMILIES[family][1])["content"] == "5"
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 3}}}
+    turns = {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "5"}
+    expected = play.rendered(*turns, tools=[add])
+    assert play.text.replace("<think></think>", "</think>") == expected.replace("<think></think>", "</think>")
+    assert play.say("It is 5.")["content"] == "It is 5."
+    assert (play.sample.finish_reason, play.sample.dialogue.events) == ("stop", ("tool_calls",))
+
+
+def test_a_thought_stays_although_the_template_would_drop_it(start):
+    play, turn = start("qwen3", CHAT), "<think>\nLet me see.\n</think>\n\nFive"
+    heard = play.say(turn)
+    assert "Let me see" not in play.rendered({"role": "assistant", "content": turn}, heard)
+    assert play.text.endswith(
+        f"{turn}<|im_end|>\n<|im_start|>user\n{heard['content']}<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_two_calls_get_two_results_and_one_in_a_thought_gets_none(start):
+    play = start("qwen3", ADD)
+    play.say(f"<think>{HERMES.replace('2', '7')}</think>{HERMES}\n{HERMES.replace('3', '40')}")
+    assert [message["content"] for message in play.sample.dialogue.messages[1:]] == ["5", "42"]
+    assert "<tool_response>\n5\n</tool_response>\n<tool_response>\n42\n</tool_response><|im_end|>" in play.text
+
+
+@pytest.mark.parametrize(
+    ("written", "event", "words"),
+    [
+        (HERMES.replace(":", "", 1), "malformed_calls", "is malformed"),
+        (HERMES[:30], "malformed_calls", "is malformed"),
+        (HERMES.replace(ARGUMENTS, "[2, 3]"), "malformed_calls", "is malformed"),
+        (HERMES.replace("add", "__init__"), "malformed_calls", "There is no tool '__init__'"),
+        (HERMES.replace('"b"', '"c"'), "tool_errors", "unexpected keyword argument 'c'"),
+        (HERMES.replace("2", "null"), "tool_errors", "unsupported operand"),
+    ],
+)
+def test_a_bad_call_becomes_an_observation(start, written, event, words):
+    play = start("qwen2_5", ADD)
+    assert words in play.say(written)["content"]
+    assert (play.sample.finish_reason, play.sample.dialogue.events) == ("", ("tool_calls", event))
+
+
+def test_whatever_the_model_writes_only_its_own_tokens_are_chosen(start):
+    play = start("qwen2_5", ADD, CHAT, "generation.max_new_tokens=5000")
+    pieces = st.sampled_from([HERMES, *TAGS, "</think>", '{"name": "add"', "}", '"\\ud800"']) | st.text(max_size=8)
+
+    @given(st.lists(st.lists(pieces, max_size=4).map("".join), min_size=1, max_size=2))
+    def check(turns):
+        play.begin()
+        for turn in turns:
+            play.say(turn)
+        sample = play.sample
+        assert sample.finish_reason == "" and play.text.endswith("<|im_start|>assistant\n")
+        assert sample.token_ids[sample.chosen].tolist() == [
+            t for turn in turns for t in play.files.encode(turn + play.end)
+        ]
+
+    check()
+
+
+def test_a_method_of_the_environment_is_a_tool_with_the_episodes_state(start):
+    play = start("qwen2_5", f"environment.name={EXAMPLES}:Tally", "environment.tools=[increase]")
+    assert play.files.tool_schemas[0]["function"]["parameters"]["required"] == ["by"]
+    call = '<tool_call>{"name": "increase", "arguments": {"by": 4}}</tool_call>'
+    assert [play.say(call)["content"] for _ in range(2)] == ["4", "8"]
+    play.say("Done")
+    assert (play.sample.finish_reason, play.sample.dialogue.reward) == ("stop", 8)
+    play.begin()
+    assert play.say(call)["content"] == "4"
+
+
+def test_the_calculator_is_a_tool(start):
+    play = start("qwen2_5", f"environment.tools={ROOT}/configs/tasks/calculator.py:calculate")
+    call = '<tool_call>{"name": "calculate", "arguments": {"expression": "%s"}}</tool_call>'
+    assert play.say(call % "6 * 7")["content"] == "42"
+    assert "Division by zero" in play.say(call % "1 / 0")["content"]
+
+
+def test_a_turn_that_is_cut_is_closed_and_answered(start):
+    play = start("smollm2", CHAT)
+    play.say("Let me th", end="")
+    assert "Let me th<|im_end|>\n<|im_start|>user\n" in play.text and play.sample.length == len("Let me th")
+    assert play.sample.dialogue.events == ("cut_turns",)
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"), [("environment.max_turns=2", "turns"), ("generation.max_new_tokens=50", "length")]
+)
+def test_a_limit_ends_the_episode_on_the_models_token(start, limit, reason):
+    play = start("smollm2", CHAT, limit, "environment.unfinished_reward=-2")
+    play.say("One")
+    play.say("Two")
+    sample = play.sample
+    assert (sample.finish_reason, sample.dialogue.reward, sample.dialogue.turns) == (reason, -2, 2)
+    assert play.text.endswith("Two<|im_end|>") and sample.completion_length <= 50
+
+
+def test_an_environment_that_has_never_worked_ends_the_run_and_one_that_has_does_not(start):
+    play = start("smollm2", f"environment.name={EXAMPLES}:Faulty")
+    play.say("One")
+    failed = play.sample
+    with pytest.raises(train_grpo.RewardError, match=r"KeyError\('lost'\) at .*example_environments.py:\d+ on rows"):
+        play.dialogues.check_failures([failed])
+    play.begin()
+    assert play.dialogues.check_failures([play.sample]) == []
+    assert "It failed on 1 of 1 samples, which are left out" in play.dialogues.check_failures([failed])[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "words"),
+    [
+        ("smollm2", [ADD], "does not show the model its tools"),
+        ("qwen2_5", [ADD, "data.use_chat_template=false"], "does not show the model its tools"),
+        ("qwen2_5", [ADD, "environment.tool_parser=hermse"], "'hermse' is none of auto, .*hermes"),
+        ("qwen3_coder", [ADD, "environment.tool_parser=hermes"], "hermes cannot read a call"),
+        ("qwen2_5", [f"environment.tools={EXAMPLES}:tool_use"], "must have type hints"),
+        ("qwen2_5", [f"environment.tools=['{EXAMPLES}:add', '{EXAMPLES}:add']"], "two are called 'add'"),
+        ("qwen2_5", ["environment.tools=add"], "must look like FILE.py:FUNCTION"),
+        ("qwen2_5", [CHAT, "environment.tools=increase"], "has no attribute 'increase'"),
+        ("qwen2_5", [f"environment={EXAMPLES}:tool_use"], r"has a method step\(self, message\)"),
+        ("qwen2_5", [CHAT, "environment.kwargs.lgo=1"], "unexpected keyword argument 'lgo'"),
+        ("qwen2_5", [ADD, "rewards=environment"], "needs a class in environment.name"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(start, family, overrides, words):
+    with pytest.raises(train_grpo.ConfigError, match=words):
+        start(family, *overrides)
+
+
+def test_the_reward_is_the_environments_unless_others_are_named():
+    def rewards(*overrides):
+        config = train_grpo.load_config(None, ["model.name=?", "data.train=?", *overrides])
+        return [(reward.title, reward.weight) for reward in config.rewards]
+
+    assert rewards(CHAT) == [("environment", 1)]
+    assert rewards(ADD) == rewards(CHAT, "rewards=math") == [("math", 1)]
+    assert rewards(CHAT, "rewards.0.weight=2") == rewards("rewards.0.weight=2", CHAT) == [("environment", 2)]
