@@ -54,6 +54,7 @@ def one_rank(jobs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     resumed = [*jobs["carried"], f"checkpoint.resume_from={folder}/carried/checkpoints/step_2"]
     carried_experts = [*jobs["carried"], *jobs["experts"], "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"]
+    carried_experts.append("optimizer.lr=1e-9")  # the oracle routes by the newest weights, and a replay by older ones
     return drive(torchrun(1), folder, jobs | {"resumed": resumed, "carried_experts": carried_experts})
 
 

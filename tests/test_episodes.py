@@ -175,6 +175,15 @@ def test_the_calculator_is_a_tool(start):
     assert "Division by zero" in play.say(call % "1 / 0")["content"]
 
 
+def test_a_sample_that_pauses_after_an_observation_can_be_replayed(start):
+    play = start("smollm2", CHAT)
+    routed = len(play.sample.token_ids) + len("One")  # the end token has not been read
+    play.sample.experts = experts = np.arange(routed * 4).reshape(routed, 2, 2)
+    play.say("One")
+    pack = train_grpo.Pack.build([[play.sample]], "cpu")
+    assert len(pack.experts) == len(pack.token_ids) > routed and pack.experts[:routed].tolist() == experts.tolist()
+
+
 def test_a_turn_that_is_cut_is_closed_and_answered(start):
     play = start("smollm2", CHAT)
     play.say("Let me th", end="")

@@ -5,7 +5,7 @@ import json
 import oracle
 import pytest
 import torch
-from launching import drive, torchrun
+from launching import TESTS, drive, torchrun
 from samples import make_group
 from tiny import read_jsonl
 
@@ -34,6 +34,16 @@ CASES = {
         ["--preset=dapo", "generation={top_p: 0.9, top_k: 20, stop_strings: [a, b, c]}", *GENTLE],
     ),
     "nucleus": ("qwen3", ["--preset=grpo", "generation.top_p=0.9", *GENTLE]),
+    "lora_and_its_reference": (
+        "qwen3",
+        ["model.lora={r: 8, lora_alpha: 16}", "loss.reference_policy_kl_penalty=0.1", "vllm.sleep=true"]
+        + ["model.activation_checkpointing=true", "vllm.use_inductor=false"],
+    ),
+    "dialogues": (
+        "qwen3",
+        [f"environment={TESTS}/example_environments.py:Chat", "rewards=environment", "environment.max_turn_tokens=12"]
+        + ["generation.max_new_tokens=150", *GENTLE],
+    ),
     "latent_attention": ("deepseek-v3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
 }
 SHAPE = {"head_dim": 64, "initializer_range": 0.04}

@@ -19,7 +19,7 @@ from statistics import fmean
 
 import psutil
 from flops import H100_FLOPS, model_flops, trained_groups
-from workload import LEARNING_RATE
+from workload import LEARNING_RATE, lora_settings
 
 HERE = Path(__file__).resolve().parent
 PHASES = ("sync", "generate", "train", "step")
@@ -40,6 +40,7 @@ def our_command(options, folder, variant=()):
         "generation.max_new_tokens": options.max_new_tokens,
         "optimizer.lr": LEARNING_RATE,
         "checkpoint.save_period": "null",
+        "model.lora": json.dumps(lora_settings(options.lora_rank)),
     }
     overrides = (f"{key}={value}" for key, value in settings.items())
     return [HERE.parents[1] / "train_grpo.py", *overrides, *options.set, *variant]
@@ -118,6 +119,7 @@ def parse_options(arguments=None):
     parser.add_argument("--group", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, help="join the questions into prompts of this length")
     parser.add_argument("--max-new-tokens", type=int, default=2048)
+    parser.add_argument("--lora-rank", type=int, help="both trainers train an adapter on all linear layers")
     parser.add_argument("--steps", type=int, default=3, help="with the first, which is not counted; 10 with carry-over")
     parser.add_argument("--only", choices=["train_grpo", "trl"])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for this trainer")
@@ -149,7 +151,7 @@ def main(options):
     for name, (command, folder) in runs.items():
         counted = counted_steps(options, command)
         summary = summarise(measure(command, folder, counted[-1]), counted)
-        if name != "trl":
+        if name != "trl" and not options.lora_rank:  # flops.py counts a gradient for every weight
             summary["training MFU %"] = utilisation(options.model, folder, counted, summary["train"])
         figures = (f"{key} {value:,.{0 if value > 999 else 2}f}" for key, value in summary.items())
         print(f"{name:<10}", *figures, sep="  ", flush=True)

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workload import LEARNING_RATE, length_parity
+from workload import LEARNING_RATE, length_parity, lora_settings
 
 GPU = torch.cuda.is_available()
 
@@ -93,6 +94,7 @@ def main(work):
         args=GRPOConfig(**settings | work["trl_settings"]),
         train_dataset=Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in questions]}),
         callbacks=[recorder],
+        peft_config=work["lora_rank"] and LoraConfig(task_type="CAUSAL_LM", **lora_settings(work["lora_rank"])),
     )
     engine = trainer.vllm_generation
     engine.sync_weights = recorder.timing("sync", engine.sync_weights)

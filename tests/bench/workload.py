@@ -5,6 +5,10 @@ import time
 LEARNING_RATE = 1e-12  # any real update would change the lengths, and so the work
 
 
+def lora_settings(rank):
+    return rank and {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+
+
 def length_parity(completion_ids, seconds=0.0, **_):
     """Next to no group ties under this reward, so every sample is trained on. It waits `seconds` for each."""
     time.sleep(seconds * len(completion_ids))
