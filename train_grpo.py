@@ -1208,6 +1208,10 @@ class Sample:
         return f"{self.prompt.place}, sample {self.index}, completion {excerpt(self.completion)}"
 
 
+def start_group(prompt: Prompt, number: int, size: int) -> list[Sample]:
+    return [Sample.start(prompt, number, index) for index in range(size)]
+
+
 def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
     ordered = sorted(samples, key=lambda sample: (sample.group, sample.index))
     return [list(group) for _, group in itertools.groupby(ordered, lambda sample: sample.group)]
@@ -1433,8 +1437,12 @@ def load_prompts(
     model: ModelFiles,
     max_new_tokens: int,
     check_answer: Callable[[Any], str | None] | None = None,
+    whole_rows: bool = False,
 ) -> tuple[list[Prompt], str]:
-    """A source's usable prompts, and a line that counts the rest. `check_answer` says what is wrong with one."""
+    """A source's usable prompts, and a line that counts the rest. `check_answer` says what is wrong with one.
+
+    With `whole_rows`, any column tells two rows apart, as it does for an environment.
+    """
     from jinja2 import TemplateError
 
     if max_new_tokens >= model.context:
@@ -1453,7 +1461,7 @@ def load_prompts(
                 filtered += 1
                 continue
             content, columns = read_prompt(mapped, source, needs_answer=check_answer is not None)
-            identity = stable_hash(content, columns.get("answer"))
+            identity = stable_hash(content, sorted(columns.items()) if whole_rows else columns.get("answer"))
             repeated += identity in seen
             if identity in seen and data.drop_duplicates:
                 continue
@@ -2159,9 +2167,8 @@ class Dialogues:
         self.has_worked |= len(failed) < len(samples)
         if not failed:
             return []
-        summary = (
-            f"The environment {failed[0][1]} on {failed[0][0].place}\nIt failed on {len(failed)} of {len(samples)}"
-        )
+        sample, error = failed[0]
+        summary = f"The environment {error} on {sample.place}\nIt failed on {len(failed)} of {len(samples)}"
         if not self.has_worked:
             raise RewardError(f"{summary} samples, and no episode has succeeded since the launch.")
         return [f"{summary} samples, which are left out."]
@@ -3711,9 +3718,8 @@ def fingerprint(tensor: Tensor) -> Tensor:
     for part in tensor.detach().reshape(-1).split(1 << (26 if tensor.is_cuda else 18)):
         bits = part.float().view(torch.int32)
         bits = (bits >> 16).bitwise_xor_(bits).mul_(0x45D9F3B)
-        total += (
-            (bits >> 15).bitwise_xor_(bits).sum(dtype=torch.int64)
-        )  # mixed, or +1 and -1 in two values would cancel
+        # Mixed, or +1 and -1 in two values would cancel.
+        total += (bits >> 15).bitwise_xor_(bits).sum(dtype=torch.int64)
     return total
 
 
@@ -3724,18 +3730,14 @@ def find_stale(sent: Mapping[str, tuple[int, int]], held: Mapping[str, tuple[int
     that both sides have: q_proj, k_proj and v_proj meet qkv_proj under self_attn.
     """
 
-    def modules(name: str) -> list[str]:
-        return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
+    def modules(*names: str) -> set[str]:
+        return {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
 
-    shared = {module for name in sent for module in modules(name)} & {
-        module for name in held for module in modules(name)
-    }
+    shared = modules(*sent) & modules(*held)
     groups: dict[tuple[str, bool], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, names in enumerate((sent, held)):
         for name in names:
-            home = (
-                name if name in sent and name in held else max(shared.intersection(modules(name)), key=len, default="")
-            )
+            home = name if name in sent and name in held else max(shared & modules(name), key=len, default="")
             groups[home, name.endswith("bias")][side].append(name)
     problems = []
     for sources, targets in groups.values():
@@ -5127,11 +5129,8 @@ class Run:
         title = f"step {step:>{len(str(self.config.grpo.max_num_steps))}}/{self.config.grpo.max_num_steps}"
         if "time/step" in metrics:
             self.bar.update()
-            self.say(
-                "  ".join(
-                    [title, *(f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics)]
-                )
-            )
+            figures = (f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics)
+            self.say("  ".join([title, *figures]))
         for name, source in self.config.data.validation.items():
             main = self.config.rewards[0].title
             keys = ["reward", f"{main}/avg@{source.samples}"] + [f"{main}/pass@{source.samples}"] * (source.samples > 1)
@@ -5478,8 +5477,8 @@ class CarryOver:
         for draw in mine:
             if draw not in self.working:
                 prompt = draw_prompt(self.prompts, draw, config.seed, config.data.shuffle)
-                fresh = (Sample.start(prompt, draw, index) for index in range(config.grpo.num_generations_per_prompt))
-                self.working[draw] = list(map(unscored, self.settled.get(draw, fresh)))
+                group = self.settled.get(draw) or start_group(prompt, draw, config.grpo.num_generations_per_prompt)
+                self.working[draw] = list(map(unscored, group))
         return [self.working[draw] for draw in mine]
 
     def window(self, next_draw: int, steps_done: int) -> range:
@@ -5565,8 +5564,9 @@ class Inputs:
         self.max_length = max(len(p.token_ids) + how.max_new_tokens for prompts, how in sources for p in prompts)
 
     def load_source(self, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
+        config, check_answer = self.config, self.scorer.check_answer
         prompts, summary = load_prompts(
-            source, self.config.data, self.files, sampling.max_new_tokens, self.scorer.check_answer
+            source, config.data, self.files, sampling.max_new_tokens, check_answer, bool(config.environment.name)
         )
         for reward in self.scorer.rewards:
             reward.check_columns(prompts)
@@ -5720,6 +5720,10 @@ class Trainer(Inputs):
             if failure := self.save(prune=False):  # the diagnosis needs the weights that drew the samples
                 run.say(f"Warning: {failure}")
             raise
+        self.export()
+
+    def export(self) -> None:
+        run = self.run
         self.engine.sleep()  # gathering needs the room of the cache
         try:
             with self.timed("export"):
@@ -5873,8 +5877,7 @@ class Trainer(Inputs):
     ) -> list[Sample]:
         """Generate and score a group for each numbered prompt. Every rank gets all samples, in order."""
         mine = list(prompts.items())[self.engine.number :: self.layout.engines]
-        groups = [[Sample.start(prompt, number, index) for index in range(size)] for number, prompt in mine]
-        return self.complete(groups, sampling, seed, steps_done)
+        return self.complete([start_group(prompt, n, size) for n, prompt in mine], sampling, seed, steps_done)
 
     def complete(
         self, groups: list[list[Sample]], sampling: Sampling, seed: int, steps_done: int,
@@ -5903,7 +5906,7 @@ class Trainer(Inputs):
 
     def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
         """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
-        config, policy = self.config, self.policy
+        policy = self.policy
         if self.carry:
             missed_sync = self.engine.version != policy.version
         else:
@@ -5912,9 +5915,9 @@ class Trainer(Inputs):
             raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
         self.engine.sleep()
         batches = self.make_batches(samples)
-        keeps_previous = not config.loss.force_on_policy_ratio
         # Without a previous-policy pass, only the first batch is seen under the weights that drew it.
-        compared = [sample for batch in (batches if keeps_previous else batches[:1]) for sample in batch.samples]
+        seen = batches[:1] if self.config.loss.force_on_policy_ratio else batches
+        compared = [sample for batch in seen for sample in batch.samples]
         if self.carry:  # most of what these weights drew belongs to later steps, and so gets a pass of its own
             metrics = self.probe(self.carry.newest(policy.version), set()) | {"lr": lr}
             compared = [part for sample in compared if (part := sample.drawn_by(policy.version)).length]
@@ -5922,16 +5925,29 @@ class Trainer(Inputs):
             metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}
         if not batches:
             return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
+        metrics |= self.optimise(batches, compared, lr)
+        if min(metrics.get("importance_weight", 1), 1 - metrics.get("logprob_error_masked_fraction", 0)) < 0.5:
+            self.run.say(
+                "Warning: the correction for the engine's logprobs takes away most of the loss. Widen its bounds or "
+                "loss.seq_logprob_error_threshold, and use no loss.sequence_level_correction=product on long samples."
+            )
+        return metrics
 
-        statistics, agreement = TokenStatistics(), Agreement(policy.version if self.carry else None)
-        for batch in batches:
+    def score_ahead(self, batches: Sequence[Batch], agreement: Agreement) -> None:
+        """Give packs the reference's and the previous policy's logprobs, before the weights change."""
+        for number, batch in enumerate(batches):
             for pack in batch.packs:
                 self.stop_if_asked()
                 if self.reference:
                     pack.reference = self.reference.logprobs(pack)[0]
-                if keeps_previous and batch is not batches[0]:  # the first gets them from its own training pass
-                    agreement.compare(pack, scores := policy.logprobs(pack), policy.model)
+                if number and not self.config.loss.force_on_policy_ratio:  # the first has its own training pass
+                    agreement.compare(pack, scores := self.policy.logprobs(pack), self.policy.model)
                     pack.previous = scores.logprobs
+
+    def optimise(self, batches: list[Batch], compared: Sequence[Sample], lr: float) -> Metrics:
+        config, policy, metrics = self.config, self.policy, Metrics()
+        statistics, agreement = TokenStatistics(), Agreement(policy.version if self.carry else None)
+        self.score_ahead(batches, agreement)
         norms, losses = [], []
         for number, batch in enumerate(batches * config.grpo.num_epochs):
             loss = torch.zeros((), device=self.ranks.device)
@@ -5946,7 +5962,7 @@ class Trainer(Inputs):
                 statistics.add(token_statistics | {"entropy": scores.entropies})
                 if number == 0:
                     agreement.compare(pack, scores, policy.model)
-                    pack.previous = scores.logprobs if keeps_previous else None
+                    pack.previous = None if config.loss.force_on_policy_ratio else scores.logprobs
             if number == 0 and compared:
                 metrics |= self.check_agreement(agreement, compared)
             losses.append(sum(self.ranks.gather(loss.item())))
@@ -5955,13 +5971,7 @@ class Trainer(Inputs):
             norms.append(policy.step(lr))
         metrics |= {"loss": fmean(losses), "grad_norm": fmean(norms), "updates": len(norms)}
         metrics["trained_tokens"] = sum(sample.length for batch in batches for sample in batch.samples)
-        metrics |= statistics.reduce(self.ranks)
-        if min(metrics.get("importance_weight", 1), 1 - metrics.get("logprob_error_masked_fraction", 0)) < 0.5:
-            self.run.say(
-                "Warning: the correction for the engine's logprobs takes away most of the loss. Widen its bounds or "
-                "loss.seq_logprob_error_threshold, and use no loss.sequence_level_correction=product on long samples."
-            )
-        return metrics
+        return metrics | statistics.reduce(self.ranks)
 
     def make_batches(self, samples: Sequence[Sample]) -> list[Batch]:
         """The mini-batches that have a gradient."""

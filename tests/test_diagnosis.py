@@ -8,9 +8,10 @@ import sys
 import pytest
 from launching import ROOT, SCRIPT, TESTS, base_config, diagnose_each, execute, torchrun
 from safetensors.torch import load_file, save_file
-from tiny import make_model, read_jsonl
+from tiny import make_adapter, make_model, read_jsonl
 
 pytestmark = pytest.mark.slow
+CHAT = f"environment={TESTS}/example_environments.py:Chat"
 TRUNCATED = ["generation.top_p=0.9", "generation.top_k=20"]
 # For each planted fault: the cause, words of the explanation, and the override.
 EXPECTED = {
@@ -41,12 +42,14 @@ def reports(model, tmp_path_factory):
     weights["model.embed_tokens.weight"][[3, 4]] *= 1e-6
     save_file(weights, faint / "model.safetensors", {"format": "pt"})
     jobs = {fault: (fault, llama + TRUNCATED * ("top_p" in fault)) for fault in EXPECTED}
+    adapter = make_adapter(model("qwen2"), tmp_path_factory.mktemp("adapter"))
     replaying = [f"model.name={model('qwen3-moe')}", "model.routing_replay=true"]
     jobs |= {
         "experts_of_other_tokens": ("experts_of_other_tokens", replaying),
         "healthy": (None, [*llama, "generation.max_new_tokens=215"]),  # the trainer drops the longer prompts
         "healthy experts": (None, replaying + TRUNCATED),
         "healthy unpacked": (None, [f"model.name={model('gemma2')}"]),
+        "healthy adapter": (None, [f"model.name={model('qwen2')}", f"model.lora.adapter={adapter}", CHAT]),
         "fp8": (None, [*llama, "vllm.quantization=fp8"]),
         "fp8 past the guard": (None, [*llama, "vllm.quantization=fp8", "guard.max_token_mult_prob_error=1.01"]),
         "flagged": (None, [f"model.name={faint}", "generation.max_new_tokens=300"]),
@@ -54,11 +57,11 @@ def reports(model, tmp_path_factory):
     return diagnose_each([sys.executable], tmp_path_factory.mktemp("diagnoses"), jobs)
 
 
-@pytest.mark.parametrize("name", ["healthy", "healthy experts", "healthy unpacked"])
+@pytest.mark.parametrize("name", ["healthy", "healthy experts", "healthy unpacked", "healthy adapter"])
 def test_a_healthy_set_up_passes_in_every_mode(reports, name):
     report = reports[name]
     assert report["findings"] == []
-    assert len(report["rows"]) == {"healthy": 10, "healthy experts": 11, "healthy unpacked": 8}[name]
+    assert len(report["rows"]) == {"healthy experts": 11, "healthy unpacked": 8}.get(name, 10)
     for row in report["rows"]:
         assert row["result"] == "ok" and row["tok/s"] > 0
         assert 1 <= row["short"] < 1.001 and 1 <= row["long"] < 1.001

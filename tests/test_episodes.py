@@ -9,7 +9,7 @@ from example_environments import add
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import ROOT, TESTS
-from tiny import make_tokenizer
+from tiny import make_tokenizer, write_jsonl
 from transformers import AutoConfig
 
 import train_grpo
@@ -19,7 +19,8 @@ ADD, CHAT = f"environment.tools={EXAMPLES}:add", f"environment.name={EXAMPLES}:C
 CHATML, LLAMA = ["<|im_end|>"], ["<|eot_id|>", "<|eom_id|>"]
 ARGUMENTS = json.dumps({"a": 2, "b": 3})
 HERMES = f'<tool_call>\n{{"name": "add", "arguments": {ARGUMENTS}}}\n</tool_call>'
-XML = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n</tool_call>"
+PARAMETERS = "<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>"
+XML = f"<tool_call>\n<function=add>\n{PARAMETERS}\n</function>\n</tool_call>"
 GLM = (
     "<tool_call>add<arg_key>a</arg_key><arg_value>2</arg_value><arg_key>b</arg_key><arg_value>3</arg_value></tool_call>"
 )
@@ -233,6 +234,14 @@ def test_an_environment_that_has_never_worked_ends_the_run_and_one_that_has_does
 def test_what_cannot_work_is_refused_at_the_start(start, family, overrides, words):
     with pytest.raises(train_grpo.ConfigError, match=words):
         start(family, *overrides)
+
+
+def test_rows_that_differ_only_for_the_environment_are_no_duplicates(model, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Guess", "secret": secret} for secret in (1, 2, 1)])
+    overrides = [f"model.name={model()}", f"data.train={rows}", "generation.max_new_tokens=9", CHAT]
+    config = train_grpo.load_config(None, [*overrides, "data.drop_duplicates=true"])
+    inputs = train_grpo.Inputs(config, train_grpo.Layout.of(config.vllm, 1), print, lambda make: make())
+    assert [prompt.columns["secret"] for prompt in inputs.prompts] == [1, 2]
 
 
 def test_the_reward_is_the_environments_unless_others_are_named():

@@ -10,7 +10,7 @@ import pytest
 import torch
 from launching import ROOT, TESTS, drive, execute, torchrun
 from safetensors.torch import load_file
-from tiny import read_jsonl
+from tiny import make_adapter, read_jsonl
 
 import train_grpo
 
@@ -23,13 +23,6 @@ KEEP = ["checkpoint.save_period=1", "checkpoint.keep_last=3"]
 RELEASE_AT_ONCE = [
     f"deepspeed.zero_optimization.stage3_{limit}=0" for limit in ("param_persistence_threshold", "max_reuse_distance")
 ]
-
-
-def make_adapter(base, folder, **settings):
-    torch.manual_seed(1)
-    settings = {"r": 2, "lora_alpha": 1, "target_modules": ["q_proj", "up_proj"], "init_lora_weights": False} | settings
-    peft.get_peft_model(oracle.load_model(base), peft.LoraConfig(**settings)).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")

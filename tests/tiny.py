@@ -84,6 +84,15 @@ def make_model(folder, architecture="llama", template=TEMPLATE, **changes):
     return folder
 
 
+def make_adapter(base, folder, **settings):
+    import peft
+
+    torch.manual_seed(1)
+    settings = {"r": 2, "lora_alpha": 1, "target_modules": ["q_proj", "up_proj"], "init_lora_weights": False} | settings
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(**settings)).save_pretrained(folder)
+    return folder
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
