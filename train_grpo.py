@@ -55,9 +55,9 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from decimal import Decimal
@@ -1009,13 +1009,28 @@ def lora_scales(model: nn.Module) -> dict[str, float]:
     return {name: layer.scaling["default"] for name, layer in lora_layers(model).items()}
 
 
+def round_without_bias(matrix: Tensor, seed: int) -> Tensor:
+    """From float32 to bfloat16, up or down at random, and alike on every device.
+
+    Base weights lie on bfloat16's grid, so the nearest value would drop most of a young adapter.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    rows, columns = (
+        torch.randint(1 << 16, [size], generator=generator, dtype=torch.int32).to(matrix.device)
+        for size in matrix.shape
+    )
+    bits = (rows[:, None] ^ columns).add_(matrix.view(torch.int32))
+    return bits.bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
+
+
 def merge_adapter(tensors: Mapping[str, Tensor], scales: Mapping[str, float]) -> dict[str, Tensor]:
     """The tensors of a model without LoRA. Sums are new tensors: taking a delta off again would not round back."""
     merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items() if not is_adapter(name)}
     for layer, scale in scales.items():
         if (weight := f"{layer}.weight") in merged:
-            down, up = (tensors[f"{layer}.lora_{side}.default.weight"] for side in "AB")
-            merged[weight] = torch.addmm(merged[weight], up, down, alpha=scale)
+            base, (down, up) = merged[weight], (tensors[f"{layer}.lora_{side}.default.weight"] for side in "AB")
+            total = torch.addmm(base.float(), up.float(), down.float(), alpha=scale)
+            merged[weight] = round_without_bias(total, stable_hash(layer)) if base.dtype == torch.bfloat16 else total
     return merged
 
 
@@ -1738,33 +1753,65 @@ def environment_reward(environment_reward: Sequence[float | None]) -> list[float
     return list(environment_reward)
 
 
-@functools.cache
-def reward_event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all async rewards, because their clients stay bound to the first one they see."""
+def start_event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
-def call_in_thread(call: Callable[[], Any], seconds: float) -> Any:
-    """The result of a sync or async call. A thread that hangs cannot be killed, so it is left behind."""
-    future: Future[Any] = Future()
+@functools.cache
+def reward_event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all async rewards, because their clients stay bound to the first one they see."""
+    return start_event_loop()
 
-    def run() -> None:
+
+class Worker:
+    """One thread for calls that belong together, such as those on an SQLite connection.
+
+    A thread that hangs cannot be killed, so it is left behind, and the next call gets another.
+    """
+
+    def __init__(self, loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
+        self.loop = loop
+        self.jobs: queue.SimpleQueue[Any] | None = None
+
+    def call(self, call: Callable[[], Any], seconds: float) -> Any:
+        """The result of a sync or async call."""
+        if self.jobs is None:
+            self.jobs = queue.SimpleQueue()
+            threading.Thread(target=self.serve, args=[self.jobs], daemon=True).start()
+        self.jobs.put((call, seconds, future := Future[Any]()))
+        if not wait([future], seconds).done:
+            self.close()
+            raise TimeoutError
+        return future.result()
+
+    def serve(self, jobs: queue.SimpleQueue[Any]) -> None:
+        for call, seconds, future in iter(jobs.get, None):
+            try:
+                if inspect.isawaitable(result := call()):
+                    result = asyncio.run_coroutine_threadsafe(self.awaited(result, seconds), self.loop()).result()
+                future.set_result(result)
+            except BaseException as error:
+                future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    @staticmethod
+    async def awaited(result: Awaitable[Any], seconds: float) -> Any:
         try:
-            result = call()
-            if inspect.isawaitable(result):
-                result = asyncio.run_coroutine_threadsafe(
-                    asyncio.wait_for(result, seconds), reward_event_loop()
-                ).result()
-            future.set_result(result)
-        except BaseException as error:
-            future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+            async with asyncio.timeout(seconds):
+                return await result
+        except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop
+            raise RuntimeError(repr(error)) from error
 
-    threading.Thread(target=run, daemon=True).start()
-    if not wait([future], seconds).done:
-        raise TimeoutError
-    return future.result()
+    def close(self) -> None:
+        if self.jobs:
+            self.jobs.put(None)
+        self.jobs = None
+
+
+def call_in_thread(call: Callable[[], Any], seconds: float) -> Any:
+    with closing(Worker(reward_event_loop)) as worker:
+        return worker.call(call, seconds)
 
 
 def call_on_main_thread(call: Callable[[], Any], seconds: float) -> Any:
@@ -1808,7 +1855,8 @@ class Reward:
     """One reward function, called as TRL calls it, with each failure traced to its sample."""
 
     SUPPLIED = {"prompts", "completions", "completion_ids", "finish_reason", "prompt_text"}
-    SUPPLIED |= {"trainer_state", "log_metric", "log_extra", "dialogue", "environment_reward"}
+    SUPPLIED |= {"trainer_state", "log_metric", "log_extra"}
+    OF_DIALOGUES = {"dialogue", "environment_reward"}
 
     def __init__(self, config: RewardConfig) -> None:
         self.config, self.title = config, config.title
@@ -1850,11 +1898,12 @@ class Reward:
         respelled = {name: v for name in self.named for key, v in prompt.columns.items() if same_name(key, name)}
         return respelled | prompt.columns
 
-    def check_columns(self, prompts: Iterable[Prompt]) -> None:
+    def check_columns(self, prompts: Iterable[Prompt], in_dialogues: bool = False) -> None:
+        needed = self.needed_columns - self.OF_DIALOGUES if in_dialogues else self.needed_columns
         for prompt in prompts:
-            if self.needed_columns <= prompt.columns.keys():
+            if needed <= prompt.columns.keys():
                 continue
-            for name in self.needed_columns - self.columns(prompt).keys():
+            for name in needed - self.columns(prompt).keys():
                 raise ConfigError(
                     f"{prompt.place}: the reward {self.title!r} takes {name!r}, which is neither in its kwargs "
                     f"nor among the columns {excerpt(list(prompt.columns))}"
@@ -1886,7 +1935,8 @@ class Reward:
         if dialogues := [sample.dialogue for sample in samples if sample.dialogue]:
             arguments |= {"dialogue": list(map(messages, samples)), "environment_reward": [d.reward for d in dialogues]}
         if self.config.name in BUILT_IN_REWARDS:  # a column called `time_limit` is not an option
-            arguments = {name: value for name, value in arguments.items() if name in self.SUPPLIED | {"answer"}}
+            known = self.SUPPLIED | self.OF_DIALOGUES | {"answer"}
+            arguments = {name: value for name, value in arguments.items() if name in known}
         arguments = {name: value for name, value in arguments.items() if self.takes_any or name in self.named}
         call = functools.partial(self.function, **arguments | self.config.kwargs)
         scores = (call_on_main_thread if self.on_main_thread else call_in_thread)(call, self.config.timeout)
@@ -1950,7 +2000,8 @@ class Scorer:
         )
 
     def submit(self, group: Sequence[Sample], state: Any) -> None:
-        for reward in self.rewards:
+        group = [sample for sample in group if sample.finish_reason != "error"]
+        for reward in self.rewards if group else []:
             job = functools.partial(reward.score, group, state)
             self.pending.append(job if reward.on_main_thread else reward.pool.submit(job).result)
 
@@ -1963,8 +2014,7 @@ class Scorer:
         for sample in samples:
             sample.rewards = {reward.title: sample.rewards.get(reward.title) for reward in self.rewards}
             parts = [r.config.weight * score for r in self.rewards if (score := sample.rewards[r.title]) is not None]
-            failed = sample.failures or sample.finish_reason == "error"
-            sample.reward = math.fsum(parts) if parts and not failed else None
+            sample.reward = math.fsum(parts) if parts and not sample.failures else None
 
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
         """A warning for each reward that failed on some of all ranks' samples, or an error past its ceiling."""
@@ -2026,6 +2076,13 @@ class TurnTemplate:
             return token_ids[[token in self.files.stop_ids for token in token_ids].index(True) + 1 :]
         return token_ids
 
+    def takes_several_results(self) -> bool:
+        from jinja2 import TemplateError
+
+        with suppress(TemplateError):
+            return bool(self.between_turns([tool_result(tool_call(n, "tool", {}), "1") for n in range(2)], -1))
+        return False
+
     def as_text(self, content: str) -> str:
         """A tool's <|im_end|> must not end a turn, so it gets a zero-width space. A lone surrogate has no token."""
         return self.control.sub(
@@ -2053,11 +2110,15 @@ class ToolCalls:
         self.lock, tool = threading.Lock(), files.tool_schemas[0]["function"]
         arguments = dict.fromkeys(list(tool["parameters"]["properties"])[:1], "1")
         written = template.written_call(tool_call(0, tool["name"], arguments))
-        self.opening = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written)  # with it and no call, one is malformed
+        # A text with one of these and no call has a malformed one. Llama's have no tag.
+        names = [schema["function"]["name"] for schema in files.tool_schemas]
+        self.opening = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written) or [f'{{"name": "{n}"' for n in names]
+        self.begins_in_thought = template.render().rstrip().endswith("<think>")
+        self.takes_several = template.takes_several_results()
         for candidate in TOOL_PARSERS if name == "auto" else [name]:
             with suppress(Exception):  # a parser refuses a tokenizer that lacks its tokens
                 self.parser = ToolParserManager.get_tool_parser(candidate)(files.tokenizer, self.request.tools)
-                (call,) = self.read(written)[1]
+                (call,) = self.read(f"</think>{written}")[1]
                 if (
                     call["function"]["name"] == tool["name"]
                     and call["function"]["arguments"].keys() == arguments.keys()
@@ -2072,14 +2133,19 @@ class ToolCalls:
     def read(self, text: str) -> tuple[str, list[dict[str, Any]]]:
         """The text beside the calls, and the calls. One within a thought does not count. A malformed one raises."""
         thought, closed, conclusion = text.rpartition("</think>")
+        if self.begins_in_thought and not closed:
+            return text, []
+        conclusion, opened, unfinished = conclusion.partition("<think>")
         with self.lock:
             found = self.parser.extract_tool_calls(conclusion, self.request)
         if not found.tool_calls and any(tag in conclusion for tag in self.opening):
             raise ValueError("no call follows the tag")
+        if len(found.tool_calls) > 1 and not self.takes_several:
+            raise ValueError("the chat template takes one call at a time")
         calls = [
             tool_call(n, c.function.name, json.loads(c.function.arguments)) for n, c in enumerate(found.tool_calls)
         ]
-        return thought + closed + (found.content or ""), calls
+        return thought + closed + (found.content or "") + opened + unfinished, calls
 
 
 @dataclass
@@ -2110,6 +2176,7 @@ class Dialogues:
         self.check_template()
         self.calls = ToolCalls(self.config.tool_parser, self.template) if self.tools else None
         self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
+        self.loop = start_event_loop()  # not the rewards', which a tool that blocks it would make fail
         self.has_worked = False
 
     def load_environment(self, spec: str) -> Any:
@@ -2161,6 +2228,11 @@ class Dialogues:
         sample.episode = sample.episode or Episode(self, sample.prompt)
         sample.episode.reply = self.pool.submit(sample.episode.answer, replace(sample), max_new_tokens)
 
+    def replace_blocked_loop(self) -> None:
+        answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop := self.loop)
+        if not wait([answer], min(self.config.timeout, 5)).done and self.loop is loop:
+            self.loop = start_event_loop()
+
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
         """A warning if some of all ranks' episodes failed. An environment that has never worked is an error."""
         failed = [(sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error]
@@ -2181,24 +2253,39 @@ class Episode:
 
     def __init__(self, dialogues: Dialogues, prompt: Prompt) -> None:
         self.dialogues, self.config, self.prompt = dialogues, dialogues.config, prompt
+        self.worker = Worker(lambda: dialogues.loop)
         self.environment: Any = None
         self.messages: list[Message] = []
         self.events: list[str] = []
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return call_in_thread(functools.partial(function, *args, **kwargs), self.config.timeout)
+        try:
+            return self.worker.call(functools.partial(function, *args, **kwargs), self.config.timeout)
+        except TimeoutError:
+            self.dialogues.replace_blocked_loop()
+            raise
 
     def answer(self, sample: Sample, max_new_tokens: int) -> Reply:
         try:
             reply = self.advance(sample, room=max_new_tokens - sample.completion_length)
         except Exception as error:
             reply = self.end("error", None, describe_failure(error, self.config.timeout))
-        if reply.finish_reason and hasattr(self.environment, "close"):
-            try:
-                self.call(self.environment.close)
-            except Exception:  # the episode's result stands
-                traceback.print_exc()
+        if reply.finish_reason:
+            self.close()
         return reply
+
+    def close(self) -> None:
+        environment, self.environment = self.environment, None
+        try:
+            if hasattr(environment, "close"):
+                self.call(environment.close)
+        except Exception:  # the episode's result stands
+            traceback.print_exc()
+        self.worker.close()
+
+    def abandon(self) -> None:
+        """Close it in the background, after any answer that is under way."""
+        self.reply.add_done_callback(lambda _: self.dialogues.pool.submit(self.close))
 
     def end(self, reason: str, reward: float | None, error: str = "") -> Reply:
         return Reply(Dialogue(tuple(self.messages), tuple(self.events), 0, reward, error), (), reason)
@@ -2215,7 +2302,7 @@ class Episode:
         if dialogues.environment and self.environment is None:
             self.environment = self.call(dialogues.environment, copy.deepcopy(self.prompt.columns), **config.kwargs)
         if calls:
-            observations = [] if is_last else [tool_result(call, self.run_tool(**call["function"])) for call in calls]
+            observations = [] if is_last else self.run_tools(calls)
         elif self.environment is None:
             return self.end(sample.finish_reason, None)
         elif isinstance(result := self.step(), float):
@@ -2248,6 +2335,15 @@ class Episode:
         message |= {"content": content.strip(), "tool_calls": calls} if calls else {}
         return calls
 
+    def run_tools(self, calls: Sequence[dict[str, Any]]) -> list[Message]:
+        """In order, and none after a time-out: a message may hold any number of calls."""
+        results, first = [], len(self.events)
+        for call in calls:
+            skips = "tool_timeouts" in self.events[first:]
+            content = str({"error": "An earlier call took too long."}) if skips else self.run_tool(**call["function"])
+            results.append(tool_result(call, content))
+        return results
+
     def run_tool(self, name: str, arguments: Any) -> str:
         """Its result, or the error, in TRL's form."""
         tools = self.dialogues.tools
@@ -2274,7 +2370,8 @@ class Episode:
             for m in messages
         ):
             raise ValueError(f"step returned {excerpt(result, 80)}, and not text, messages or a finite reward")
-        return messages
+        kept = ("role", "content", "name", "tool_call_id")  # others might not reach another rank or the logs
+        return [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
 
     def bounded(self, content: str) -> str:
         files, limit = self.dialogues.files, self.config.max_observation_tokens
@@ -2875,7 +2972,7 @@ class MemoryBudget:
         activations = pack_tokens * shape.activation_bytes(plan.activation_checkpointing, self.config.model.compile)
         training = {"gathered": kept + in_flight, "buffers": max(head, reducing, stepping), "activations": activations}
         # vLLM holds on to a module's tensors until all have come, and those of experts are copies.
-        copies = 3 if shape.adapter_parameters else 2  # as are merged ones
+        copies = 5 if shape.adapter_parameters else 2  # as are merged ones, which go by way of float32
         syncing = {"gathered": kept + size * copies * max(largest, shape.largest_layer)}
         return {
             "generate": always | engine,
@@ -3453,7 +3550,8 @@ class Policy:
         for name, parameter in self.lm.named_parameters():
             parameter.requires_grad_(not frozen and (is_adapter(name) or not files.adapter))
         if files.adapter:  # ZeRO-3 takes a layer's gradient too early if its input needs none
-            self.lm.enable_input_require_grads()
+            embeddings = self.lm.get_input_embeddings()
+            embeddings.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
         layers = decoder_layers(self.lm)
         for layer in layers:
             if compiled and self.packed and dtype != torch.float32:
@@ -5488,8 +5586,11 @@ class CarryOver:
         return range(next_draw, next_draw + steps * grpo.num_prompts_per_step)
 
     def settle(self, window: range) -> None:
-        groups = {draw: group for draw, group in (self.settled | self.working).items() if draw in window}
-        self.settled, self.working = groups, {}
+        groups = self.settled | self.working
+        self.settled, self.working = {draw: group for draw, group in groups.items() if draw in window}, {}
+        for sample in itertools.chain(*groups.values()):
+            if sample.episode and sample.group not in window:  # dynamic sampling had looked further ahead
+                sample.episode.abandon()
 
     def newest(self, version: int) -> list[Sample]:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
@@ -5569,7 +5670,7 @@ class Inputs:
             source, config.data, self.files, sampling.max_new_tokens, check_answer, bool(config.environment.name)
         )
         for reward in self.scorer.rewards:
-            reward.check_columns(prompts)
+            reward.check_columns(prompts, config.environment.is_used)
         self.say(f"Data, {title}: {summary}")
         return prompts
 

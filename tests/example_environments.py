@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import sqlite3
+import sys
 import threading
 import zlib
 
@@ -80,6 +82,35 @@ class Tally:
 
     def step(self, message):
         return self.total
+
+
+class Database:
+    """Its connection works only in the thread that made it."""
+
+    def __init__(self, row, closed):
+        self.connection, self.closed = sqlite3.connect(":memory:"), closed
+
+    def step(self, message):
+        (length,) = self.connection.execute("select length(?)", [message["content"]]).fetchone()
+        return {"role": "user", "content": str(length), "tool_calls": None, "raw": self.connection}
+
+    def close(self):
+        self.connection.close()
+        with open(self.closed, "a") as file:
+            file.write("closed\n")
+
+
+async def unruly(how: str) -> str:
+    """Misbehaves on its event loop.
+
+    Args:
+        how: exit, block, or else not at all.
+    """
+    if how == "exit":
+        sys.exit(1)
+    if how == "block":
+        threading.Event().wait()
+    return "fine"
 
 
 def add(a: int, b: int) -> int:

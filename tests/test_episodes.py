@@ -5,7 +5,7 @@ from importlib.resources import files as package_files
 
 import numpy as np
 import pytest
-from example_environments import add
+from example_environments import add, unruly
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import ROOT, TESTS
@@ -62,10 +62,10 @@ class Play:
         self.dialogues = train_grpo.Dialogues(config, self.files)
         self.begin()
 
-    def begin(self):
+    def begin(self, draw=0, answer=0):
         text, token_ids = self.files.render([self.QUESTION], None, self.config.data)
-        prompt = train_grpo.Prompt("rows", 1, [self.QUESTION], text, np.array(token_ids), {"answer": 0})
-        self.sample = train_grpo.Sample.start(prompt, 0, 0)
+        prompt = train_grpo.Prompt("rows", 1, [self.QUESTION], text, np.array(token_ids), {"answer": answer})
+        self.sample = train_grpo.Sample.start(prompt, draw, 0)
 
     def say(self, text, end=None):
         """Returns the last message."""
@@ -167,6 +167,67 @@ def test_a_method_of_the_environment_is_a_tool_with_the_episodes_state(start):
     assert (play.sample.finish_reason, play.sample.dialogue.reward) == ("stop", 8)
     play.begin()
     assert play.say(call)["content"] == "4"
+
+
+def test_an_episode_keeps_its_thread_and_only_the_text_of_its_messages(start, tmp_path):
+    play = start("smollm2", f"environment={EXAMPLES}:Database", f"environment.kwargs.closed={tmp_path / 'log'}")
+    for length in range(1, 6):
+        assert play.say("x" * length) == {"role": "user", "content": str(length)}
+    assert "[user] 5" in train_grpo.transcript(play.sample)
+
+
+def test_an_episode_that_carry_over_gives_up_is_closed(start, tmp_path):
+    play = start("smollm2", f"environment={EXAMPLES}:Database", f"environment.kwargs.closed={tmp_path / 'log'}")
+    carry = train_grpo.CarryOver(play.config, [], None)
+    for draw in range(3):
+        play.begin(draw)
+        play.say("One")
+        carry.working[draw] = [play.sample]
+    carry.settle(range(2))
+    play.dialogues.pool.shutdown()
+    assert (tmp_path / "log").read_text() == "closed\n" and play.sample.episode.environment is None
+
+
+@pytest.mark.parametrize(("how", "words"), [("exit", "SystemExit"), ("block", "took too long")])
+def test_an_unruly_async_tool_spoils_neither_later_calls_nor_rewards(start, how, words):
+    play = start("qwen2_5", f"environment.tools={EXAMPLES}:unruly", "environment.timeout=2")
+    call = '<tool_call>{"name": "unruly", "arguments": {"how": "%s"}}</tool_call>'
+    assert words in play.say(call % how)["content"]
+    assert play.say(call % "well")["content"] == "fine"
+    assert train_grpo.call_in_thread(lambda: unruly("well"), 60) == "fine"
+
+
+def test_after_a_time_out_the_messages_other_calls_are_not_run(start):
+    play = start("qwen2_5", f"environment.tools={EXAMPLES}:bad", "environment.timeout=1")
+    assert "An earlier call" in play.say(HERMES.replace("add", "bad").replace("2", "1") * 3)["content"]
+    assert play.sample.dialogue.events == ("tool_calls", "tool_timeouts") and len(play.sample.dialogue.messages) == 4
+
+
+@pytest.mark.parametrize("mangle", [lambda call: f"{call}; {call}", lambda call: call[:-4]])
+def test_a_call_that_llama_cannot_make_is_malformed(start, mangle):
+    play = start("llama3_1", ADD)
+    assert "is malformed" in play.say(mangle(FAMILIES["llama3_1"][1]))["content"]
+    assert (play.sample.finish_reason, play.sample.dialogue.events) == ("", ("tool_calls", "malformed_calls"))
+
+
+@pytest.mark.parametrize(("family", "text"), [("qwen3", f"<think>Maybe {HERMES} but"), ("glm4_7", f"Maybe {GLM} but")])
+def test_a_call_in_an_unfinished_thought_is_not_run(start, family, text):
+    play = start(family, ADD)
+    assert play.say(text, end="")["role"] == "assistant" and "tool_calls" not in play.sample.dialogue.events
+
+
+def test_rewards_never_see_an_episode_that_failed(start):
+    play, group = start("smollm2", f"environment={EXAMPLES}:Faulty", "environment.max_turns=1"), []
+    for answer in (0, 1):
+        play.begin(answer=answer)
+        play.say("One")
+        group.append(play.sample)
+    scorer = train_grpo.Scorer(play.config.rewards)
+    scorer.rewards[0].function = lambda environment_reward: [reward + 5 for reward in environment_reward]
+    for samples in (group, group[:1]):
+        scorer.submit(samples, None)
+    scorer.finish(group)
+    assert [sample.reward for sample in group] == [None, 5]
 
 
 def test_the_calculator_is_a_tool(start):

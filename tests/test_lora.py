@@ -8,6 +8,8 @@ import oracle
 import peft
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from launching import ROOT, TESTS, drive, execute, torchrun
 from safetensors.torch import load_file
 from tiny import make_adapter, read_jsonl
@@ -62,6 +64,7 @@ def two_ranks(jobs, one_rank, tmp_path_factory):
         "syncs": [*jobs["syncs"], TP2],
         "several": [*jobs["several"], *RELEASE_AT_ONCE],
         "offloaded": jobs["offloaded"],
+        "bfloat16-syncs": [*jobs["bfloat16-syncs"], TP2],
         "experts": [*jobs["experts"], TP2],
         "resumed": [*jobs["syncs"], f"checkpoint.resume_from={one_rank['syncs']}/checkpoints/step_1"],
     }
@@ -102,6 +105,12 @@ def test_both_sides_agree_and_the_gradient_is_pefts(folder):
 
 
 @slow
+@runs(["bfloat16-syncs"], ["bfloat16-syncs"])
+def test_both_sides_agree_in_bfloat16(folder):
+    assert max(line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")) < 1.05
+
+
+@slow
 def test_the_reference_is_no_second_model_and_the_adapter_moves_far_from_it(one_rank):
     passes = json.loads((one_rank["syncs"] / "passes.json").read_text())
     assert passes["models"] == 1 and passes["reference"]
@@ -110,7 +119,7 @@ def test_the_reference_is_no_second_model_and_the_adapter_moves_far_from_it(one_
 
 
 @slow
-@runs(["syncs", "bfloat16-syncs"], ["syncs"])
+@runs(["syncs", "bfloat16-syncs"], ["syncs", "bfloat16-syncs"])
 def test_100_syncs_leave_the_base_weights_bit_for_bit(folder, model):
     held = torch.load(folder / "held.pt")
     base = {name.replace(".base_layer", ""): tensor for name, tensor in held.items() if "lora_" not in name}
@@ -210,6 +219,30 @@ def test_export_gives_the_adapter_or_the_merged_model(two_ranks, model, tmp_path
     torch.testing.assert_close(*(oracle.load_model(f).state_dict() for f in (tmp_path / "merged", final / "merged")))
     refused = export("wrong", "--base", model("llama"))
     assert refused.returncode == 2 and "is not the model" in refused.stdout and not (tmp_path / "wrong").exists()
+
+
+@given(st.integers(0, 2**63 - 1), st.floats(-0.01, 0.01, width=64), st.sampled_from([-3.0, 0.02, 1e-4]))
+def test_rounding_gives_a_neighbour_and_is_right_on_average(seed, change, size):
+    base = torch.full((512, 512), size).bfloat16()
+    exact, step = base.float() * (1 + change), abs(size) / 128
+    rounded = train_grpo.round_without_bias(exact, seed).double()
+    assert (rounded - exact).abs().max() <= step and len(rounded.unique()) <= 2
+    assert abs((rounded - exact).mean()) < 0.01 * step
+    assert torch.equal(train_grpo.round_without_bias(base.float(), seed), base)
+
+
+def test_a_merge_in_bfloat16_keeps_an_adapter_below_its_precision():
+    torch.manual_seed(0)
+    sizes = {(512, 256): 0.1, (8, 256): 0.03, (512, 8): 1e-4}
+    base, down, up = (torch.randn(shape).mul(size).bfloat16() for shape, size in sizes.items())
+    tensors = {"l.base_layer.weight": base, "l.lora_A.default.weight": down, "l.lora_B.default.weight": up}
+    delta = 2 * up.double() @ down.double()
+
+    def kept(merged):
+        return ((merged.double() - base.double()) * delta).sum() / delta.square().sum()
+
+    assert kept((base.double() + delta).bfloat16()) < 0.2
+    assert kept(train_grpo.merge_adapter(tensors, {"l": 2.0})["l.weight"]) == pytest.approx(1, abs=0.05)
 
 
 def outline(base, *overrides):
