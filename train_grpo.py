@@ -175,7 +175,8 @@ def locate_function(spec: str, info: pydantic.ValidationInfo) -> str:
 def locate_reward(name: str, info: pydantic.ValidationInfo) -> str:
     if name not in BUILT_IN_REWARDS and ":" not in name:
         choices = ", ".join(BUILT_IN_REWARDS)
-        raise ValueError(f"{name!r} is none of {choices} or FILE.py:FUNCTION.{did_you_mean(name, BUILT_IN_REWARDS)}")
+        advice = did_you_mean(name, BUILT_IN_REWARDS) or " A module's function is MODULE:FUNCTION."
+        raise ValueError(f"{name!r} is none of {choices} or FILE.py:FUNCTION.{advice}")
     return name if name in BUILT_IN_REWARDS else locate_function(name, info)
 
 
@@ -187,6 +188,17 @@ def check_template(template: str) -> str:
     if "{prompt}" not in template:
         raise ValueError("must contain {prompt}")
     return template
+
+
+def read_template_file(kwargs: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
+    """transformers would take a path for a template, and every prompt would be that path."""
+    template = kwargs.get("chat_template")
+    if not isinstance(template, str) or "{" in template or template.isidentifier():  # a name of one of the model's
+        return kwargs
+    try:
+        return kwargs | {"chat_template": Path(locate(template, info)).read_text("utf-8-sig")}
+    except OSError as error:
+        raise ValueError(f"chat_template is neither a Jinja template nor a file of one: {error}") from error
 
 
 def read_booleans(value: Any) -> Any:
@@ -245,13 +257,20 @@ def read_scale(value: Any) -> Any:
 
 def read_switch(value: Any) -> Any:
     """A section that is off by default may be given as true or false."""
-    return {"true": {}, "false": None}.get(str(value).lower(), value)
+    value = {"true": {}, "false": None}.get(str(value).lower(), value)
+    if isinstance(value, str | int | float):
+        raise ValueError(f"must be true, false or a mapping such as {{r: 16}}, not {excerpt(value, 60)}")
+    return value
 
 
 def read_modules(value: Any) -> Any:
     """peft reads a string as a regular expression, and q_proj,v_proj would then match nothing."""
     is_names = isinstance(value, str) and re.fullmatch(r"\w+([,\s]+\w+)*", value.strip())
     return re.findall(r"\w+", value) if is_names else value
+
+
+def list_tools(value: Any) -> list[Any]:
+    return [tool.strip() for tool in value.split(",")] if isinstance(value, str) else as_list(value)
 
 
 def list_rewards(value: Any) -> list[Any]:
@@ -339,7 +358,9 @@ class DataConfig(Section):
     system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
     map: Function | None = setting(None, "FILE.py:FUNCTION, from row to row, applied first. None drops the row.")
     use_chat_template: bool = setting(True, "false sends plain text even if the tokenizer has a template.")
-    chat_template_kwargs: Kwargs = setting({}, "Passed to the chat template, such as enable_thinking.")
+    chat_template_kwargs: Annotated[Kwargs, AfterValidator(read_template_file)] = setting(
+        {}, "Passed to the chat template, such as enable_thinking. chat_template is another one, or its file."
+    )
     max_prompt_tokens: PositiveInt | None = setting(
         None, "Longer prompts are dropped. null is the model's context less max_new_tokens."
     )
@@ -389,7 +410,7 @@ class EnvironmentConfig(Section):
         None, "FILE.py:CLASS. It is made from a data row, and answers the model's messages."
     )
     kwargs: Kwargs = setting({}, "Further arguments of the class.")
-    tools: Annotated[list[Annotated[str, AfterValidator(locate_tool)]], BeforeValidator(as_list)] = setting(
+    tools: Annotated[list[Annotated[str, AfterValidator(locate_tool)]], BeforeValidator(list_tools)] = setting(
         [], "What the model may call: FILE.py:FUNCTION, MODULE:FUNCTION, or the name of a method of the class."
     )
     tool_parser: str = setting(
@@ -699,10 +720,13 @@ def config_help() -> str:
 def explain_unknown_key(key: str) -> str:
     if key in ("preset", "algorithm"):
         return "unknown key. Choose an algorithm with --preset NAME, or list its file under `defaults`."
+    if ":" in key:
+        return "unknown key. A colon needs a space after it."
     known = [name for name, _ in config_keys()]
     general = re.sub(r"^rewards\.\d+", "rewards.N", re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key))
     parent, _, leaf = general.rpartition(".")
-    leaf = {"learning_rate": "lr", "beta": "kl_penalty", "stop": "stop_strings"}.get(leaf, leaf)  # TRL's, vLLM's
+    synonyms = {"learning_rate": "lr", "beta": "kl_penalty", "stop": "stop_strings", "rank": "r", "lora_rank": "r"}
+    leaf = synonyms.get(leaf, leaf)  # TRL's, vLLM's and verl's
     prefix = f"{parent}." if parent else ""
     siblings = sorted({name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)})
     elsewhere = [name for name in known if name.endswith((f".{leaf}", f"_{leaf}")) or name == leaf]
@@ -784,7 +808,8 @@ def parse_override_value(text: str) -> Any:
 
 def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> Any:
     if not keys:
-        return merge(tree, value)
+        is_on_already = within == "lora" and isinstance(tree, dict) and str(value).lower() == "true"
+        return tree if is_on_already else merge(tree, value)
     key, *rest = keys
     if within == "rewards":
         tree = list_rewards(tree or Config.model_fields["rewards"].default)
@@ -877,7 +902,8 @@ def load_function(spec: str) -> Callable[..., Any]:
     except Exception as error:
         raise ConfigError(f"Cannot import {where}:\n{traceback.format_exc(limit=-1).rstrip()}") from error
     if not callable(getattr(module, name, None)):
-        raise ConfigError(f"{where} has no function {name!r}.{did_you_mean(name, dir(module))}")
+        kind = "class" if name[:1].isupper() else "function"
+        raise ConfigError(f"{where} has no {kind} {name!r}.{did_you_mean(name, dir(module))}")
     return getattr(module, name)
 
 
@@ -1062,7 +1088,10 @@ class Adapter:
             self.stored = load_file(folder / "adapter_model.safetensors")
             settings = peft.PeftConfig.from_pretrained(str(folder))
         except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
-            raise ConfigError(f"model.lora.adapter: {source!r} is no peft adapter in safetensors: {error}") from error
+            raise ConfigError(
+                f"model.lora.adapter: {source!r} is no peft adapter in safetensors: {error}\n"
+                "A run has one in final/, and launch/export.py makes one of a checkpoint."
+            ) from error
         if type(settings) is not peft.LoraConfig:
             raise ConfigError(f"model.lora.adapter: {source} has a {type(settings).__name__}, and is no LoRA adapter.")
         if re.match("pissa|olora|corda|loftq|lora_ga", str(settings.init_lora_weights)):
@@ -1102,6 +1131,11 @@ class Adapter:
                     f"model.lora: would train {name}. Only plain LoRA on the linear layers {choices} is supported: "
                     "no embeddings, head, routers, experts, biases, DoRA or modules_to_save."
                 )
+
+    def describe(self, outline: nn.Module) -> str:
+        size = sum(tensor.numel() for name, tensor in outline.named_parameters() if is_adapter(name))
+        start = f", begun from {self.source}" if self.source else ""
+        return f"LoRA: {size:,} parameters of rank {self.settings.r} in {len(lora_layers(outline))} layers{start}"
 
     def check_stored(self, outline: nn.Module) -> None:
         wanted = {peft_name(name): tensor.shape for name, tensor in outline.named_parameters() if is_adapter(name)}
@@ -1273,13 +1307,17 @@ class ModelFiles:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
-        if data.use_chat_template and self.tokenizer.chat_template:
+        if self.uses_template(data):
             text = self.apply_template(messages, data)
         else:
             text = "\n\n".join(message["content"] for message in messages)
             if self.adds_bos and not text.startswith(self.tokenizer.bos_token):
                 text = self.tokenizer.bos_token + text
         return text, self.encode(text)
+
+    def uses_template(self, data: DataConfig) -> bool:
+        template = data.chat_template_kwargs.get("chat_template") or self.tokenizer.chat_template
+        return data.use_chat_template and bool(template)
 
     def apply_template(self, messages: Sequence[Message], data: DataConfig, **changes: Any) -> str:
         options = {"add_generation_prompt": True, "tools": self.tool_schemas or None} | data.chat_template_kwargs
@@ -1843,11 +1881,17 @@ def is_time_out(error: Exception) -> bool:
 def describe_failure(error: Exception, timeout: float) -> str:
     if is_time_out(error):
         return f"timed out after {timeout:g} s"
+    if isinstance(error, WrongResult):
+        return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
 
 
-class WrongCount(ValueError):
+class WrongResult(ValueError):
+    """The user's code raised nothing. The message says what it returned."""
+
+
+class WrongCount(WrongResult):
     """A reward returned another number of scores than it got completions."""
 
 
@@ -1947,7 +1991,7 @@ class Reward:
         return [None if score is None else float(score) for score in scores]
 
     def describe(self, error: Exception) -> str:
-        return str(error) if isinstance(error, WrongCount) else describe_failure(error, self.config.timeout)
+        return describe_failure(error, self.config.timeout)
 
     def find_culprits(self, group: Sequence[Sample], state: Any) -> None:
         """After a group's call failed, try its samples alone, and mark those that fail again."""
@@ -2052,7 +2096,7 @@ class TurnTemplate:
 
     def __init__(self, files: ModelFiles, data: DataConfig) -> None:
         self.files, self.data, self.mark = files, data, os.urandom(8).hex()
-        self.is_plain = not (data.use_chat_template and files.tokenizer.chat_template)
+        self.is_plain = not files.uses_template(data)
         added = files.tokenizer.added_tokens_decoder
         ends, controls = ([added[n].content for n in ids if n in added] for ids in (files.stop_ids, files.hidden_ids))
         self.end, self.control = (re.compile("|".join(map(re.escape, texts)) or "(?!)") for texts in (ends, controls))
@@ -2178,16 +2222,20 @@ class Dialogues:
         self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
         self.loop = start_event_loop()  # not the rewards', which a tool that blocks it would make fail
         self.has_worked = False
+        self.working_tools: set[str] = set()
+        self.tool_failures: dict[str, str] = {}  # the latest of each, on this rank
 
     def load_environment(self, spec: str) -> Any:
         environment: Any = load_function(spec)
+        wanted = "__init__(self, row) that also takes environment.kwargs"
         try:
             inspect.signature(environment).bind({}, **self.config.kwargs)
+            wanted = "step(self, message)"
             inspect.signature(environment.step).bind(None, {})
         except (TypeError, AttributeError) as error:
+            advice = ". TRL's reset and get_reward map to __init__ and step." * hasattr(environment, "reset")
             raise ConfigError(
-                f"environment.name: {spec} must be a class that takes a row and environment.kwargs, and has a method "
-                f"step(self, message): {error}"
+                f"environment.name: {spec} must be a class that has a method {wanted}: {error}{advice}"
             ) from error
         return environment
 
@@ -2220,7 +2268,7 @@ class Dialogues:
         except (ValueError, TypeError, TemplateError) as error:
             raise ConfigError(
                 f"environment: the chat template of {self.files.name} does not suit: {error}. Use another model, or "
-                "give a template's text in data.chat_template_kwargs.chat_template."
+                "name another template's file in data.chat_template_kwargs.chat_template."
             ) from error
 
     def ask(self, sample: Sample, max_new_tokens: int) -> None:
@@ -2234,16 +2282,32 @@ class Dialogues:
             self.loop = start_event_loop()
 
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
-        """A warning if some of all ranks' episodes failed. An environment that has never worked is an error."""
+        """Warnings of tools that never work, and of all ranks' failed episodes. If none ever worked, an error."""
+        failures, self.tool_failures = self.tool_failures, {}
+        warnings = [
+            f"No call of the tool {name!r} has succeeded yet. The last one {failure}"
+            for name, failure in sorted(failures.items())
+            if name not in self.working_tools
+        ]
         failed = [(sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error]
         self.has_worked |= len(failed) < len(samples)
         if not failed:
-            return []
+            return warnings
         sample, error = failed[0]
         summary = f"The environment {error} on {sample.place}\nIt failed on {len(failed)} of {len(samples)}"
         if not self.has_worked:
             raise RewardError(f"{summary} samples, and no episode has succeeded since the launch.")
-        return [f"{summary} samples, which are left out."]
+        return [*warnings, f"{summary} samples, which are left out."]
+
+
+class Row(dict[str, Any]):
+    """As an environment gets it. Like the data's settings, a key finds its column in any letter case."""
+
+    def __missing__(self, key: str) -> Any:
+        for name in self:
+            if same_name(name, key):
+                return self[name]
+        raise KeyError(f"{key} is none of the columns {', '.join(map(str, self))}")
 
 
 class Episode:
@@ -2300,7 +2364,8 @@ class Episode:
             return self.end("length", unfinished)
         self.events += ["cut_turns"] * is_cut
         if dialogues.environment and self.environment is None:
-            self.environment = self.call(dialogues.environment, copy.deepcopy(self.prompt.columns), **config.kwargs)
+            row = Row(copy.deepcopy(self.prompt.columns))
+            self.environment = self.call(dialogues.environment, row, **config.kwargs)
         if calls:
             observations = [] if is_last else self.run_tools(calls)
         elif self.environment is None:
@@ -2355,10 +2420,13 @@ class Episode:
             )
             return str({"error": f"{problem} The tools are: {', '.join(tools)}."})
         try:
-            return str(self.call(tools[name] or getattr(self.environment, name), **copy.deepcopy(arguments)))
+            result = str(self.call(tools[name] or getattr(self.environment, name), **copy.deepcopy(arguments)))
         except Exception as error:
+            self.dialogues.tool_failures[name] = describe_failure(error, self.config.timeout)
             self.events.append("tool_timeouts" if is_time_out(error) else "tool_errors")
             return str({"error": "The tool took too long." if is_time_out(error) else str(error) or repr(error)})
+        self.dialogues.working_tools.add(name)
+        return result
 
     def step(self) -> float | list[Message]:
         result = self.call(self.environment.step, copy.deepcopy(self.messages[-1]))
@@ -2369,7 +2437,7 @@ class Episode:
             isinstance(m, dict) and isinstance(m.get("content"), str) and m.get("role") in ("user", "tool", "system")
             for m in messages
         ):
-            raise ValueError(f"step returned {excerpt(result, 80)}, and not text, messages or a finite reward")
+            raise WrongResult(f"returned {excerpt(result, 80)} from step, and not text, messages or a finite reward,")
         kept = ("role", "content", "name", "tool_call_id")  # others might not reach another rank or the logs
         return [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
 
@@ -3397,6 +3465,10 @@ def saved_tensors(model: nn.Module) -> dict[str, Any]:
     """What a checkpoint holds of a model: its adapter, or else everything. Tied tensors come once."""
     tensors = dict(model.named_parameters()) | persistent_buffers(model)
     return {name: tensor for name, tensor in tensors.items() if is_adapter(name)} or tensors
+
+
+def saved_shapes(model: nn.Module) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in saved_tensors(model).items()}
 
 
 def skip_deepspeed_cpu_build() -> None:
@@ -4727,10 +4799,11 @@ class Checkpoint:
     def check_lora(self, scales: dict[str, float], shapes: dict[str, list[int]]) -> None:
         saved = self.facts.get("lora_scales", {})
         if saved != scales or (scales and shapes != self.facts["shapes"]):
+            now = "this config has other layers, ranks or scales" if scales else "this config has no LoRA"
             raise ConfigError(
                 f"model.lora: {self.folder} was trained with {json.dumps(self.settings['model'].get('lora'))}, and "
-                "its layers, ranks or scales differ from these. Nothing was changed. Use those settings and that "
-                "model, or begin anew in another output_dir from what launch/export.py makes of it."
+                f"{now}. Nothing was changed. Use those settings and that model, as in the run's config.yaml, or "
+                "begin anew in another output_dir from what launch/export.py makes of it."
             )
 
     def check_model(self, name: str, identity: str, shapes: dict[str, list[int]]) -> None:
@@ -5689,11 +5762,12 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     try:
         if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
             print(f"Start: {start.folder}")
+            start.check_lora(lora_scales(outline), saved_shapes(outline))
     except ConfigError as error:  # an earlier stage may not have run yet
         print(f"Warning: the run could not start now. {error}")
     print(f"Model: {config.model.name}, {budget.shape.parameters / 1e9:.2f}B parameters in {outline.dtype}")
-    if budget.shape.adapter_parameters:
-        print(f"LoRA: {budget.shape.adapter_parameters:,} parameters in {len(lora_layers(outline))} linear layers")
+    if inputs.files.adapter:
+        print(inputs.files.adapter.describe(outline))
     print(f"Layout: {inputs.layout}, on cards of {gpu_gib:.3g} GiB")
     free_bytes = int(max(gpu_gib - 1, 0.1) * GIB)  # the driver and the CUDA context take the rest
     longest = budget.longest_context(free_bytes)
@@ -5730,8 +5804,9 @@ class Trainer(Inputs):
             run.say("Warning: vLLM's CPU back end lacks expert parallelism, and will fail unless it is patched.")
         outline = build_outline(config.model, self.files, ranks.gpu)
         self.dtype = outline.dtype
-        self.shapes = {name: list(tensor.shape) for name, tensor in saved_tensors(outline).items()}
-        self.lora_scales = lora_scales(outline)
+        self.shapes, self.lora_scales = saved_shapes(outline), lora_scales(outline)
+        if self.files.adapter:
+            run.say(self.files.adapter.describe(outline))
         plan = self.plan_memory(MemoryBudget(config, ModelShape.of(outline, self.dtype), self.layout, trains))
         check_vllm_build(ranks.gpu)
         if config.vllm.quantization:
@@ -5786,7 +5861,8 @@ class Trainer(Inputs):
                 run.say(f"  changed {change}")
             run.warn_of_pruning()
         elif run.evaluating:
-            run.say(f"There is no checkpoint in {run.folder.parent}, so this is model.name as it is.")
+            state = "with model.lora.adapter" if self.files.adapter and self.files.adapter.source else "as it is"
+            run.say(f"There is no checkpoint in {run.folder.parent}, so this is model.name {state}.")
         return start
 
     def train(self) -> None:

@@ -148,7 +148,7 @@ def test_other_episodes_go_on_to_their_end_while_one_waits(folder):
 @runs("faulty")
 def test_an_environment_that_fails_ends_only_its_episode(folder):
     by_answer = {int(sample["answer"]): sample for sample in samples_of(folder)}
-    for answer, words in {0: "KeyError('lost')", 2: "timed out after 2 s", 6: "step returned None"}.items():
+    for answer, words in {0: "KeyError('lost')", 2: "timed out after 2 s", 6: "returned None from step"}.items():
         sample = by_answer[answer]
         assert words in sample["environment_error"] and (sample["finish_reason"], sample["reward"]) == ("error", None)
     flooded = by_answer[12]

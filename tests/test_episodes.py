@@ -230,6 +230,30 @@ def test_rewards_never_see_an_episode_that_failed(start):
     assert [sample.reward for sample in group] == [None, 5]
 
 
+def test_a_tool_that_has_never_worked_is_reported_with_its_line(start):
+    play = start("qwen2_5", ADD)
+    play.say(HERMES.replace("2", "null"))
+    (warning,) = play.dialogues.check_failures([play.sample])
+    assert "'add' has succeeded yet" in warning and f"at {EXAMPLES}:" in warning
+    play.say(HERMES + HERMES.replace("2", "null"))
+    assert play.dialogues.check_failures([play.sample]) == []
+
+
+def test_an_environment_finds_a_column_in_any_letter_case():
+    row = train_grpo.Row({"Secret": 7, "prompt": "?"})
+    assert row["secret"] == 7
+    with pytest.raises(KeyError, match="low is none of the columns Secret, prompt"):
+        row["low"]
+
+
+@pytest.mark.parametrize("own", [None, "{{ messages[0].content }}"])
+def test_a_template_file_takes_the_place_of_the_models_own_or_of_none(model, tmp_path, own):
+    (tmp_path / "t.jinja").write_text("Q: {{ messages[0].content }}", "utf-8-sig")
+    overrides = [f"model.name={model(template=own)}", f"data.chat_template_kwargs.chat_template={tmp_path}/t.jinja"]
+    config = train_grpo.load_config(None, [*overrides, "data.train=?"])
+    assert train_grpo.ModelFiles(config.model).render("Why?", None, config.data)[0] == "Q: Why?"
+
+
 def test_the_calculator_is_a_tool(start):
     play = start("qwen2_5", f"environment.tools={ROOT}/configs/tasks/calculator.py:calculate")
     call = '<tool_call>{"name": "calculate", "arguments": {"expression": "%s"}}</tool_call>'
@@ -284,10 +308,12 @@ def test_an_environment_that_has_never_worked_ends_the_run_and_one_that_has_does
         ("qwen2_5", [ADD, "environment.tool_parser=hermse"], "'hermse' is none of auto, .*hermes"),
         ("qwen3_coder", [ADD, "environment.tool_parser=hermes"], "hermes cannot read a call"),
         ("qwen2_5", [f"environment.tools={EXAMPLES}:tool_use"], "must have type hints"),
-        ("qwen2_5", [f"environment.tools=['{EXAMPLES}:add', '{EXAMPLES}:add']"], "two are called 'add'"),
+        ("qwen2_5", [f"{ADD}, {EXAMPLES}:add"], "two are called 'add'"),
         ("qwen2_5", ["environment.tools=add"], "must look like FILE.py:FUNCTION"),
         ("qwen2_5", [CHAT, "environment.tools=increase"], "has no attribute 'increase'"),
         ("qwen2_5", [f"environment={EXAMPLES}:tool_use"], r"has a method step\(self, message\)"),
+        ("qwen2_5", [f"environment={EXAMPLES}:Patient"], r"__init__\(self, row\).*'others'"),
+        ("qwen2_5", [CHAT, "data.chat_template_kwargs.chat_template=no.jinja"], "nor a file"),
         ("qwen2_5", [CHAT, "environment.kwargs.lgo=1"], "unexpected keyword argument 'lgo'"),
         ("qwen2_5", [ADD, "rewards=environment"], "needs a class in environment.name"),
     ],

@@ -254,7 +254,7 @@ def outline(base, *overrides):
 @pytest.mark.parametrize("lora", ["{r: 8, lora_alpha: 32}", "{r: 4, lora_alpha: 8}", "null"])
 def test_a_resume_with_another_adapter_is_refused(one_rank, model, lora):
     other = outline(model("qwen2"), f"model.lora={lora}")
-    shapes = {name: list(tensor.shape) for name, tensor in train_grpo.saved_tensors(other).items()}
+    shapes = train_grpo.saved_shapes(other)
     with pytest.raises(train_grpo.ConfigError, match="was trained with"):
         train_grpo.Checkpoint(one_rank["syncs"] / "checkpoints/step_3").check_lora(
             train_grpo.lora_scales(other), shapes
@@ -291,6 +291,19 @@ def test_target_modules(model, architecture, lora, layers):
 def test_other_targets_are_refused(model, architecture, targets, words):
     with pytest.raises(train_grpo.ConfigError, match=words):
         outline(model(architecture), f"model.lora={{target_modules: {targets}}}")
+
+
+def test_turning_lora_on_keeps_its_settings():
+    config = train_grpo.load_config(None, ["model.name=?", "data.train=?", "model.lora.r=16", "model.lora=True"])
+    assert config.model.lora.r == 16
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"), [("=16", "true, false or a mapping"), ("={r:16}", "needs a space"), (".rank=16", "r'\\?")]
+)
+def test_a_mistyped_setting_is_explained(typed, words):
+    with pytest.raises(train_grpo.ConfigError, match=words):
+        train_grpo.load_config(None, ["model.name=?", "data.train=?", f"model.lora{typed}"])
 
 
 def test_an_adapter_that_does_not_suit_is_refused(model, adapter, tmp_path):
