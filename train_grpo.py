@@ -2351,15 +2351,18 @@ class Episode:
         """Close it in the background, after any answer that is under way."""
         self.reply.add_done_callback(lambda _: self.dialogues.pool.submit(self.close))
 
+    def record(self, **fields: Any) -> Dialogue:
+        return Dialogue(tuple(self.messages), tuple(self.events), **fields)
+
     def end(self, reason: str, reward: float | None, error: str = "") -> Reply:
-        return Reply(Dialogue(tuple(self.messages), tuple(self.events), 0, reward, error), (), reason)
+        return Reply(self.record(reward=reward, error=error), finish_reason=reason)
 
     def advance(self, sample: Sample, room: int) -> Reply:
         """The sample's finish reason is that of its turn."""
         dialogues, config, is_cut = self.dialogues, self.config, sample.finish_reason == "length"
         unfinished = config.unfinished_reward if dialogues.environment else None
         calls = self.read(sample)
-        is_last = sum(message["role"] == "assistant" for message in self.messages) >= config.max_turns
+        is_last = self.record().turns >= config.max_turns
         if is_cut and not room:
             return self.end("length", unfinished)
         self.events += ["cut_turns"] * is_cut
@@ -2381,8 +2384,7 @@ class Episode:
         if len(token_ids) >= room:
             return self.end("length", unfinished)
         self.messages += observations
-        turn_start = sample.completion_length + len(token_ids)
-        return Reply(Dialogue(tuple(self.messages), tuple(self.events), turn_start), token_ids)
+        return Reply(self.record(turn_start=sample.completion_length + len(token_ids)), token_ids)
 
     def read(self, sample: Sample) -> list[dict[str, Any]]:
         """Note the model's message, and return its calls. A malformed one has no arguments."""
@@ -5667,8 +5669,9 @@ class CarryOver:
 
     def newest(self, version: int) -> list[Sample]:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
-        parts = [sample.drawn_by(version) for sample in itertools.chain(*self.working.values()) if self.engine.leads]
-        return list(itertools.chain(*self.engine.ranks.gather(few_to_probe([part for part in parts if part.length]))))
+        grown = [s for s in itertools.chain(*self.working.values()) if version in s.versions[s.chosen]]
+        few = few_to_probe(grown) if self.engine.leads else []
+        return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
 
     def everyone(self) -> list[Sample]:
         """Collective. A live environment cannot be saved, so after a resume its episodes begin anew."""

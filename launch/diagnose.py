@@ -115,7 +115,7 @@ def diagnose(
     new_tokens = max(min(new_tokens, (length - longest) // 2), 1)
     prompts += lengthened(prompts, length - new_tokens - 1)
     with weights_on_disk(config, start, folder / "model", ranks) as on_disk:
-        files = ModelFiles(on_disk.model)
+        files = files if on_disk.model == config.model else ModelFiles(on_disk.model)
         evidence = Examination(on_disk, files, prompts, length, new_tokens, ranks, say).run(saved)
     findings += find_causes(evidence, config, files)
     if ranks.first:
