@@ -3256,6 +3256,21 @@ def float32_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> 
     return torch.addmm(onto, left, right, out_dtype=torch.float32, out=onto)
 
 
+class Float32Product(torch.autograd.Function):
+    """hidden @ weight.T in float32, for programs that want it with a gradient. The head works out its own."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return float32_product(hidden, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        hidden, weight = ctx.saved_tensors
+        gradient = gradient.to(weight.dtype)
+        return gradient @ weight, gradient.T @ hidden
+
+
 @dataclass
 class Scores:
     """What a pass says of a pack's chosen tokens, each [chosen tokens]. It unpacks as (logprobs, entropies)."""
@@ -3463,9 +3478,9 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
-def saved_tensors(model: nn.Module) -> dict[str, Any]:
+def saved_tensors(outline: nn.Module) -> dict[str, Any]:
     """What a checkpoint holds of a model: its adapter, or else everything. Tied tensors come once."""
-    tensors = dict(model.named_parameters()) | persistent_buffers(model)
+    tensors = dict(outline.named_parameters()) | persistent_buffers(outline)
     return {name: tensor for name, tensor in tensors.items() if is_adapter(name)} or tensors
 
 
@@ -3669,10 +3684,13 @@ class Policy:
         stored = open_checkpoint(self.files) if self.ranks.first else {}
         for bucket in self.buckets(modifier_rank=0):
             for name, tensor in bucket.items() if self.ranks.first else []:
-                if self.files.adapter and is_adapter(name):
-                    tensor.copy_(self.files.adapter.initial(name, tensor.shape, self.seed))
-                else:
-                    fill_tensor(tensor, name.replace(".base_layer.", "."), self.lm, self.files, stored)
+                self.fill(name, tensor, stored)
+
+    def fill(self, name: str, tensor: Tensor, stored: Mapping[str, Any]) -> None:
+        if self.files.adapter and is_adapter(name):
+            tensor.copy_(self.files.adapter.initial(name, tensor.shape, self.seed))
+        else:
+            fill_tensor(tensor, name.replace(".base_layer.", "."), self.lm, self.files, stored)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their checkpoint names, for sync and export. Every rank must drain this."""

@@ -94,3 +94,11 @@ def test_the_float32_head_does_not_round_its_logits():
         for ours, wanted in zip(gradients(carrier, head, hidden), gradients(exact.sum(), head, hidden), strict=True):
             assert (ours - wanted).norm() < 0.05 * wanted.norm()
     assert errors[True] < 1e-4 and errors[False] > 1e-2
+
+
+def test_the_float32_product_has_a_linear_layers_gradient():
+    torch.manual_seed(0)
+    inputs, upstream = [torch.randn(rows, 8, requires_grad=True) for rows in (3, 5)], torch.randn(3, 5)
+    ours, theirs = train_grpo.Float32Product.apply(*inputs), torch.nn.functional.linear(*inputs)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)))
