@@ -52,7 +52,7 @@ def trl_command(options, folder):
 
 def counted_steps(options, command):
     carries = any(re.match(r"grpo\.carry_over_steps=[1-9]", str(part)) for part in command)
-    return CARRYING_STEPS if carries else range(2, options.steps + 1)  # the first compiles
+    return CARRYING_STEPS if carries else range(min(2, options.steps), options.steps + 1)  # the first compiles
 
 
 def lengthen_prompts(data, tokens, path):
@@ -120,7 +120,7 @@ def parse_options(arguments=None):
     parser.add_argument("--prompt-tokens", type=int, help="join the questions into prompts of this length")
     parser.add_argument("--max-new-tokens", type=int, default=2048)
     parser.add_argument("--lora-rank", type=int, help="both trainers train an adapter on all linear layers")
-    parser.add_argument("--steps", type=int, default=3, help="with the first, which is not counted; 10 with carry-over")
+    parser.add_argument("--steps", type=int, default=3, help="the first counts only if alone; 10 with carry-over")
     parser.add_argument("--only", choices=["train_grpo", "trl"])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for this trainer")
     parser.add_argument(
@@ -130,8 +130,8 @@ def parse_options(arguments=None):
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="GRPOConfig overrides, as JSON")
     parser.add_argument("--output", help="a new folder for the runs; by default a temporary one")
     options = parser.parse_args(arguments)
-    if options.steps < 2:
-        parser.error("--steps must be at least 2")
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
     return options
 
 
@@ -140,7 +140,7 @@ def main(options):
     output.mkdir(parents=True, exist_ok=True)
     if options.prompt_tokens:
         options.data = lengthen_prompts(options.data, options.prompt_tokens, output / "prompts.jsonl")
-    print(f"Writing to {output}. Times are seconds per warm step.", flush=True)
+    print(f"Writing to {output}. Times are seconds per step.", flush=True)
     runs = {}
     for number, variant in enumerate([[], *options.variant] if options.only != "trl" else []):
         folder = output / (f"variant_{number}" if variant else "train_grpo")
