@@ -634,46 +634,60 @@ class Config(Section):
         return self
 
     @pydantic.model_validator(mode="after")
-    def check_algorithm(self) -> Self:
+    def check_reward_names(self) -> Self:
         titles, named = [reward.title for reward in self.rewards], self.grpo.dynamic_sampling_reward
+        title, count = Counter(titles).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"rewards: {count} are called {title!r}; give each its own label")
         if named is not None and named not in titles:
             raise ValueError(f"grpo.dynamic_sampling_reward: {named!r} is none of the rewards ({', '.join(titles)})")
-        if self.overlong_buffer_tokens > self.generation.max_new_tokens:
-            raise ValueError("grpo.reward_shaping.overlong_buffer_length: is more than generation.max_new_tokens")
         if self.overlong_buffer_tokens and OVERLONG_PENALTY in titles:
             raise ValueError(f"rewards: {OVERLONG_PENALTY!r} is the name of grpo.reward_shaping; choose another label")
-        if self.grpo.carry_over_steps and not self.loss.use_importance_sampling_correction:
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def check_algorithm(self) -> Self:
+        grpo, loss = self.grpo, self.loss
+        rollout = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+        if (grpo.train_global_batch_size or 0) > rollout:
+            raise ValueError(f"grpo.train_global_batch_size: is larger than a rollout of {rollout} samples")
+        if self.overlong_buffer_tokens > self.generation.max_new_tokens:
+            raise ValueError("grpo.reward_shaping.overlong_buffer_length: is more than generation.max_new_tokens")
+        if grpo.carry_over_steps and not loss.use_importance_sampling_correction:
             raise ValueError(
                 "grpo.carry_over_steps: needs loss.use_importance_sampling_correction for the older tokens"
             )
+        if grpo.carry_over_steps and loss.seq_logprob_error_threshold:
+            raise ValueError("grpo.carry_over_steps: loss.seq_logprob_error_threshold would drop samples for their age")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def check_engine(self) -> Self:
         if self.vllm.quantization and self.model.dtype == "float32":
             raise ValueError("vllm.quantization: vLLM's FP8 kernels need model.dtype=bfloat16")
         if self.vllm.quantization and not self.loss.use_importance_sampling_correction:
             raise ValueError("vllm.quantization: needs loss.use_importance_sampling_correction for its mismatch")
-        if self.grpo.carry_over_steps and self.loss.seq_logprob_error_threshold:
-            raise ValueError("grpo.carry_over_steps: loss.seq_logprob_error_threshold would drop samples for their age")
         if self.model.routing_replay and self.vllm.pipeline_parallel_size > 1:
             raise ValueError("model.routing_replay: vLLM reports no routing with vllm.pipeline_parallel_size above 1")
         return self
 
     @pydantic.model_validator(mode="after")
-    def check_together(self) -> Self:
-        title, count = Counter(reward.title for reward in self.rewards).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"rewards: {count} are called {title!r}; give each its own label")
-        rollout = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
-        if (self.grpo.train_global_batch_size or 0) > rollout:
-            raise ValueError(f"grpo.train_global_batch_size: is larger than a rollout of {rollout} samples")
+    def take_over_offloading(self) -> Self:
+        """From DeepSpeed's names for these two settings. The memory plan and Policy carry them out."""
         zero = self.deepspeed.get("zero_optimization", {})
         if not isinstance(zero, dict) or zero.get("stage", 3) != 3:
             raise ValueError("deepspeed.zero_optimization: must be a mapping, and its stage must be 3")
         for key, name in {"offload_optimizer": "optimizer", "offload_param": "model"}.items():
-            # DeepSpeed's names for these two settings. The memory plan and Policy carry them out.
             asked, section = zero.pop(key, None) or {}, getattr(self, name)
             device = asked.get("device", "none") if isinstance(asked, dict) else asked
             if device not in ("none", "cpu") or (device == "cpu" and section.offload is False):
                 raise ValueError(f"deepspeed.zero_optimization.{key}: remove it, and set {name}.offload instead")
             section.offload = True if device == "cpu" else section.offload
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def check_together(self) -> Self:
+        """The checkpoint's metric and the validation sets."""
         saving = self.checkpoint
         if saving.keep_top_k and (metric := saving.metric_name).startswith("val/"):
             if not self.data.validation:
