@@ -107,8 +107,11 @@ def observe_bursts(trainer, passes):
 
 
 def observe_host(trainer, passes):
-    """After the first update: what is compiled, and where a pack makes the host wait for the GPU."""
-    policy, accumulate = trainer.policy, trainer.policy.accumulate
+    """What is compiled, and where a pack makes the host wait for the GPU.
+
+    Packs are "first" in the first update. In the others, the "opening" one is followed by "later" ones.
+    """
+    policy, accumulate, opened = trainer.policy, trainer.policy.accumulate, set()
 
     def watched(*args):
         compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -118,7 +121,9 @@ def observe_host(trainer, passes):
             torch.cuda.set_sync_debug_mode("warn")
             scores = accumulate(*args)
             torch.cuda.set_sync_debug_mode("default")
-        when = "later" if policy.version else "first"
+        when = "first" if not policy.version else "later" if policy.version in opened else "opening"
+        opened.add(policy.version)
+        passes[f"{when} packs"] += 1
         passes[f"{when} compiled"] += torch._dynamo.utils.counters["stats"]["unique_graphs"] - compiled
         waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
         passes.update(f"{when} wait at {place}" for place in waits + ["synchronize"] * synchronize.call_count)

@@ -149,6 +149,7 @@ def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, mo
 
 def test_the_host_stays_out_of_packs_and_of_bursts(model, tmp_path):
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
+    overrides += ["grpo.num_prompts_per_step=12"]
     run = drive(torchrun(1), tmp_path, {"host": [*overrides, *GENTLE]}, env={})["host"]
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)
@@ -156,7 +157,10 @@ def test_the_host_stays_out_of_packs_and_of_bursts(model, tmp_path):
     assert passes["graph steps"] == passes["extra decode steps"] > 100
     assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]
     assert on_the_gpu == by_the_runner, "the logprobs differ"
-    assert passes["first compiled"] and not passes["later compiled"]
+    assert passes["first packs"] > 1 and passes["later packs"] > 2
+    assert passes["first compiled"] and not passes["opening compiled"] and not passes["later compiled"]
+    # A sync leaves the weights sharded, and ZeRO-3 waits once as it takes them back, while the GPU is still idle.
+    assert sum(count for name, count in passes.items() if name.startswith("opening wait")) <= passes["opening packs"]
     assert [name for name in passes if name.startswith("later wait")] == []
 
 
