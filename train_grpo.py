@@ -1202,6 +1202,7 @@ class Dialogue:
     turn_start: int = 0  # where in the completion the model's latest turn begins
     reward: float | None = None  # with which the environment ended
     error: str = ""  # with which it failed
+    answered: bool = False  # by the environment's `step`, at least once
 
     @property
     def turns(self) -> int:
@@ -1807,7 +1808,12 @@ def environment_reward(environment_reward: Sequence[float | None]) -> list[float
 
 def start_event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        with closing(loop):
+            loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop
 
 
@@ -1815,6 +1821,10 @@ def start_event_loop() -> asyncio.AbstractEventLoop:
 def reward_event_loop() -> asyncio.AbstractEventLoop:
     """One loop for all async rewards, because their clients stay bound to the first one they see."""
     return start_event_loop()
+
+
+class TimedOut(TimeoutError):
+    """At the limit that this script set, and not at one within the user's code."""
 
 
 class Worker:
@@ -1832,26 +1842,31 @@ class Worker:
         if self.jobs is None:
             self.jobs = queue.SimpleQueue()
             threading.Thread(target=self.serve, args=[self.jobs], daemon=True).start()
-        self.jobs.put((call, seconds, future := Future[Any]()))
+        self.jobs.put((call, time.monotonic() + seconds, future := Future[Any]()))
         if not wait([future], seconds).done:
             self.close()
-            raise TimeoutError
+            raise TimedOut
         return future.result()
 
     def serve(self, jobs: queue.SimpleQueue[Any]) -> None:
-        for call, seconds, future in iter(jobs.get, None):
+        for call, deadline, future in iter(jobs.get, None):
             try:
                 if inspect.isawaitable(result := call()):
-                    result = asyncio.run_coroutine_threadsafe(self.awaited(result, seconds), self.loop()).result()
+                    result = asyncio.run_coroutine_threadsafe(self.awaited(result, deadline), self.loop()).result()
                 future.set_result(result)
             except BaseException as error:
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
     @staticmethod
-    async def awaited(result: Awaitable[Any], seconds: float) -> Any:
+    async def awaited(result: Awaitable[Any], deadline: float) -> Any:
+        if time.monotonic() > deadline:  # the loop was blocked, and a call that was given up must not begin now
+            asyncio.ensure_future(result).cancel()
+            raise TimedOut
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout_at(deadline) as limit:
                 return await result
+        except TimeoutError as error:
+            raise TimedOut if limit.expired() else error from None
         except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop
             raise RuntimeError(repr(error)) from error
 
@@ -1881,23 +1896,18 @@ def call_on_main_thread(call: Callable[[], Any], seconds: float) -> Any:
         timer.start()
         return call()
     except Expired:
-        raise TimeoutError from None
+        raise TimedOut from None
     finally:
         timer.cancel()
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
 
-def is_time_out(error: Exception) -> bool:
-    """Of the two calls above, and not one that the user's code raised."""
-    return isinstance(error, TimeoutError) and not error.args
-
-
 def describe_failure(error: Exception, timeout: float) -> str:
-    if is_time_out(error):
+    if isinstance(error, TimedOut):
         return f"timed out after {timeout:g} s"
     if isinstance(error, WrongResult):
         return str(error)
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    *_, frame = (f for f in traceback.extract_tb(error.__traceback__) if f.name != "__missing__")  # Row's
     return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
 
 
@@ -2089,6 +2099,7 @@ class Scorer:
 # ============================================================ Dialogues
 
 DIALOGUE_EVENTS = ("tool_calls", "malformed_calls", "tool_errors", "tool_timeouts", "cut_observations", "cut_turns")
+MAX_CALL_NESTING = 64
 # Those of vLLM that `auto` tries.
 TOOL_PARSERS = (
     "hermes", "qwen3_xml", "llama3_json", "mistral", "glm47", "deepseek_v31", "deepseek_v3", "kimi_k2", "granite",
@@ -2099,6 +2110,11 @@ TOOL_PARSERS = (
 def tool_call(number: int, name: str, arguments: Any) -> dict[str, Any]:
     """Mistral's template wants an id of nine letters and digits."""
     return {"type": "function", "id": f"call{number:05}", "function": {"name": name, "arguments": arguments}}
+
+
+def nesting(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(nesting, items), default=0) if isinstance(value, dict | list) else 0
 
 
 def tool_result(call: Mapping[str, Any], content: str) -> Message:
@@ -2203,6 +2219,8 @@ class ToolCalls:
         calls = [
             tool_call(n, c.function.name, json.loads(c.function.arguments)) for n, c in enumerate(found.tool_calls)
         ]
+        if nesting(calls) > MAX_CALL_NESTING:
+            raise ValueError("the arguments are nested too deeply to be copied or sent")
         return thought + closed + (found.content or "") + opened + unfinished, calls
 
 
@@ -2294,6 +2312,7 @@ class Dialogues:
         answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop := self.loop)
         if not wait([answer], min(self.config.timeout, 5)).done and self.loop is loop:
             self.loop = start_event_loop()
+            loop.call_soon_threadsafe(loop.call_later, self.config.timeout, loop.stop)  # once its calls have expired
 
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
         """Warnings of tools that never work, and of all ranks' failed episodes. If none ever worked, an error."""
@@ -2304,7 +2323,9 @@ class Dialogues:
             if name not in self.working_tools
         ]
         failed = [(sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error]
-        self.has_worked |= len(failed) < len(samples)
+        # One that was cut off before it met the environment says nothing about it.
+        sound = [sample.dialogue for sample in samples if sample.dialogue and not sample.dialogue.error]
+        self.has_worked |= any(dialogue.answered or not self.environment for dialogue in sound)
         if not failed:
             return warnings
         sample, error = failed[0]
@@ -2323,6 +2344,12 @@ class Row(dict[str, Any]):
                 return self[name]
         raise KeyError(f"{key} is none of the columns {', '.join(map(str, self))}")
 
+    def __contains__(self, key: object) -> bool:
+        return any(same_name(name, key) for name in self)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
 
 class Episode:
     """One sample's environment. It answers off the engine's thread, and nothing that the user's code does escapes."""
@@ -2335,11 +2362,12 @@ class Episode:
         self.environment: Any = None
         self.messages: list[Message] = []
         self.events: list[str] = []
+        self.answered = False
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return self.worker.call(functools.partial(function, *args, **kwargs), self.config.timeout)
-        except TimeoutError:
+        except TimedOut:
             self.dialogues.replace_blocked_loop()
             raise
 
@@ -2366,7 +2394,7 @@ class Episode:
         self.reply.add_done_callback(lambda _: self.dialogues.pool.submit(self.close))
 
     def record(self, **fields: Any) -> Dialogue:
-        return Dialogue(tuple(self.messages), tuple(self.events), **fields)
+        return Dialogue(tuple(self.messages), tuple(self.events), answered=self.answered, **fields)
 
     def end(self, reason: str, reward: float | None, error: str = "") -> Reply:
         return Reply(self.record(reward=reward, error=error), finish_reason=reason)
@@ -2439,13 +2467,15 @@ class Episode:
             result = str(self.call(tools[name] or getattr(self.environment, name), **copy.deepcopy(arguments)))
         except Exception as error:
             self.dialogues.tool_failures[name] = describe_failure(error, self.config.timeout)
-            self.events.append("tool_timeouts" if is_time_out(error) else "tool_errors")
-            return str({"error": "The tool took too long." if is_time_out(error) else str(error) or repr(error)})
+            is_late = isinstance(error, TimedOut)
+            self.events.append("tool_timeouts" if is_late else "tool_errors")
+            return str({"error": "The tool took too long." if is_late else str(error) or repr(error)})
         self.dialogues.working_tools.add(name)
         return result
 
     def step(self) -> float | list[Message]:
         result = self.call(self.environment.step, copy.deepcopy(self.messages[-1]))
+        self.answered = True
         if isinstance(result, numbers.Real | np.bool_) and math.isfinite(result):
             return float(result)
         messages = [{"role": "user", "content": result}] if isinstance(result, str) else as_list(result)

@@ -67,6 +67,14 @@ class Faulty(Chat):
         return super().step(message)
 
 
+class Misspelt:
+    def __init__(self, row):
+        self.answer = row["anwser"]
+
+    def step(self, message):
+        return self.answer
+
+
 class Tally:
     def __init__(self, row):
         self.total = 0
@@ -104,12 +112,14 @@ async def unruly(how: str) -> str:
     """Misbehaves on its event loop.
 
     Args:
-        how: exit, block, or else not at all.
+        how: exit, block, wait, or else not at all.
     """
     if how == "exit":
         sys.exit(1)
     if how == "block":
         threading.Event().wait()
+    if how == "wait":
+        await asyncio.wait_for(asyncio.Event().wait(), 0.01)
     return "fine"
 
 

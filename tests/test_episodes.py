@@ -1,6 +1,7 @@
 """Episodes without an engine: the test writes the model's turns. The chat templates are those that TRL ships."""
 
 import json
+import threading
 from importlib.resources import files as package_files
 
 import numpy as np
@@ -129,6 +130,7 @@ def test_two_calls_get_two_results_and_one_in_a_thought_gets_none(start):
         (HERMES.replace(":", "", 1), "malformed_calls", "is malformed"),
         (HERMES[:30], "malformed_calls", "is malformed"),
         (HERMES.replace(ARGUMENTS, "[2, 3]"), "malformed_calls", "is malformed"),
+        (HERMES.replace("2", "[" * 99 + "]" * 99), "malformed_calls", "is malformed"),
         (HERMES.replace("add", "__init__"), "malformed_calls", "There is no tool '__init__'"),
         (HERMES.replace('"b"', '"c"'), "tool_errors", "unexpected keyword argument 'c'"),
         (HERMES.replace("2", "null"), "tool_errors", "unsupported operand"),
@@ -188,13 +190,30 @@ def test_an_episode_that_carry_over_gives_up_is_closed(start, tmp_path):
     assert (tmp_path / "log").read_text() == "closed\n" and play.sample.episode.environment is None
 
 
-@pytest.mark.parametrize(("how", "words"), [("exit", "SystemExit"), ("block", "took too long")])
+@pytest.mark.parametrize(
+    ("how", "words"), [("exit", "SystemExit"), ("block", "took too long"), ("wait", "TimeoutError")]
+)
 def test_an_unruly_async_tool_spoils_neither_later_calls_nor_rewards(start, how, words):
     play = start("qwen2_5", f"environment.tools={EXAMPLES}:unruly", "environment.timeout=2")
     call = '<tool_call>{"name": "unruly", "arguments": {"how": "%s"}}</tool_call>'
     assert words in play.say(call % how)["content"]
     assert play.say(call % "well")["content"] == "fine"
     assert train_grpo.call_in_thread(lambda: unruly("well"), 60) == "fine"
+
+
+def test_a_call_given_up_on_a_blocked_loop_never_begins_and_that_loop_ends(start):
+    dialogues = start("qwen2_5", ADD, "environment.timeout=0.2").dialogues
+    episode, blocked, release, begun = train_grpo.Episode(dialogues, None), dialogues.loop, threading.Event(), []
+
+    async def side_effect():
+        begun.append(True)
+
+    blocked.call_soon_threadsafe(lambda: begun.append(threading.current_thread()) or release.wait())
+    with pytest.raises(TimeoutError):
+        episode.call(side_effect)
+    release.set()
+    begun[0].join(60)
+    assert blocked.is_closed() and len(begun) == 1
 
 
 def test_after_a_time_out_the_messages_other_calls_are_not_run(start):
@@ -241,7 +260,7 @@ def test_a_tool_that_has_never_worked_is_reported_with_its_line(start):
 
 def test_an_environment_finds_a_column_in_any_letter_case():
     row = train_grpo.Row({"Secret": 7, "prompt": "?"})
-    assert row["secret"] == 7
+    assert row["secret"] == row.get("SECRET") == row.get("low", 7) == 7 and "secret" in row and "low" not in row
     with pytest.raises(KeyError, match="low is none of the columns Secret, prompt"):
         row["low"]
 
@@ -295,9 +314,21 @@ def test_an_environment_that_has_never_worked_ends_the_run_and_one_that_has_does
     failed = play.sample
     with pytest.raises(train_grpo.RewardError, match=r"KeyError\('lost'\) at .*example_environments.py:\d+ on rows"):
         play.dialogues.check_failures([failed])
-    play.begin()
+    play.begin(answer=1)
+    play.say("One")
     assert play.dialogues.check_failures([play.sample]) == []
     assert "It failed on 1 of 1 samples, which are left out" in play.dialogues.check_failures([failed])[0]
+
+
+def test_a_sample_that_is_cut_off_does_not_vouch_for_a_broken_environment(start):
+    play = start("smollm2", f"environment.name={EXAMPLES}:Misspelt", "generation.max_new_tokens=20")
+    play.say("One")
+    failed = play.sample
+    play.begin()
+    play.say("x" * 20, "")
+    assert (failed.finish_reason, play.sample.finish_reason) == ("error", "length")
+    with pytest.raises(train_grpo.RewardError, match=r"anwser is none of .* at .*example_environments.py:\d+"):
+        play.dialogues.check_failures([failed, play.sample])
 
 
 @pytest.mark.parametrize(
