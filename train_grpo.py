@@ -1103,7 +1103,7 @@ class Adapter:
             settings = peft.PeftConfig.from_pretrained(str(folder))
         except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
             raise ConfigError(
-                f"model.lora.adapter: {source!r} is no peft adapter in safetensors: {error}\n"
+                f"model.lora.adapter: {source!r} is no peft adapter in safetensors, here or on the hub: {error}\n"
                 "A run has one in final/, and launch/export.py makes one of a checkpoint."
             ) from error
         if type(settings) is not peft.LoraConfig:
@@ -1907,7 +1907,9 @@ def describe_failure(error: Exception, timeout: float) -> str:
         return f"timed out after {timeout:g} s"
     if isinstance(error, WrongResult):
         return str(error)
-    *_, frame = (f for f in traceback.extract_tb(error.__traceback__) if f.name != "__missing__")  # Row's
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in frames if not frame.filename.startswith((__file__, sys.prefix, sys.base_prefix, "<"))]
+    frame = (users or frames)[-1]
     return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
 
 
@@ -5196,6 +5198,12 @@ def replace_text(path: Path, text: str) -> None:
 def find_start(config: Config, folder: Path, evaluating: bool = False) -> Checkpoint | None:
     """The checkpoint that a job in `folder` begins from."""
     saved, asked = saved_checkpoints(folder), config.checkpoint.resume_from
+    adapter = config.model.lora and config.model.lora.adapter
+    if adapter and not evaluating and Path(adapter).resolve() == (folder / "final").resolve():
+        raise ConfigError(
+            f"model.lora.adapter: {adapter} is this run's own result, which it would replace. To go on with the run, "
+            "leave that setting out. To begin from the adapter, choose another output_dir."
+        )
     if not asked:
         return Checkpoint(folder) if saved else None
     origin = None
@@ -6334,6 +6342,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         watch = Watch(config, ranks, console)
         if ranks.from_first(lambda: run.is_finished):
             run.say(f"{run.folder} already holds the finished run. To go on, raise grpo.max_num_steps.")
+            if config.model.lora and config.model.lora.merge and not (run.folder / "final" / "merged").exists():
+                run.say("To merge its adapter now, use launch/export.py with --merge.")
             if config.checkpoint.resume_from:
                 run.say("checkpoint.resume_from applies once. To start from there again, choose a new output_dir.")
         else:

@@ -1,6 +1,7 @@
 """Environments, tools and a reward, as users write them."""
 
 import asyncio
+import json
 import os
 import sqlite3
 import sys
@@ -73,6 +74,11 @@ class Misspelt:
 
     def step(self, message):
         return self.answer
+
+
+class Parsing(Chat):
+    def step(self, message):
+        return json.loads(message["content"])
 
 
 class Tally:

@@ -320,6 +320,12 @@ def test_an_environment_that_has_never_worked_ends_the_run_and_one_that_has_does
     assert "It failed on 1 of 1 samples, which are left out" in play.dialogues.check_failures([failed])[0]
 
 
+def test_an_error_within_a_library_is_traced_to_the_users_line(start):
+    play = start("smollm2", f"environment.name={EXAMPLES}:Parsing")
+    play.say("One")
+    assert "JSONDecodeError" in play.sample.dialogue.error and f"at {EXAMPLES}:" in play.sample.dialogue.error
+
+
 def test_a_sample_that_is_cut_off_does_not_vouch_for_a_broken_environment(start):
     play = start("smollm2", f"environment.name={EXAMPLES}:Misspelt", "generation.max_new_tokens=20")
     play.say("One")

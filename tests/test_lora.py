@@ -293,6 +293,14 @@ def test_other_targets_are_refused(model, architecture, targets, words):
         outline(model(architecture), f"model.lora={{target_modules: {targets}}}")
 
 
+def test_a_run_does_not_begin_from_the_adapter_that_it_would_replace(tmp_path):
+    config = train_grpo.load_config(None, ["model.name=?", "data.train=?", f"model.lora.adapter={tmp_path}/final"])
+    with pytest.raises(train_grpo.ConfigError, match="own result"):
+        train_grpo.find_start(config, tmp_path)
+    assert train_grpo.find_start(config, tmp_path, evaluating=True) is None
+    assert train_grpo.find_start(config, tmp_path / "next") is None
+
+
 def test_turning_lora_on_keeps_its_settings():
     config = train_grpo.load_config(None, ["model.name=?", "data.train=?", "model.lora.r=16", "model.lora=True"])
     assert config.model.lora.r == 16
