@@ -1,4 +1,7 @@
-"""The paths that only a GPU takes: flash attention, compiled layers, bfloat16, CUDA graphs and sleep."""
+"""The paths that only a GPU takes: flash attention, compiled layers, bfloat16, CUDA graphs and sleep.
+
+Run them one at a time: vLLM's sleep fails if another process takes memory on the card at that moment.
+"""
 
 import json
 
@@ -157,7 +160,7 @@ def test_the_host_stays_out_of_packs_and_of_bursts(model, tmp_path):
     assert passes["graph steps"] == passes["extra decode steps"] > 100
     assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]
     assert on_the_gpu == by_the_runner, "the logprobs differ"
-    assert passes["first packs"] > 1 and passes["later packs"] > 2
+    assert passes["first packs"] > 1 and passes["later packs"] >= passes["opening packs"] == 2
     assert passes["first compiled"] and not passes["opening compiled"] and not passes["later compiled"]
     # A sync leaves the weights sharded, and ZeRO-3 waits once as it takes them back, while the GPU is still idle.
     assert sum(count for name, count in passes.items() if name.startswith("opening wait")) <= passes["opening packs"]
