@@ -55,7 +55,7 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -454,6 +454,9 @@ class GrpoConfig(Section):
     carry_over_steps: int = setting(
         0, "Keep the engine full with the samples of up to so many later steps. 0 is strictly on-policy.", ge=0, le=64
     )
+    carry_over_kv_cache: bool = setting(
+        False, "Paused samples keep the KV cache of older weights, and are not read again. The engine cannot sleep."
+    )
     use_leave_one_out_baseline: bool = setting(False, "The baseline is the mean of the group's other samples.")
     normalize_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(read_scale)] = setting(
         "group", "group, batch or none: whose standard deviation divides the advantages."
@@ -464,6 +467,10 @@ class GrpoConfig(Section):
     batch_multiplier: float = setting(1.0, "A round draws so many times num_prompts_per_step.", ge=1, le=100)
     reward_shaping: RewardShapingConfig = setting({}, "")
     overlong_filtering: bool = setting(False, "Samples cut off at max_new_tokens count in the baseline, not the loss.")
+
+    @property
+    def keeps_kv_cache(self) -> bool:
+        return bool(self.carry_over_steps and self.carry_over_kv_cache)
 
 
 class GenerationConfig(Section):
@@ -667,6 +674,8 @@ class Config(Section):
             raise ValueError("vllm.quantization: vLLM's FP8 kernels need model.dtype=bfloat16")
         if self.vllm.quantization and not self.loss.use_importance_sampling_correction:
             raise ValueError("vllm.quantization: needs loss.use_importance_sampling_correction for its mismatch")
+        if self.grpo.keeps_kv_cache and self.vllm.sleep is True:
+            raise ValueError("grpo.carry_over_kv_cache: vllm.sleep=true would free that cache in every step")
         if self.model.routing_replay and self.vllm.pipeline_parallel_size > 1:
             raise ValueError("model.routing_replay: vLLM reports no routing with vllm.pipeline_parallel_size above 1")
         return self
@@ -705,6 +714,8 @@ def idle_settings(config: Config) -> Iterator[str]:
         yield "logger.wandb does nothing without logger.wandb_enabled=true"
     if (grpo.batch_multiplier > 1 or grpo.dynamic_sampling_reward) and not grpo.use_dynamic_sampling:
         yield "grpo.batch_multiplier and dynamic_sampling_reward do nothing without grpo.use_dynamic_sampling=true"
+    if grpo.carry_over_kv_cache and not grpo.carry_over_steps:
+        yield "grpo.carry_over_kv_cache does nothing without grpo.carry_over_steps"
     if shaping.overlong_buffer_penalty not in (0, 1) and not shaping.overlong_buffer_length:
         yield "grpo.reward_shaping.overlong_buffer_penalty does nothing without an overlong_buffer_length"
     if config.environment.name and all(reward.name != "environment" for reward in config.rewards):
@@ -1234,6 +1245,7 @@ class Sample:
     dialogue: Dialogue | None = None  # from the end of the first turn
     awaits_reply: bool = False
     episode: Any = None  # the live environment, on its engine's first rank and until the end
+    stale_cache_end: int = 0  # tokens before this position may have been drawn on the KV cache of older weights
 
     @classmethod
     def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
@@ -1246,9 +1258,13 @@ class Sample:
         self.logprobs = np.append(self.logprobs, np.array(logprobs, np.float32))
         self.versions = np.append(self.versions, np.full(len(token_ids), version, np.int32))
 
+    def owed_to(self, version: int) -> np.ndarray:
+        """For each token, whether those weights alone chose it, so that their logprob must be the engine's."""
+        return self.chosen & (self.versions == version) & (np.arange(len(self.chosen)) >= self.stale_cache_end)
+
     def drawn_by(self, version: int) -> Sample:
         """A copy in which only the tokens of those weights count as chosen."""
-        return replace(self, chosen=self.chosen & (self.versions == version), episode=None)
+        return replace(self, chosen=self.owed_to(version), episode=None)
 
     @property
     def completion_ids(self) -> list[int]:
@@ -3170,7 +3186,7 @@ class MemoryBudget:
         # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
         good_pack = max(plan.max_length, chosen(config.packing.tokens, 16384))
         roomy = tokens_that_fit(sleep=False) >= good_pack and spare("sync", sleep=False) >= 0
-        plan = replace(plan, sleep=chosen(config.vllm.sleep, not roomy) and self.trains)
+        plan = replace(plan, sleep=chosen(config.vllm.sleep, not (roomy or config.grpo.keeps_kv_cache)) and self.trains)
         room = spare("generate" if plan.sleep else "sync", kv_cache_bytes=0)
         room /= 1 if plan.sleep or roomy or not self.trains else 3  # the rest is for packs
         plan = replace(plan, kv_cache_bytes=int(max(min(plan.kv_cache_bytes, room), least_cache)))
@@ -3908,7 +3924,7 @@ def fill_tensor(tensor: Tensor, name: str, model: Any, files: ModelFiles, stored
 
 # ============================================================ Engine
 
-
+PROBE_SAMPLES = 8  # checked for each engine whose samples the update does not reach
 Drawn = dict[str, tuple[list[int], list[float]]]  # for each running request, its tokens and logprobs so far
 
 
@@ -4374,6 +4390,8 @@ class Engine:
         self.model_group = ranks.host_group if layout.data > 1 else self.group  # holds one whole model
         self.rollouts, self.capacity = 0, plan.max_sequences
         self.tokens_drawn = 0
+        self.keeps_cache, self.cache_salt = config.grpo.keeps_kv_cache, 0
+        self.paused: dict[Hashable, tuple[str, int | None]] = {}  # each request's name, and the weights it began with
         torch.cuda.empty_cache()
         with private_cpu_shared_memory(ranks), lasting_compile_caches():
             self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
@@ -4470,7 +4488,9 @@ class Engine:
             raise GuardError("\n  ".join([title, *problems[:8]]))
 
     def clear_prefix_cache(self) -> None:
-        if not self.llm.reset_prefix_cache():
+        if self.paused:  # their blocks must stay, but requests with another salt do not find them
+            self.cache_salt += 1
+        elif not self.llm.reset_prefix_cache():
             raise GuardError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
 
     def generate(
@@ -4590,6 +4610,10 @@ class Engine:
             yield name, *drawn.pop(name), "stop" if stopped else str(output.finish_reason)
 
 
+def few_to_probe(samples: Sequence[Sample]) -> Sequence[Sample]:
+    return samples[:: math.ceil(len(samples) / PROBE_SAMPLES) or 1]
+
+
 class Rollout:
     """One call of `Engine.generate`. A sample waits for room, runs as a request, and in a dialogue awaits a reply."""
 
@@ -4607,18 +4631,23 @@ class Rollout:
         self.awaiting = [sample for sample in unfinished if sample.awaits_reply]
         self.requests: dict[str, Sample] = {}
         self.drawn = Drawn()
+        self.began_with: dict[str, int | None] = {}  # the oldest weights in each request's KV cache
 
     def run(self) -> Iterator[list[Sample]]:
         engine, vllm = self.engine, self.engine.llm.llm_engine
         yield from self.complete(list(self.due) if self.carries else [])
         with engine.ranks.engines_turn(self.requests), garbage_collector_paused():
             try:
-                self.admit()
+                if engine.keeps_cache:
+                    self.unpause()
+                self.admit(at_once=True)
                 for steps in engine.rounds(self.due if self.carries else None, self.awaiting):
                     for sample in itertools.chain(self.step() if steps else [], self.take_replies(idle=not steps)):
                         yield from self.complete([self.homes.get(id(sample), -1)])
                     if self.waiting:
                         self.admit()
+                if engine.keeps_cache and self.carries:
+                    self.pause()
             finally:
                 vllm.abort_request(list(self.requests), internal=True)
             if self.carries:
@@ -4627,22 +4656,50 @@ class Rollout:
                 for _ in engine.rounds():  # steps are still in flight, and vLLM drops their tokens
                     vllm.engine_core.get_output()
 
+    def progress(self, sample: Sample) -> Hashable:
+        """What a paused request goes on from. Each step works on its own copy of a sample."""
+        return sample.group, sample.index, sample.token_ids.tobytes(), self.sampling, self.seed
+
+    def pause(self) -> None:
+        """Leave the running requests in vLLM. Those that only queued there have no cache to keep."""
+        engine = self.engine
+        engine.llm.sleep(level=0, mode="keep")  # only stops the scheduler
+        for _ in engine.rounds():  # the steps in flight, whose tokens are of these weights
+            list(self.step())
+        for name in [name for name, (_, logprobs) in self.drawn.items() if logprobs]:
+            engine.paused[self.progress(self.take(name, *self.drawn.pop(name)))] = name, self.began_with[name]
+
+    def unpause(self) -> None:
+        """A few of the paused samples are read again all the same, so that the guard has long ones to judge."""
+        engine = self.engine
+        paused, engine.paused = engine.paused, {}
+        wanted = [sample for sample in self.waiting if self.progress(sample) in paused]
+        kept = set(map(id, wanted)) - set(map(id, few_to_probe(wanted)))
+        for sample in (sample for sample in wanted if id(sample) in kept):
+            name, self.began_with[name] = paused.pop(self.progress(sample))
+            self.requests[name], self.drawn[name] = sample, (sample.turn_ids, [])
+            if sample.experts is not None:
+                engine.routes[name].append(sample.experts)
+        self.waiting = deque(sample for sample in self.waiting if id(sample) not in kept)
+        engine.llm.llm_engine.abort_request([name for name, _ in paused.values()], internal=True)
+        engine.llm.wake_up(["scheduling"])
+
     def complete(self, numbers: Iterable[int]) -> list[list[Sample]]:
         return [self.due.pop(n) for n in numbers if n in self.due and all(s.finish_reason for s in self.due[n])]
 
-    def admit(self) -> None:
+    def admit(self, at_once: bool = False) -> None:
         engine, submitted = self.engine, list[tuple[str, Any]]()
         room, tokens = (engine.capacity - len(self.requests), self.RESUMED_TOKENS) if self.carries else (math.inf,) * 2
-        if room <= engine.capacity // 16:  # many at a time, because a step with a prompt in it has no CUDA graph
+        if room <= engine.capacity // 16 and not at_once:  # many at a time: a step with a prompt has no CUDA graph
             return
         while self.waiting and len(submitted) < room and tokens > 0:
             tokens -= (sample := self.waiting.popleft()).completion_length
             turn = f", turn {sample.dialogue.turns + 1}" if sample.dialogue else ""
             name = f"request {engine.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row}{turn})"
             self.requests[name], self.drawn[name] = sample, (sample.turn_ids, [])  # a stop string may have begun
-            parameters = engine.parameters(sample, self.sampling, self.seed)
-            prompt = {"type": "token", "prompt_token_ids": sample.token_ids.tolist()}
-            engine.llm.llm_engine.add_request(name, prompt, parameters)
+            parameters, self.began_with[name] = engine.parameters(sample, self.sampling, self.seed), engine.version
+            prompt = {"prompt_token_ids": sample.token_ids.tolist(), "cache_salt": str(engine.cache_salt)}
+            engine.llm.llm_engine.add_request(name, {"type": "token", **prompt}, parameters)
             submitted.append((name, (parameters.seed, self.sampling)))  # the seed stands for the tokens too
         engine.check_alike("was given other input", submitted)
 
@@ -4651,6 +4708,8 @@ class Rollout:
         sample.extend(token_ids[len(token_ids) - len(logprobs) :], logprobs, engine.version or 0)
         if logprobs:
             engine.tokens_drawn += len(logprobs)
+            if self.began_with[name] != engine.version:
+                sample.stale_cache_end = len(sample.token_ids)
             sample.engine = engine.number
             sample.experts = np.sort(np.concatenate(engine.routes.pop(name))) if engine.reports_routing else None
         return sample
@@ -4800,6 +4859,7 @@ def origin_of(resume_from: str | Path, run_folder: Path) -> str:
 
 def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
     fields = {name: getattr(sample, name) for name in ("token_ids", "chosen", "logprobs", "versions", "experts")}
+    fields |= {"stale_cache_end": sample.stale_cache_end or None}
     for name, values in (fields | {"finish_reason": [FINISH_REASONS.index(sample.finish_reason)]}).items():
         if values is not None:
             yield f"{sample.group}/{sample.index}/{name}", torch.as_tensor(values)
@@ -4907,7 +4967,8 @@ class Checkpoint:
         for file in (name for name in self.checksums if name.startswith("carried-")):
             for key, values in load_file(self.folder / file).items():
                 draw, index, name = key.split("/")
-                samples[int(draw), int(index)][name] = FINISH_REASONS[values[0]] if name == "finish_reason" else values
+                value = values if values.ndim else values.item()
+                samples[int(draw), int(index)][name] = FINISH_REASONS[values[0]] if name == "finish_reason" else value
         return samples
 
     @staticmethod
@@ -5649,12 +5710,7 @@ class Watch:
 # ============================================================ Loop
 
 WARN_ABOVE_ERROR = 1.1
-PROBE_SAMPLES = 8  # checked for each engine whose samples the update does not reach
 WORST_SAMPLES = 8  # saved when the guard trips
-
-
-def few_to_probe(samples: Sequence[Sample]) -> Sequence[Sample]:
-    return samples[:: math.ceil(len(samples) / PROBE_SAMPLES) or 1]
 
 
 @dataclass
@@ -5678,7 +5734,10 @@ class Agreement(TokenStatistics):
         """Right after the pass that gave `scores`."""
         samples, counted = pack.samples, cast(Any, slice(None))
         if self.version is not None and samples:
-            counted = np.flatnonzero(np.concatenate([s.versions[s.chosen] for s in samples]) == self.version)
+            owed = np.concatenate([sample.owed_to(self.version)[sample.chosen] for sample in samples])
+            counted = torch.from_numpy(np.flatnonzero(owed))
+            if pack.sampled.is_cuda:  # an index on the host would make it wait for each pack
+                counted = counted.pin_memory().to(pack.sampled.device, non_blocking=True)
             samples = [sample.drawn_by(self.version) for sample in samples]
         self.seen.append((samples, trainer := scores.logprobs[counted], engine := pack.sampled[counted]))
         self.add(mismatch(trainer, engine))
@@ -5739,7 +5798,7 @@ class CarryOver:
 
     def newest(self, version: int) -> list[Sample]:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
-        grown = [s for s in itertools.chain(*self.working.values()) if version in s.versions[s.chosen]]
+        grown = [s for s in itertools.chain(*self.working.values()) if s.owed_to(version).any()]
         few = few_to_probe(grown) if self.engine.leads else []
         return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
 

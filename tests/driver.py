@@ -2,7 +2,7 @@
 
 Each job's folder gets updates.pt, with the weights and the gradient at every optimizer step, and passes.json.
 rewarded_by_R.json lists the samples that rank R scored.
-With carry-over, versions.json says which weights drew each token.
+With carry-over, versions.json says which weights drew each token, and readings.json when vLLM was given a sample.
 routes.json compares the experts that each side used, and in a job with `contrary` the engine chooses unusual ones.
 A job with `host` also notes where the host waits for the GPU, and writes bursts.json.
 A job with `syncs` then syncs 100 times, and writes all of the trainer's weights to held.pt.
@@ -92,6 +92,21 @@ def observe_versions(trainer):
 
     trainer.update = recording_update
     return versions
+
+
+def observe_readings(trainer):
+    """By draw and index, the lengths at which a sample was submitted to vLLM."""
+    readings, vllm = {}, trainer.engine.llm.llm_engine
+    add_request = vllm.add_request
+
+    def recording_add(name, prompt, parameters):
+        sample, length = name.split()[1].partition(".")[2], len(prompt["prompt_token_ids"])
+        if parameters.temperature == trainer.sampling.temperature:  # not a validation
+            readings[sample] = [earlier for earlier in readings.get(sample, []) if earlier < length] + [length]
+        return add_request(name, prompt, parameters)
+
+    vllm.add_request = recording_add
+    return readings
 
 
 def observe_bursts(trainer, passes):
@@ -189,6 +204,7 @@ def main(jobs):
             updates, passes = observe(trainer)
             rewarded = observe_rewards(trainer)
             versions = observe_versions(trainer) if trainer.carry else None
+            readings = observe_readings(trainer) if config.grpo.keeps_kv_cache else {}
             observe_bursts(trainer, passes)
             if job.get("host"):
                 observe_host(trainer, passes)
@@ -196,7 +212,9 @@ def main(jobs):
             trainer.train()
         (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
         assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
+        readings = {sample: lengths for share in trainer.ranks.gather(readings) for sample, lengths in share.items()}
         if run.first:
+            (run.folder / "readings.json").write_text(json.dumps(readings))
             torch.save(updates, run.folder / "updates.pt")
             (run.folder / "versions.json").write_text(json.dumps(versions))
             (run.folder / "routes.json").write_text(json.dumps(routes))

@@ -1,6 +1,7 @@
 """GRPO the slow way: padded, in one process, with plain transformers. It shares no code with the trainer."""
 
 import copy
+import itertools
 import json
 import statistics
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import yaml
 from tiny import read_jsonl
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 
 @dataclass
@@ -71,6 +72,21 @@ def distributions(model, samples, temperature):
             row[len(sample["prompt_ids"]) :][: len(mask)] = torch.tensor(mask).bool()
     logprobs = (model(ids, attention_mask=real.long()).logits[:, :-1] / temperature).log_softmax(-1)[completion[:, 1:]]
     return logprobs, logprobs.gather(1, ids[completion][:, None])[:, 0]
+
+
+def on_a_kept_cache(models, sample, versions, readings, temperature):
+    """The logprobs of a sample whose KV cache outlives the weights, and begins anew at the lengths in `readings`."""
+    ids, start = torch.tensor(sample["prompt_ids"] + sample["completion_ids"]), len(sample["prompt_ids"])
+    mask = sample.get("completion_mask", [1] * len(sample["completion_ids"]))
+    drawn, logprobs = zip(itertools.compress(range(start, len(ids)), mask), versions, strict=True), []
+    for _, request in itertools.groupby(drawn, lambda token: sum(length <= token[0] for length in readings)):
+        cache, read = DynamicCache(), 0
+        for version, tokens in itertools.groupby(request, lambda token: token[1]):
+            at = torch.tensor([position for position, _ in tokens])
+            logits = models[version](ids[None, read : at[-1]], past_key_values=cache, use_cache=True).logits[0]
+            logprobs.append((logits[at - 1 - read] / temperature).log_softmax(1).gather(1, ids[at, None])[:, 0])
+            read = at[-1]
+    return torch.cat(logprobs)
 
 
 def truncated(everything, token_ids, top_p, top_k):
@@ -159,8 +175,13 @@ def replay(folder, tools=None):
 
     def as_drawn(batch):
         """With carry-over: each token's logprob under the weights that drew it."""
-        every = [score(model, batch)[0] for model in by_version]
-        drawn_by = [versions[f"{sample['group']}.{sample['index']}"] for sample in batch]
+        names = [f"{sample['group']}.{sample['index']}" for sample in batch]
+        if readings := json.loads((folder / "readings.json").read_text()):
+            return [
+                on_a_kept_cache(by_version, sample, versions[name], readings[name], generation["temperature"])
+                for sample, name in zip(batch, names, strict=True)
+            ]
+        every, drawn_by = [score(model, batch)[0] for model in by_version], [versions[name] for name in names]
         return [torch.stack([every[v][n][t] for t, v in enumerate(tokens)]) for n, tokens in enumerate(drawn_by)]
 
     def score(model, batch):

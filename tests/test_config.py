@@ -66,6 +66,7 @@ def test_a_setting_that_does_nothing_is_pointed_out():
     for idle in (
         "logger.wandb.project=p",
         "grpo.batch_multiplier=2",
+        "grpo.carry_over_kv_cache=true",
         "grpo.reward_shaping.overlong_buffer_penalty=0.5",
     ):
         (warning,) = train_grpo.idle_settings(configured(idle))
@@ -87,6 +88,11 @@ def test_other_trainers_spellings_of_off_are_understood():
 def test_carry_over_is_refused_where_stale_tokens_would_be_mishandled(other):
     with pytest.raises(ConfigError, match=f"carry_over_steps: .*{other.partition('=')[0]}"):
         configured("grpo.carry_over_steps=1", f"loss.{other}")
+
+
+def test_a_kept_kv_cache_is_refused_with_an_engine_that_sleeps():
+    with pytest.raises(ConfigError, match="carry_over_kv_cache: vllm.sleep"):
+        configured("grpo.carry_over_steps=1", "grpo.carry_over_kv_cache=true", "vllm.sleep=true")
 
 
 def test_routing_replay_is_refused_with_a_pipeline_or_without_experts(model):

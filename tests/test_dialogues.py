@@ -55,7 +55,8 @@ def one_rank(jobs, tmp_path_factory):
     resumed = [*jobs["carried"], f"checkpoint.resume_from={folder}/carried/checkpoints/step_2"]
     carried_experts = [*jobs["carried"], *jobs["experts"], "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"]
     carried_experts.append("optimizer.lr=1e-9")  # the oracle routes by the newest weights, and a replay by older ones
-    return drive(torchrun(1), folder, jobs | {"resumed": resumed, "carried_experts": carried_experts})
+    kept = [*jobs["carried"], "grpo.carry_over_kv_cache=true", "grpo.num_prompts_per_step=12", "optimizer.lr=3e-4"]
+    return drive(torchrun(1), folder, jobs | {"resumed": resumed, "carried_experts": carried_experts, "kept": kept})
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +91,10 @@ def stretches(sample):
     return [[token for _, token in run] for _, run in itertools.groupby(marked, lambda pair: pair[0])]
 
 
-@runs("chat", "lora", "carried", "experts", "faulty", "tools", one=["carried_experts"], two=["chat@dp2", "chat@pp2"])
+@runs(
+    "chat", "lora", "carried", "experts", "faulty", "tools",
+    one=["carried_experts", "kept"], two=["chat@dp2", "chat@pp2"],
+)  # fmt: skip
 def test_both_sides_agree_and_only_the_models_tokens_have_a_gradient(folder):
     lines = read_jsonl(folder / "metrics.jsonl")
     judged = [line for line in lines if line.get("train/drawn_tokens") != 0]  # a last step may draw nothing

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from launching import drive, torchrun
-from tiny import read_jsonl
+from tiny import make_questions, read_jsonl
 
 import train_grpo
 
@@ -20,6 +20,7 @@ WIDE = [
     "packing.tokens=800",
 ]
 CARRY = [f"grpo.carry_over_steps={BOUND}"]
+KEPT = [*CARRY, "grpo.carry_over_kv_cache=true", "vllm.kwargs.block_size=32"]  # so that a prompt fills a block
 # Prompts of 37 to 57 tokens take one block of the cache, and long samples a second.
 CRAMPED = ["generation.max_new_tokens=199", "grpo.max_num_steps=1"]
 
@@ -30,6 +31,7 @@ def one_rank(model, tmp_path_factory):
     rambling = [f"model.name={model('gemma3', vocab_size=3000)}", *WIDE, *CRAMPED]
     dynamic = [*llama, *CARRY, "grpo.use_dynamic_sampling=true", "generation.stop_strings=[a, é]"]
     rich = [*dynamic, f"model.name={model('qwen3-moe')}", "model.routing_replay=true"]
+    validation = json.dumps({"few": {"path": str(make_questions(folder / "few.jsonl", 3)), "temperature": 0}})
     jobs = {
         "bursts": llama,
         "single-steps": [*llama, "vllm.decode_steps=1"],
@@ -41,8 +43,13 @@ def one_rank(model, tmp_path_factory):
         "carry-in-waves": [*llama, *CARRY, "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"],
         "turns": [*llama, "generation.temperature=1", "grpo.max_num_steps=0"],
         "carry-faults": [*llama, *CARRY, "grpo.max_num_steps=1"],
+        "kept": [*llama, *KEPT, "checkpoint.keep_every=2"],
+        "kept-rich": [*rich, *KEPT],
+        "kept-validated": [*llama, *KEPT, "grpo={val_period: 2, val_at_start: false}", f"data.validation={validation}"],
+        "kept-cramped": [*rambling, *KEPT, "vllm.kv_cache_gib=0.002", f"grpo.max_num_steps={STEPS}"],
+        "kept-faults": [*llama, *KEPT, "grpo.max_num_steps=1"],
     }
-    for name, overrides in {"carry": llama + CARRY, "carry-rich": rich}.items():
+    for name, overrides in {"carry": llama + CARRY, "carry-rich": rich, "kept": llama + KEPT}.items():
         jobs[f"{name}-resumed"] = [*overrides, f"checkpoint.resume_from={folder / name}/checkpoints/step_2"]
     jobs["carry-hotter"] = [*jobs["carry-resumed"], "generation.temperature=1"]
     return drive(torchrun(1), folder, jobs)
@@ -56,8 +63,9 @@ def two_ranks(model, one_rank, tmp_path_factory):
         "tensor": [*llama, "vllm.tensor_parallel_size=2"],
         "pipeline": [*llama, "vllm.pipeline_parallel_size=2"],
         "experts": [*llama, f"model.name={model('mixtral')}", "vllm.expert_parallel_size=2"],
-        "resumed": [*llama, f"checkpoint.resume_from={one_rank['carry']}/checkpoints/step_2"],
     }
+    jobs |= {f"kept-{name}": overrides + KEPT for name, overrides in jobs.items()}
+    jobs["resumed"] = [*llama, f"checkpoint.resume_from={one_rank['carry']}/checkpoints/step_2"]
     return drive(torchrun(2), tmp_path_factory.mktemp("two"), jobs)
 
 
@@ -67,7 +75,9 @@ def run(request):
     return request.getfixturevalue(launch)[name]
 
 
-CARRYING = [("one_rank", "carry")] + [("two_ranks", name) for name in ("engines", "tensor", "pipeline", "experts")]
+LAYOUTS = ("engines", "tensor", "pipeline", "experts")
+KEEPING = [("one_rank", "kept")] + [("two_ranks", f"kept-{name}") for name in LAYOUTS]
+CARRYING = [("one_rank", "carry"), *(("two_ranks", name) for name in LAYOUTS), *KEEPING]
 
 
 def samples(folder, step):
@@ -91,7 +101,7 @@ def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
         assert recorded(bursts, "passes")["preemptions"] and line["train/max_completion_length"] == 199
 
 
-@pytest.mark.parametrize("run", CARRYING, indirect=True, ids="-".join)
+@pytest.mark.parametrize("run", [*CARRYING, ("one_rank", "kept-validated")], indirect=True, ids="-".join)
 def test_carried_tokens_are_corrected_for_the_weights_that_drew_them(run):
     errors = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(run)]
     assert len(errors) == STEPS and max(errors) < 2e-4
@@ -113,6 +123,31 @@ def test_every_prompt_is_trained_on_once_in_its_own_step_and_within_the_bound(ru
         assert line["train/staleness"] == pytest.approx(sum(ages) / len(ages))
     rewarded = [tuple(sample) for file in run.glob("rewarded_by_*") for sample in json.loads(file.read_text())]
     assert len(rewarded) == len(set(rewarded)) == STEPS * PROMPTS * 4
+
+
+@pytest.mark.parametrize("run", [*KEEPING, ("one_rank", "kept-rich")], indirect=True, ids="-".join)
+def test_paused_samples_keep_their_cache_but_for_a_few(run):
+    readings, spanning = recorded(run, "readings"), recorded(run, "versions").items()
+    read_again = [len(readings[name]) > 1 for name, versions in spanning if len(set(versions)) > 1]
+    assert read_again.count(False) >= 5 and any(read_again)
+
+
+def test_a_kept_cache_is_reported_by_the_router_and_judged_when_room_is_short(one_rank):
+    assert (routes := recorded(one_rank["kept-rich"], "routes"))["compared"] and routes["different"] == 0
+    assert recorded(cramped := one_rank["kept-cramped"], "passes")["preemptions"]
+    lines = read_jsonl(cramped / "metrics.jsonl")
+    assert all(1 <= line["train/token_mult_prob_error"] < 1.001 for line in lines) and len(lines) == STEPS
+
+
+def test_a_resume_reads_kept_samples_again_and_knows_what_the_guard_must_skip(one_rank):
+    carried = train_grpo.Checkpoint(one_rank["kept"] / "checkpoints/step_2").carried()
+    ends = [fields["stale_cache_end"] for fields in carried.values() if "stale_cache_end" in fields]
+    assert 0 < len(ends) < len(carried) and all(isinstance(end, int) and end > 37 for end in ends)
+    later = samples(resumed := one_rank["kept-resumed"], 3) + samples(resumed, 4)
+    for (draw, index), fields in carried.items():
+        begun = fields["token_ids"][fields["chosen"]].tolist()
+        assert later[(draw - 2 * PROMPTS) * 4 + index]["completion_ids"][: len(begun)] == begun
+    assert read_jsonl(resumed / "metrics.jsonl")[0]["train/token_mult_prob_error"] < 1.001
 
 
 def test_the_bound_holds_with_dynamic_sampling_and_routing_replay(one_rank):
@@ -160,8 +195,9 @@ def test_a_finished_sample_can_be_extended_past_tokens_of_others(one_rank):
     assert turns["gap"] < 1e-3
 
 
-def test_the_guard_still_trips_with_carry_over(one_rank):
-    outcomes = recorded(one_rank["carry-faults"], "faults")
+@pytest.mark.parametrize("name", ["carry", "kept"])
+def test_the_guard_still_trips_with_carry_over(one_rank, name):
+    outcomes = recorded(one_rank[f"{name}-faults"], "faults")
     assert outcomes["healthy"] == {"error": None, "moved": True}
     assert "a sync was missed" in outcomes["missed_sync"]["error"]
     for fault in ("wrong_temperature", "only_the_training_pass_is_wrong"):

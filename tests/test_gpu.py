@@ -4,6 +4,7 @@ Run them one at a time: vLLM's sleep fails if another process takes memory on th
 """
 
 import json
+from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -150,6 +151,18 @@ def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, mo
     assert read_jsonl(run / "metrics.jsonl")[1]["train/max_staleness"] == 1
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, model, tmp_path):
+    shape = SHAPE | {"vocab_size": 1000}  # fewer of its tokens end a sample
+    overrides = [f"model.name={model(architecture, **shape)}", "model.compile=false", *GENTLE, "packing.tokens=4096"]
+    overrides += ["grpo={carry_over_steps: 2, carry_over_kv_cache: true, num_prompts_per_step: 40}"]
+    run = drive(torchrun(1), tmp_path, {"run": [*overrides, "generation.max_new_tokens=150"]}, env={})["run"]
+    readings, versions = (json.loads((run / f"{name}.json").read_text()) for name in ("readings", "versions"))
+    print(kept := sum(len(set(versions[name])) > len(readings[name]) for name in versions), "kept")
+    assert kept > 5
+    check_against_the_oracle(run)
+
+
 def test_the_host_stays_out_of_packs_and_of_bursts(model, tmp_path):
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
     overrides += ["grpo.num_prompts_per_step=12"]
@@ -165,6 +178,18 @@ def test_the_host_stays_out_of_packs_and_of_bursts(model, tmp_path):
     # A sync leaves the weights sharded, and ZeRO-3 waits once as it takes them back, while the GPU is still idle.
     assert sum(count for name, count in passes.items() if name.startswith("opening wait")) <= passes["opening packs"]
     assert [name for name in passes if name.startswith("later wait")] == []
+
+
+def test_with_carry_over_the_host_does_not_wait_to_compare_a_pack():
+    group = make_group(0, 20, [30, 9000])
+    group[1].versions[-8500:] = 7
+    pack, agreement = train_grpo.Pack.build([group], torch.device("cuda")), train_grpo.Agreement(7)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        agreement.compare(pack, train_grpo.Scores(pack.sampled, pack.sampled), SimpleNamespace(routers={}))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(agreement.seen[0][1], pack.sampled[-8500:])
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])

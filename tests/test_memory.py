@@ -29,6 +29,12 @@ def test_the_engine_sleeps_and_layers_are_recomputed_only_when_memory_calls_for_
     ]
 
 
+@pytest.mark.parametrize("steps", [0, 4])
+def test_an_engine_that_keeps_its_cache_stays_awake(steps):
+    config = configured(f"grpo.carry_over_steps={steps}", "grpo.carry_over_kv_cache=true")
+    assert plan_memory(config, MEDIUM, 1, CARD, 3072).sleep == (not steps)
+
+
 def test_a_model_that_cannot_fit_is_refused_and_fits_on_more_ranks():
     with pytest.raises(ConfigError, match="does not fit"):
         plan_memory(configured(*NO_OFFLOADING), LARGE, 1, CARD, 2048)
