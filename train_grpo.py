@@ -3585,9 +3585,21 @@ def shorten_gradient_path(zero: Any, ranks: Ranks) -> None:
 
     This relies on DeepSpeed's private interface.
     """
+    in_order = not ranks.gpu or zero.reduce_and_partition_stream == torch.cuda.default_stream()
+    totals, partition = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition, zero.partition_grads
+
+    def add_without_a_float32_copy(parameters: list[Any], gradients: list[Tensor]) -> None:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            if parameter.ds_id in zero._offload_boundary_param_ids:  # which already have a gradient in this update
+                totals[parameter.ds_id].add_(gradient)
+                parameter.grad = None
+            else:
+                partition([parameter], [gradient])
+
     if ranks.size == 1:
         zero._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = lambda group, _: [p.grad.view(-1) for p in group]
-    if ranks.gpu and zero.reduce_and_partition_stream == torch.cuda.default_stream():  # which keeps its own order
+        zero.partition_grads = add_without_a_float32_copy if in_order else partition
+    if ranks.gpu and in_order:
         zero.reduce_and_partition_stream.synchronize = lambda: None
 
 
