@@ -3156,9 +3156,10 @@ class MemoryBudget:
                 reasons.append(str(error))
         if not plans:
             kept = "; with offloading, ".join(dict.fromkeys(reasons[:1] + reasons[-1:]))
+            awake = " With grpo.carry_over_kv_cache=false the engine could sleep." * grpo.keeps_kv_cache
             raise ConfigError(
                 f"The model does not fit on {self.layout}: {kept}. Use more GPUs, a larger vllm.tensor_parallel_size, "
-                "offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib."
+                f"offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib.{awake}"
             )
         # Offload only for the longest sample, and the optimizer also for a cache that would starve generation.
         enough = min(wanted, 16 * per_sequence)
@@ -4536,7 +4537,10 @@ class Engine:
             logprobs=0, detokenize=False, skip_clone=True,
         )  # fmt: skip
 
-    def rounds(self, due: Collection[int] | None = None, awaiting: Collection[Sample] = ()) -> Iterator[bool]:
+    def rounds(
+        self, due: Collection[int] | None = None, awaiting: Collection[Sample] = (),
+        owes_evidence: Callable[[], bool] = lambda: False,
+    ) -> Iterator[bool]:  # fmt: skip
         """Yield whether to step, until nothing is in flight or `awaiting`, or else until no engine has anything `due`.
 
         This relies on vLLM's private interface.
@@ -4547,7 +4551,7 @@ class Engine:
             ranks.advance()
             if due is not None:
                 if (number - 1) % (self.CARRY_CHECK_PERIOD if self.layout.engines > 1 else 1) == 0:
-                    stopping, needed = ranks.maximum([bool(ranks.stop_reason), len(due)])
+                    stopping, needed = ranks.maximum([bool(ranks.stop_reason), len(due) or owes_evidence()])
                     # Some tokens are drawn even if nothing is due, so that the guard has them to judge.
                     if stopping or (not needed and number > self.CARRY_CHECK_PERIOD):
                         return
@@ -4644,6 +4648,7 @@ class Rollout:
         self.requests: dict[str, Sample] = {}
         self.drawn = Drawn()
         self.began_with: dict[str, int | None] = {}  # the oldest weights in each request's KV cache
+        self.took_evidence = False  # tokens that the guard can judge
 
     def run(self) -> Iterator[list[Sample]]:
         engine, vllm = self.engine, self.engine.llm.llm_engine
@@ -4652,8 +4657,8 @@ class Rollout:
             try:
                 if engine.keeps_cache:
                     self.unpause()
-                self.admit(at_once=True)
-                for steps in engine.rounds(self.due if self.carries else None, self.awaiting):
+                self.admit()
+                for steps in engine.rounds(self.due if self.carries else None, self.awaiting, self.owes_evidence):
                     for sample in itertools.chain(self.step() if steps else [], self.take_replies(idle=not steps)):
                         yield from self.complete([self.homes.get(id(sample), -1)])
                     if self.waiting:
@@ -4668,41 +4673,51 @@ class Rollout:
                 for _ in engine.rounds():  # steps are still in flight, and vLLM drops their tokens
                     vllm.engine_core.get_output()
 
+    def owes_evidence(self) -> bool:
+        """Whether the guard has no token to judge yet, though a sample that will give one is on its way."""
+        fresh = [self.drawn[name][1] for name in self.requests if self.began_with[name] == self.engine.version]
+        return bool(fresh or self.waiting) and not (self.took_evidence or any(fresh))
+
     def progress(self, sample: Sample) -> Hashable:
         """What a paused request goes on from. Each step works on its own copy of a sample."""
         return sample.group, sample.index, sample.token_ids.tobytes(), self.sampling, self.seed
 
     def pause(self) -> None:
-        """Leave the running requests in vLLM. Those that only queued there have no cache to keep."""
+        """Leave the running requests in vLLM. Those that queue there, or were pre-empted, have no cache to keep."""
         engine = self.engine
         engine.llm.sleep(level=0, mode="keep")  # only stops the scheduler
         for _ in engine.rounds():  # the steps in flight, whose tokens are of these weights
             list(self.step())
-        for name in [name for name, (_, logprobs) in self.drawn.items() if logprobs]:
-            engine.paused[self.progress(self.take(name, *self.drawn.pop(name)))] = name, self.began_with[name]
+        for request in engine.llm.llm_engine.engine_core.engine_core.scheduler.running:
+            if self.drawn[name := request.request_id][1]:
+                engine.paused[self.progress(self.take(name, *self.drawn.pop(name)))] = name, self.began_with[name]
 
     def unpause(self) -> None:
-        """A few of the paused samples are read again all the same, so that the guard has long ones to judge."""
+        """A few paused samples are read again all the same, so that the guard has long ones to judge."""
         engine = self.engine
         paused, engine.paused = engine.paused, {}
         wanted = [sample for sample in self.waiting if self.progress(sample) in paused]
-        kept = set(map(id, wanted)) - set(map(id, few_to_probe(wanted)))
-        for sample in (sample for sample in wanted if id(sample) in kept):
-            name, self.began_with[name] = paused.pop(self.progress(sample))
+        can_wait = [sample for sample in wanted if id(sample) not in self.homes]  # they go to the end of vLLM's queue
+        read_again = set(map(id, few_to_probe(can_wait or wanted)))
+        unfinished, self.waiting = self.waiting, deque()
+        for sample in unfinished:
+            if id(sample) in read_again or not (found := paused.pop(self.progress(sample), None)):
+                self.waiting.append(sample)
+                continue
+            name, self.began_with[name] = found
             self.requests[name], self.drawn[name] = sample, (sample.turn_ids, [])
             if sample.experts is not None:
                 engine.routes[name].append(sample.experts)
-        self.waiting = deque(sample for sample in self.waiting if id(sample) not in kept)
         engine.llm.llm_engine.abort_request([name for name, _ in paused.values()], internal=True)
         engine.llm.wake_up(["scheduling"])
 
     def complete(self, numbers: Iterable[int]) -> list[list[Sample]]:
         return [self.due.pop(n) for n in numbers if n in self.due and all(s.finish_reason for s in self.due[n])]
 
-    def admit(self, at_once: bool = False) -> None:
+    def admit(self) -> None:
         engine, submitted = self.engine, list[tuple[str, Any]]()
         room, tokens = (engine.capacity - len(self.requests), self.RESUMED_TOKENS) if self.carries else (math.inf,) * 2
-        if room <= engine.capacity // 16 and not at_once:  # many at a time: a step with a prompt has no CUDA graph
+        if room <= engine.capacity // 16:  # many at a time, because a step with a prompt in it has no CUDA graph
             return
         while self.waiting and len(submitted) < room and tokens > 0:
             tokens -= (sample := self.waiting.popleft()).completion_length
@@ -4720,7 +4735,9 @@ class Rollout:
         sample.extend(token_ids[len(token_ids) - len(logprobs) :], logprobs, engine.version or 0)
         if logprobs:
             engine.tokens_drawn += len(logprobs)
-            if self.began_with[name] != engine.version:
+            if self.began_with[name] == engine.version:
+                self.took_evidence = True
+            else:
                 sample.stale_cache_end = len(sample.token_ids)
             sample.engine = engine.number
             sample.experts = np.sort(np.concatenate(engine.routes.pop(name))) if engine.reports_routing else None
@@ -5772,6 +5789,14 @@ class Agreement(TokenStatistics):
         return top(itertools.chain(*ranks.gather(top(found))))
 
 
+def pool_agreement(*passes: Metrics) -> Metrics:
+    """The figures of `mismatch` over the tokens of several passes."""
+    tokens = [figures["judged_tokens"] for figures in passes]
+    columns = {name: [figures[name] for figures in passes] for name in mismatch(torch.zeros(0), torch.zeros(0))}
+    pooled = {name: max(row) if name.startswith("max_") else fmean(row, tokens) for name, row in columns.items()}
+    return pooled | {"judged_tokens": sum(tokens)}
+
+
 class CarryOver:
     """The groups that this rank's engine has begun for later steps, by draw. They are scored when their step comes.
 
@@ -6246,7 +6271,9 @@ class Trainer(Inputs):
             metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}
         if not batches:
             return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
-        metrics |= self.optimise(batches, compared, lr)
+        probed, metrics = metrics, metrics | self.optimise(batches, compared, lr)
+        if compared and "judged_tokens" in probed:  # with carry-over, the training pass may have judged only a few
+            metrics |= pool_agreement(probed, metrics)
         if min(metrics.get("importance_weight", 1), 1 - metrics.get("logprob_error_masked_fraction", 0)) < 0.5:
             self.run.say(
                 "Warning: the correction for the engine's logprobs takes away most of the loss. Widen its bounds or "
@@ -6333,8 +6360,9 @@ class Trainer(Inputs):
         if not math.isfinite(metrics["max_logprob_gap"]):
             advice = self.save_worst(agreement, None)
             raise GuardError(f"The trainer's logprobs are NaN or infinite. The update was not applied.{advice}")
+        metrics["judged_tokens"] = sum(sample.length for sample in compared)
         # In bfloat16 a single token can be off by more than 1, which must not end a run whose batch has only a few.
-        if capped > limit + 5 / sum(sample.length for sample in compared):
+        if capped > limit + 5 / metrics["judged_tokens"]:
             raise Disagreement(
                 f"Trainer and engine disagree: {figures}. Capped, the error is {capped:.4g}, above "
                 f"guard.max_token_mult_prob_error={limit}. The update was not applied."

@@ -95,17 +95,22 @@ def observe_versions(trainer):
 
 
 def observe_readings(trainer):
-    """By draw and index, the lengths at which a sample was submitted to vLLM."""
+    """By draw and index, the lengths at which a sample was submitted to vLLM, or pre-empted there."""
     readings, vllm = {}, trainer.engine.llm.llm_engine
-    add_request = vllm.add_request
+    add_request, scheduler = vllm.add_request, vllm.engine_core.engine_core.scheduler
+    preempt = scheduler._preempt_request
+
+    def record(name, length):
+        sample = name.split()[1].partition(".")[2]
+        readings[sample] = [earlier for earlier in readings.get(sample, []) if earlier < length] + [length]
 
     def recording_add(name, prompt, parameters):
-        sample, length = name.split()[1].partition(".")[2], len(prompt["prompt_token_ids"])
         if parameters.temperature == trainer.sampling.temperature:  # not a validation
-            readings[sample] = [earlier for earlier in readings.get(sample, []) if earlier < length] + [length]
+            record(name, len(prompt["prompt_token_ids"]))
         return add_request(name, prompt, parameters)
 
     vllm.add_request = recording_add
+    scheduler._preempt_request = lambda it, *args: record(it.request_id, it.num_tokens) or preempt(it, *args)
     return readings
 
 

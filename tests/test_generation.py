@@ -46,7 +46,11 @@ def one_rank(model, tmp_path_factory):
         "kept": [*llama, *KEPT, "checkpoint.keep_every=2"],
         "kept-rich": [*rich, *KEPT],
         "kept-validated": [*llama, *KEPT, "grpo={val_period: 2, val_at_start: false}", f"data.validation={validation}"],
-        "kept-cramped": [*rambling, *KEPT, "vllm.kv_cache_gib=0.002", f"grpo.max_num_steps={STEPS}"],
+        "kept-cramped": [*rambling, *KEPT, "vllm.kv_cache_gib=0.002", f"grpo.max_num_steps={STEPS}"]
+        + ["vllm.kwargs.enable_prefix_caching=false"],  # the oracle could not tell what a pre-empted sample finds there
+        "kept-far-ahead": [*llama, *KEPT, f"model.name={model(vocab_size=6000, max_position_embeddings=1024)}"]
+        + ["grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2, max_num_steps: 34, carry_over_steps: 31}"]
+        + ["generation={max_new_tokens: 500, temperature: 1}", "vllm.kv_cache_gib=0.005", "seed=5"],
         "kept-faults": [*llama, *KEPT, "grpo.max_num_steps=1"],
     }
     for name, overrides in {"carry": llama + CARRY, "carry-rich": rich, "kept": llama + KEPT}.items():
@@ -101,7 +105,9 @@ def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
         assert recorded(bursts, "passes")["preemptions"] and line["train/max_completion_length"] == 199
 
 
-@pytest.mark.parametrize("run", [*CARRYING, ("one_rank", "kept-validated")], indirect=True, ids="-".join)
+@pytest.mark.parametrize(
+    "run", [*CARRYING, ("one_rank", "kept-validated"), ("one_rank", "kept-cramped")], indirect=True, ids="-".join
+)
 def test_carried_tokens_are_corrected_for_the_weights_that_drew_them(run):
     errors = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(run)]
     assert len(errors) == STEPS and max(errors) < 2e-4
@@ -132,11 +138,16 @@ def test_paused_samples_keep_their_cache_but_for_a_few(run):
     assert read_again.count(False) >= 5 and any(read_again)
 
 
-def test_a_kept_cache_is_reported_by_the_router_and_judged_when_room_is_short(one_rank):
+def test_the_experts_of_a_kept_sample_are_replayed(one_rank):
     assert (routes := recorded(one_rank["kept-rich"], "routes"))["compared"] and routes["different"] == 0
-    assert recorded(cramped := one_rank["kept-cramped"], "passes")["preemptions"]
-    lines = read_jsonl(cramped / "metrics.jsonl")
-    assert all(1 <= line["train/token_mult_prob_error"] < 1.001 for line in lines) and len(lines) == STEPS
+
+
+@pytest.mark.parametrize("name", ["kept-cramped", "kept-far-ahead"])
+def test_when_the_cache_is_short_the_guard_judges_every_step_that_draws(one_rank, name):
+    assert recorded(one_rank[name], "passes")["preemptions"]
+    drawing = [line for line in read_jsonl(one_rank[name] / "metrics.jsonl") if line["train/drawn_tokens"]]
+    assert len(drawing) >= STEPS
+    assert all(line["train/judged_tokens"] and line["train/token_mult_prob_error"] < 1.001 for line in drawing)
 
 
 def test_a_resume_reads_kept_samples_again_and_knows_what_the_guard_must_skip(one_rank):
@@ -186,6 +197,11 @@ def test_a_step_whose_samples_are_ready_still_checks_the_engine(one_rank):
     lines = read_jsonl(one_rank["carry-in-waves"] / "metrics.jsonl")[:4]
     assert any(line["train/stale_fraction"] == 1 for line in lines)
     assert all(1 <= line["train/token_mult_prob_error"] < 1.001 for line in lines)
+
+
+def test_the_reported_agreement_covers_the_training_pass_and_the_probe(one_rank):
+    first = read_jsonl(one_rank["carry"] / "metrics.jsonl")[0]
+    assert first["train/trained_tokens"] < first["train/judged_tokens"] <= first["train/trained_tokens"] + 8 * 24
 
 
 def test_a_finished_sample_can_be_extended_past_tokens_of_others(one_rank):

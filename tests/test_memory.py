@@ -35,6 +35,13 @@ def test_an_engine_that_keeps_its_cache_stays_awake(steps):
     assert plan_memory(config, MEDIUM, 1, CARD, 3072).sleep == (not steps)
 
 
+def test_a_model_that_fits_only_with_a_sleeping_engine_is_refused_a_kept_cache():
+    overrides = ["grpo.carry_over_steps=4", "model.offload=false"]
+    assert plan_memory(configured(*overrides), LARGE, 1, CARD, 2048).sleep
+    with pytest.raises(ConfigError, match="carry_over_kv_cache=false"):
+        plan_memory(configured(*overrides, "grpo.carry_over_kv_cache=true"), LARGE, 1, CARD, 2048)
+
+
 def test_a_model_that_cannot_fit_is_refused_and_fits_on_more_ranks():
     with pytest.raises(ConfigError, match="does not fit"):
         plan_memory(configured(*NO_OFFLOADING), LARGE, 1, CARD, 2048)

@@ -15,6 +15,7 @@ from train_grpo import (
     learning_rate,
     mismatch,
     overlong_penalty,
+    pool_agreement,
     rollout_advantages,
     token_losses,
 )
@@ -177,6 +178,17 @@ def test_mismatch_metrics_estimate_the_divergences_that_they_name():
     assert expected["token_mult_prob_error"] == pytest.approx(
         (engine * (trainer / engine).maximum(engine / trainer)).sum()
     )
+
+
+@given(st.lists(st.lists(st.tuples(moderate, moderate), min_size=1, max_size=6), min_size=1, max_size=3))
+def test_pooled_agreement_is_that_of_one_pass_over_all_tokens(passes):
+    def figures(pairs):
+        by_token = mismatch(*torch.tensor(pairs).T)
+        means = {name: values.mean().item() for name, values in by_token.items()}
+        return means | {"max_logprob_gap": by_token["max_logprob_gap"].max().item(), "judged_tokens": len(pairs)}
+
+    whole = figures([pair for pairs in passes for pair in pairs])
+    assert pool_agreement(*map(figures, passes)) == pytest.approx(whole)
 
 
 @pytest.mark.parametrize(
