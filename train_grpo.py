@@ -3156,7 +3156,8 @@ class MemoryBudget:
                 reasons.append(str(error))
         if not plans:
             kept = "; with offloading, ".join(dict.fromkeys(reasons[:1] + reasons[-1:]))
-            awake = " With grpo.carry_over_kv_cache=false the engine could sleep." * grpo.keeps_kv_cache
+            kept_awake = grpo.keeps_kv_cache and config.vllm.sleep == "auto"
+            awake = " With grpo.carry_over_kv_cache=false the engine could sleep." * kept_awake
             raise ConfigError(
                 f"The model does not fit on {self.layout}: {kept}. Use more GPUs, a larger vllm.tensor_parallel_size, "
                 f"offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib.{awake}"
@@ -5833,9 +5834,11 @@ class CarryOver:
             if sample.episode and sample.group not in window:  # dynamic sampling had looked further ahead
                 sample.episode.abandon()
 
-    def newest(self, version: int) -> list[Sample]:
+    def newest(self, version: int, besides: Iterable[Sample] = ()) -> list[Sample]:
         """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
-        grown = [s for s in itertools.chain(*self.working.values()) if s.owed_to(version).any()]
+        taken = {(sample.group, sample.index) for sample in besides}
+        others = (s for s in itertools.chain(*self.working.values()) if (s.group, s.index) not in taken)
+        grown = [sample for sample in others if sample.owed_to(version).any()]
         few = few_to_probe(grown) if self.engine.leads else []
         return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
 
@@ -6265,7 +6268,7 @@ class Trainer(Inputs):
         seen = batches[:1] if self.config.loss.force_on_policy_ratio else batches
         compared = [sample for batch in seen for sample in batch.samples]
         if self.carry:  # most of what these weights drew belongs to later steps, and so gets a pass of its own
-            metrics = self.probe(self.carry.newest(policy.version), set()) | {"lr": lr}
+            metrics = self.probe(self.carry.newest(policy.version, besides=compared), set()) | {"lr": lr}
             compared = [part for sample in compared if (part := sample.drawn_by(policy.version)).length]
         else:
             metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}

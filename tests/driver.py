@@ -114,6 +114,19 @@ def observe_readings(trainer):
     return readings
 
 
+def observe_pauses(trainer, passes):
+    """Count the paused requests of which vLLM holds nothing, at each sync."""
+    engine, sync = trainer.engine, trainer.sync
+    requests = engine.llm.llm_engine.engine_core.engine_core.scheduler.requests
+
+    def counting_sync(*args):
+        for name, _ in engine.paused.values():
+            passes["paused with a cache" if requests[name].num_computed_tokens else "paused without a cache"] += 1
+        return sync(*args)
+
+    trainer.sync = counting_sync
+
+
 def observe_bursts(trainer, passes):
     if bursts := trainer.engine.bursts:
         join = bursts.join
@@ -211,6 +224,7 @@ def main(jobs):
             versions = observe_versions(trainer) if trainer.carry else None
             readings = observe_readings(trainer) if config.grpo.keeps_kv_cache else {}
             observe_bursts(trainer, passes)
+            observe_pauses(trainer, passes)
             if job.get("host"):
                 observe_host(trainer, passes)
             routes = routing.compare_sides(trainer) if config.model.routing_replay else {}

@@ -1,6 +1,7 @@
 """Decode bursts and carry-over, on the real vLLM."""
 
 import json
+from unittest.mock import Mock
 
 import oracle
 import pytest
@@ -127,6 +128,7 @@ def test_every_prompt_is_trained_on_once_in_its_own_step_and_within_the_bound(ru
         ages = [step - version for draw in draws for index in range(4) for version in versions[f"{draw}.{index}"]]
         assert line["train/max_staleness"] == max(ages) <= BOUND
         assert line["train/staleness"] == pytest.approx(sum(ages) / len(ages))
+        assert line.get("train/judged_tokens", 0) <= line["train/drawn_tokens"]
     rewarded = [tuple(sample) for file in run.glob("rewarded_by_*") for sample in json.loads(file.read_text())]
     assert len(rewarded) == len(set(rewarded)) == STEPS * PROMPTS * 4
 
@@ -144,10 +146,23 @@ def test_the_experts_of_a_kept_sample_are_replayed(one_rank):
 
 @pytest.mark.parametrize("name", ["kept-cramped", "kept-far-ahead"])
 def test_when_the_cache_is_short_the_guard_judges_every_step_that_draws(one_rank, name):
-    assert recorded(one_rank[name], "passes")["preemptions"]
+    passes = recorded(one_rank[name], "passes")
+    assert passes["preemptions"] and passes["paused with a cache"] and "paused without a cache" not in passes
     drawing = [line for line in read_jsonl(one_rank[name] / "metrics.jsonl") if line["train/drawn_tokens"]]
     assert len(drawing) >= STEPS
     assert all(line["train/judged_tokens"] and line["train/token_mult_prob_error"] < 1.001 for line in drawing)
+
+
+def test_with_nothing_due_the_engine_runs_until_a_fresh_sample_has_a_token():
+    engine = Mock(version=1, CARRY_CHECK_PERIOD=4, layout=Mock(engines=1, data=1))
+    engine.ranks = Mock(stop_reason="", maximum=list)
+    rollout = train_grpo.Rollout(engine, [], train_grpo.Sampling(1.0, 99), 0, ahead=[])
+    for name, version in {"kept": 0, "fresh": 1}.items():
+        rollout.requests[name], rollout.drawn[name], rollout.began_with[name] = Mock(), ([], []), version
+    for number, _ in enumerate(train_grpo.Engine.rounds(engine, {}, owes_evidence=rollout.owes_evidence), 1):
+        rollout.drawn["fresh" if number >= 30 else "kept"][1].append(-1.0)
+        assert number <= 30
+    assert number == 30
 
 
 def test_a_resume_reads_kept_samples_again_and_knows_what_the_guard_must_skip(one_rank):
