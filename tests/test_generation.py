@@ -144,13 +144,14 @@ def test_the_experts_of_a_kept_sample_are_replayed(one_rank):
     assert (routes := recorded(one_rank["kept-rich"], "routes"))["compared"] and routes["different"] == 0
 
 
-@pytest.mark.parametrize("name", ["kept-cramped", "kept-far-ahead"])
-def test_when_the_cache_is_short_the_guard_judges_every_step_that_draws(one_rank, name):
+@pytest.mark.parametrize(("name", "steps"), [("kept-cramped", STEPS), ("kept-far-ahead", 34)])
+def test_when_the_cache_is_short_the_guard_judges_every_step_that_draws(one_rank, name, steps):
     passes = recorded(one_rank[name], "passes")
     assert passes["preemptions"] and passes["paused with a cache"] and "paused without a cache" not in passes
-    drawing = [line for line in read_jsonl(one_rank[name] / "metrics.jsonl") if line["train/drawn_tokens"]]
-    assert len(drawing) >= STEPS
-    assert all(line["train/judged_tokens"] and line["train/token_mult_prob_error"] < 1.001 for line in drawing)
+    lines = read_jsonl(one_rank[name] / "metrics.jsonl")
+    drawing = [line for line in lines if line["train/drawn_tokens"]]
+    assert len(lines) == steps and len(drawing) >= STEPS
+    assert all(line["train/judged_tokens"] and 1 <= line["train/token_mult_prob_error"] < 1.001 for line in drawing)
 
 
 def test_with_nothing_due_the_engine_runs_until_a_fresh_sample_has_a_token():
