@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Write launch/locks/gpu.txt and cpu.txt from the requirement files. A locked version stays if it still fits.
+# Arguments go to uv pip compile: launch/lock.sh --upgrade-package numpy, or --upgrade for all.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+[[ -x .venv/bin/uv ]] || launch/setup.sh
+
+compile=(.venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate)
+inputs=(requirements.txt launch/requirements.txt tests/requirements.txt)
+"${compile[@]}" "${inputs[@]}" --output-file launch/locks/gpu.txt "$@"
+# Held to the GPU's versions, so that tests on a CPU speak for both.
+"${compile[@]}" "${inputs[@]}" launch/cpu-requirements.txt --override launch/cpu-overrides.txt \
+  --excludes <(echo vllm) --constraint launch/locks/gpu.txt --output-file launch/locks/cpu.txt "$@"
