@@ -1,4 +1,4 @@
-"""Start run.sh over ssh on every host of a DeepSpeed hostfile, and keep them together until all have ended.
+"""Start a job over ssh on every host of a DeepSpeed hostfile, and keep them together until all have ended.
 
 This runs on the head's own python3, so it needs only the standard library.
 """
@@ -12,19 +12,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from supervise import GO_ON, KILL, STOP, LaunchError, StopSignals, ignore_stop_signals, say
+from config_keys import _key_names
+from supervise import _PLAIN_OPTIONS, GO_ON, KILL, STOP, LaunchError, StopSignals, ignore_stop_signals, say
 
 USAGE = "Usage: launch/hostfile.sh HOSTFILE [--config FILE] [key.path=value ...]"
 RUN = Path(__file__).absolute().with_name("run.sh")
 SSH = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=60"]
 FORWARDED = re.compile(
-    r"(NCCL|GLOO|UCX|MV2|MLFLOW|PYTHON|FI_|TORCH_|PYTORCH_|VLLM_(?!HOST_IP$))\w*"  # each node has its own address
-    r"|HF_HOME|HF_HUB_CACHE|HF_HUB_OFFLINE|OMP_NUM_THREADS|MASTER_ADDR|MASTER_PORT|MAX_RESTARTS|RESTART_DELAY",
-    re.ASCII,
+    r"""
+    (?! VLLM_HOST_IP$ | WANDB_SERVICE$ )  # addresses on the head
+    (?: (NCCL|GLOO|UCX|MV2|MLFLOW|PYTHON|FI_|TORCH_|PYTORCH_|VLLM_) \w*
+      | (TRITON_|TORCHINDUCTOR_|TORCHDYNAMO_|FLASHINFER_|CUDA_CACHE_) \w*  # compilers and their caches
+      | XDG_CACHE_HOME | CUTE_DSL_CACHE_DIR | TILELANG_CACHE_DIR | DG_JIT_CACHE_DIR | NUMBA_CACHE_DIR
+      | (HF_|HUGGINGFACE_|HUGGING_FACE_|TRANSFORMERS_|TOKENIZERS_|WANDB_) \w* | JUDGE_API_KEY  # services and keys
+      | OMP_NUM_THREADS | MASTER_ADDR | MASTER_PORT | MAX_RESTARTS | RESTART_DELAY | SKIP_SETUP_CHECKS
+    )
+    """,
+    re.ASCII | re.VERBOSE,
 )
 
 
@@ -52,8 +60,17 @@ def read_hosts(path: Path) -> dict[str, int]:
     return hosts
 
 
-def read_environment() -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if FORWARDED.fullmatch(name)}
+def _requested_names() -> set[str]:
+    names = os.environ.get("FORWARD_ENV", "").replace(",", " ").split()
+    for position, name in enumerate(names, 1):
+        if name not in os.environ or not name.isidentifier():  # not quoted, as $NAME in place of NAME gives a secret
+            raise LaunchError(f"Entry {position} of FORWARD_ENV is not the name of an exported variable.")
+    return set(names)
+
+
+def read_environment(arguments: Sequence[str] = ()) -> dict[str, str]:
+    named = _requested_names() | _key_names(list(arguments))
+    variables = {name: value for name, value in os.environ.items() if name in named or FORWARDED.fullmatch(name)}
     file = os.environ.get("DS_ENV_FILE")
     paths = [path for folder in (Path.home(), Path()) if (path := folder / (file or ".deepspeed_env")).is_file()]
     if file and not paths:
@@ -66,7 +83,7 @@ def read_environment() -> dict[str, str]:
     return variables
 
 
-def node_script(variables: dict[str, str], arguments: list[str]) -> bytes:
+def node_script(variables: dict[str, str], arguments: list[str], program: Sequence[str] = (str(RUN),)) -> bytes:
     """For bash's stdin, so that no value passes through a login shell or shows in ssh's command line."""
     directory = os.environ.get("PWD", "")  # keeps symbolic links, whose targets may differ between hosts
     if os.path.realpath(directory) != os.getcwd() or not directory:
@@ -75,7 +92,7 @@ def node_script(variables: dict[str, str], arguments: list[str]) -> bytes:
     script = f"""{{
         cd {shlex.quote(directory)} || exit 2
         export {shlex.join(f"{name}={value}" for name, value in variables.items())}
-        {shlex.join([str(RUN), *arguments])} 3>&2 2>&1 | {{ trap '' TERM USR1 HUP; cat || cat >/dev/null; }}
+        {shlex.join([*program, *arguments])} 3>&2 2>&1 | {{ trap '' TERM USR1 HUP; cat || cat >/dev/null; }}
         exit "${{PIPESTATUS[0]}}"
     }}\n"""
     return os.fsencode(script)
@@ -136,29 +153,34 @@ def watch(running: list[Host], signals: StopSignals) -> int:
     return 130 if signals.interrupted else 0
 
 
-def main(hostfile: Path, arguments: list[str]) -> int:
-    slots, variables = read_hosts(hostfile), read_environment()
+def main(hostfile: Path, arguments: list[str], program: Sequence[str] = (str(RUN),)) -> int:
+    """`program` is what each host runs."""
+    slots, variables = read_hosts(hostfile), read_environment(arguments)
     names = list(slots)
     variables.setdefault("MASTER_ADDR", names[0].rpartition("@")[2])
     variables.update(NNODES=str(len(names)), TRAIN_GRPO_ATTACHED="1")
-    if {"-h", "--help", "--dry-run"}.intersection(arguments):
+    if _PLAIN_OPTIONS.intersection(arguments):
         del names[1:]
     signals = StopSignals()
     hosts = [
-        Host(name, node_script({**variables, "NODE_RANK": str(rank), "NPROC": str(slots[name])}, arguments))
+        Host(name, node_script({**variables, "NODE_RANK": str(rank), "NPROC": str(slots[name])}, arguments, program))
         for rank, name in enumerate(names)
     ]
     return watch(hosts, signals)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] in (["-h"], ["--help"]):
-        print(USAGE)
-        sys.exit(0)
+def _run(arguments: list[str], usage: str, program: Sequence[str]) -> int:
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(usage)
+        return 0
     try:
-        if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-            raise LaunchError(f"The first argument must be a hostfile.\n{USAGE}")
-        sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
+        if not arguments or arguments[0].startswith("-"):
+            raise LaunchError(f"The first argument must be a hostfile.\n{usage}")
+        return main(Path(arguments[0]), arguments[1:], program)
     except LaunchError as error:
         say(f"Error: {error}")
-        sys.exit(2)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(_run(sys.argv[1:], USAGE, [str(RUN)]))

@@ -1,4 +1,4 @@
-"""Run this node's ranks for run.sh: pass on a request to stop, restart after a crash, and end with the trainer's code.
+"""Run this node's ranks for start.py: pass on a request to stop, restart after a crash, end with the trainer's code.
 
 Under hostfile.py, TRAIN_GRPO_ATTACHED is set: orders arrive on stdin, and the cause of a failure leaves on fd 3.
 hostfile.py imports this file outside .venv, so only the standard library may be imported at the top.
@@ -20,9 +20,14 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 SELF = Path(__file__).absolute()
 TRAINER = SELF.parent.parent / "train_grpo.py"
+if not TRAINER.exists() and TRAINER.parent.name == "train_grpo_files":  # a wheel puts that folder beside the trainer
+    TRAINER = SELF.parents[2] / "train_grpo.py"
+_PLAIN_OPTIONS = {"-h", "--help", "--version", "--dry-run"}  # these need one process, on one node
+_OWN_STORE = "127.0.0.1:0"  # as an endpoint: torchrun() is to open the store on a free port of loopback
 TORCHRUN = "--as-torchrun"
 ATTACHED = bool(os.environ.pop("TRAIN_GRPO_ATTACHED", ""))
 GO_ON, STOP, KILL = b".", b"s", b"k"  # a hostfile's head repeats one of these on each node's stdin
@@ -97,7 +102,7 @@ def rendezvous_options(nodes: int) -> list[str]:
     if nodes == 1:
         if os.environ.get("NODE_RANK", "") not in ("", "0"):
             raise LaunchError("NODE_RANK is set, so NNODES must give the number of nodes.")
-        return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        return ["--rdzv-backend=static", f"--rdzv-endpoint={_OWN_STORE}", "--local-addr=127.0.0.1"]
     rank, port = number("NODE_RANK", None, 0, nodes - 1), number("MASTER_PORT", 29500, 1, 65535)
     if not (address := os.environ.get("MASTER_ADDR", "").strip("[]")):
         raise LaunchError("With several nodes, MASTER_ADDR must be the name or address of the node with NODE_RANK=0.")
@@ -138,6 +143,20 @@ def children(parent: int, leaders_only: bool = False) -> set[int]:
     return found
 
 
+def _open_loopback_store() -> Any:
+    """A TCPStore listens on every interface, whatever its address, unless it is handed a socket.
+
+    While this one lives, multi_tenant makes torchrun's store on the same port share its server. The static rendezvous
+    gives that store to the ranks, where the c10d one would open a second for them.
+    """
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    descriptor = listener.detach()  # the store closes it
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor)
+
+
 def torchrun(failure_file: str, *arguments: str) -> int:
     """Be torchrun, with one line in a file instead of its failure report and traceback."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -145,7 +164,11 @@ def torchrun(failure_file: str, *arguments: str) -> int:
 
     logging.disable(logging.ERROR)
     try:
-        run(parse_args(arguments))
+        options = parse_args(arguments)
+        if options.rdzv_endpoint == _OWN_STORE:
+            store = _open_loopback_store()
+            options.rdzv_endpoint = f"{store.host}:{store.port}"
+        run(options)
         return 0
     except ChildFailedError as error:
         rank, first = next(iter(error.failures.items()))  # torchrun itself ended the later ones
@@ -279,11 +302,11 @@ class Node:
         return Outcome(1, message=f"{name} ended with exit code {status} and reported no outcome.")
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     requests = Requests()
     try:
         requeue_code = number("REQUEUE_EXIT_CODE", 0, 0, 255)
-        outcome = Node(sys.argv[1:], requests).run()
+        outcome = Node(sys.argv[1:] if arguments is None else arguments, requests).run()
     except LaunchError as error:
         outcome = Outcome(2, message=f"Error: {error}")
     if outcome.message and (ATTACHED or not outcome.shown):

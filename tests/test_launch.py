@@ -1,110 +1,30 @@
 """The launch scripts, with the real torchrun and the programs in stand_ins/ for the trainer, ssh and Slurm."""
 
-import json
 import os
-import shutil
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
 import psutil
 import pytest
-from launching import BIN, ROOT, TESTS, execute, free_port
+from launching import BIN, ROOT, execute
+from sites import STAND_INS, Site, finish, until
 
 pytestmark = pytest.mark.slow
 
-STAND_INS = TESTS / "stand_ins"
 AWKWARD = ["--config", "it's a.yaml", 'a="b c"', "$(touch x) `y` $$ ${local_rank}", "1\n2\n", "*", "", "\\ é", "x -h y"]
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-class Site:
-    """A checkout with the stand-in trainer, and a working folder outside it."""
-
-    def __init__(self, folder):
-        self.root, self.work, self.records = folder / "the $$ checkout", folder / "it's work", folder / "records"
-        shutil.copytree(ROOT / "launch", self.root / "launch")
-        shutil.copytree(ROOT / "configs", self.root / "configs")
-        shutil.copy(STAND_INS / "trainer.py", self.root / "train_grpo.py")
-        (self.root / "launch/setup.sh").write_text("#!/bin/sh\n")
-        for made in (self.work, self.records, folder / "home", folder / "tmp"):
-            made.mkdir()
-        self.env = {
-            "PATH": f"{STAND_INS}:{BIN}:{os.environ['PATH']}",
-            "HOME": str(folder / "home"),
-            "TMPDIR": str(folder / "tmp"),
-            "RECORDS": str(self.records),
-            "CUDA_VISIBLE_DEVICES": "",
-            "MASTER_PORT": str(free_port()),
-            "RESTART_DELAY": "0",
-        }
-
-    def start(self, script, *arguments, plan="finish", **env):
-        return subprocess.Popen(
-            [self.root / "launch" / script, *arguments],
-            env=self.env | {"PLAN": plan} | {name: str(value) for name, value in env.items()},
-            cwd=self.work,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may run under nohup
-        )
-
-    def run(self, *arguments, **options):
-        return finish(self.start("run.sh", *arguments, **options))
-
-    def hostfile(self, text, *arguments, **options):
-        (self.work / "hosts").write_bytes(text.encode())
-        return self.start("hostfile.sh", "hosts", *arguments, **options)
-
-    def sbatch(self, *arguments, nodes=1, **options):
-        copy = shutil.copy(self.root / "launch/slurm.sh", self.records.parent / "slurm_script")
-        job = {"SLURM_JOB_ID": 77, "SLURM_JOB_NUM_NODES": nodes, "SLURM_JOB_NODELIST": "127.0.0.1,127.0.0.2"}
-        return self.start(copy, *arguments, **{"SLURM_SUBMIT_DIR": self.root} | job | options)
-
-    def files(self, kind):
-        return sorted(self.records.glob(f"{kind}*"))
-
-    def read(self, kind):
-        return [json.loads(file.read_text()) for file in self.files(kind)]
-
-    def wait_for(self, kind, count):
-        until(lambda: len(self.files(kind)) >= count)
-
-    def processes(self):
-        """Those that this site started, wherever they are in the process tree."""
-        everyone = psutil.process_iter(["environ"])
-        return [one for one in everyone if (one.info["environ"] or {}).get("RECORDS") == str(self.records)]
-
-
-def finish(process):
-    output = process.communicate(timeout=120)[0]
-    assert "Traceback" not in output
-    return process.returncode, output
 
 
 @pytest.fixture
 def site(tmp_path):
     site = Site(tmp_path)
     yield site
-    left = site.processes()
-    for process in left:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    assert not left
+    assert not site.close()
 
 
 def test_shellcheck_passes():
-    result = execute(BIN / "shellcheck", *(ROOT / "launch").glob("*.sh"), *STAND_INS.glob("s*"))
+    machine = (STAND_INS / "machine").iterdir()
+    result = execute(BIN / "shellcheck", *(ROOT / "launch").glob("*.sh"), *STAND_INS.glob("s*"), *machine)
     assert result.returncode == 0, result.stdout
 
 
@@ -126,7 +46,7 @@ def test_no_arguments_run_the_demo(site):
     assert (site.work / settings["data.train"]).is_file()
 
 
-@pytest.mark.parametrize("option", ["--help", "--dry-run"])
+@pytest.mark.parametrize("option", ["--help", "--version", "--dry-run"])
 def test_help_and_dry_run_are_one_plain_process(site, option):
     assert site.run("a=1", option, NPROC=8, NNODES=2) == (0, "plain: True\n")
     assert finish(site.hostfile("127.0.0.1 slots=8\nb slots=8", option)) == (0, "plain: True\n")
@@ -221,6 +141,24 @@ def test_the_ranks_do_not_outlive_a_killed_supervisor(site):
     until(lambda: not site.processes())
 
 
+def test_one_node_listens_only_on_loopback_through_a_restart(site):
+    job = site.start("run.sh", "a=1", plan="wait wait", NPROC=2)
+    listening = []
+    for attempt in range(2):
+        site.wait_for("ready", 2 * attempt + 2)
+        sockets = [one for process in site.processes() for one in process.net_connections("tcp")]
+        listening.append({tuple(one.laddr) for one in sockets if one.status == psutil.CONN_LISTEN})
+        if attempt == 0:
+            for rank in psutil.Process(job.pid).children()[0].children():
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
+    job.terminate()
+    assert finish(job)[0] == 0
+    stores = [(start["env"]["MASTER_ADDR"], int(start["env"]["MASTER_PORT"])) for start in site.read("start")[::2]]
+    assert {address for sockets in listening for address, _ in sockets} == {"127.0.0.1"}
+    assert listening == [{store} for store in stores]
+
+
 # Several nodes
 
 
@@ -259,6 +197,36 @@ def test_a_hostfile_passes_on_arguments_variables_and_the_cause(site, tmp_path):
         assert [start["env"].get(name) for name in head] == ["a 'b'", None, None]
         assert (start["env"]["HF_TOKEN"], start["env"]["BOTH"]) == ("hush", "it's $(a) = b")
     assert "hush" not in (site.records / "ssh").read_text()
+
+
+def test_a_hostfile_passes_on_caches_and_keys_and_shows_none(site):
+    (site.work / "shared").mkdir()
+    (site.work / "shared/our base.yaml").write_text("rewards:\n- kwargs:\n    api_key_env: 'INHERITED_KEY'\n")
+    (site.work / "run.yaml").write_text(
+        'defaults: ["shared/our base.yaml", run.yaml]\nx: {api_key_env: CONFIG_KEY}  # api_key_env: COMMENTED_KEY\n'
+    )
+    (site.work / "preset").write_text('{"api_key_env": "PRESET_KEY"}')
+    arguments = ["--config", "run.yaml", "--preset=preset", "rewards.0.kwargs.api_key_env=OVERRIDE_KEY"]
+    caches = ["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH"]
+    keys = ["HF_TOKEN", "WANDB_API_KEY", "JUDGE_API_KEY", "CONFIG_KEY", "INHERITED_KEY", "PRESET_KEY", "OVERRIDE_KEY"]
+    sent = {name: f"hush '{name}'" for name in [*caches, *keys, "WANDB_PROJECT", "MINE", "mine_too"]}
+    kept = dict.fromkeys(["OTHER_TOKEN", "OPENAI_API_KEY", "COMMENTED_KEY", "WANDB_SERVICE", "XDG_RUNTIME_DIR"], "hush")
+    head = site.hostfile("127.0.0.1 slots=1", *arguments, plan="wait", FORWARD_ENV="MINE, mine_too", **sent, **kept)
+    site.wait_for("ready", 1)
+    command_lines = str([process.cmdline() for process in site.processes()])
+    head.terminate()
+    code, output = finish(head)
+    node = site.read("start")[0]["env"]
+    assert code == 0 and {name: node.get(name) for name in sent} == sent
+    assert not node.keys() & {*kept, "CUDA_VISIBLE_DEVICES"}
+    assert "hush" not in command_lines + output + (site.records / "ssh").read_text()
+
+
+@pytest.mark.parametrize("entry", ["hush", "MINE=hush"])
+def test_a_bad_name_to_forward_is_refused_and_not_shown(site, entry):
+    code, output = finish(site.hostfile("127.0.0.1 slots=1", "a=1", MINE="x", FORWARD_ENV=f"MINE,{entry}"))
+    assert code == 2 and "Entry 2 of FORWARD_ENV" in output
+    assert "hush" not in output and not site.files("ssh")
 
 
 @pytest.mark.parametrize(
@@ -344,6 +312,6 @@ def test_scancel_saves_and_does_not_requeue(site, target):
 
 
 def test_slurm_finds_the_checkout_or_says_how(site):
-    code, output = finish(site.sbatch("a=1", SLURM_SUBMIT_DIR=site.work))
+    code, output = finish(site.sbatch("a=1", SLURM_SUBMIT_DIR=site.work, PATH=os.defpath))  # without train-grpo
     assert code == 2 and "set TRAIN_GRPO_ROOT" in output
     assert finish(site.sbatch("a=1", SLURM_SUBMIT_DIR=site.work, TRAIN_GRPO_ROOT=site.root))[0] == 0

@@ -43,7 +43,7 @@ def meet(name: str) -> None:
 
 
 if __name__ == "__main__":
-    if {"--help", "--dry-run"}.intersection(sys.argv):
+    if {"--help", "--version", "--dry-run"}.intersection(sys.argv):
         print(f"plain: {'RANK' not in os.environ and 'TRAIN_GRPO_OUTCOME_FILE' not in os.environ}", file=sys.stderr)
         sys.exit(0)
     records, rank, size = Path(os.environ["RECORDS"]), int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
