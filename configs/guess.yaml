@@ -1,5 +1,6 @@
 # SmolLM2-135M-Instruct learns to follow hints in a guessing game of four turns.
 # First write its data: python configs/tasks/guess.py runs/guess/data
+# Once installed:       python "$(train-grpo files)/configs/tasks/guess.py" runs/guess/data
 output_dir: runs/guess
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -182,15 +182,16 @@ def read_checks(path: Path, is_recipe: bool) -> list[str]:
     try:
         if is_recipe:
             sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-            from train_grpo import read_config_file
+            from train_grpo import _or_shipped, read_config_file
 
-            config = read_config_file(path, [])
+            config = read_config_file(_or_shipped(path), [])
         else:
             import yaml
 
             config = yaml.safe_load(path.read_bytes())
     except ImportError as error:
-        raise BadInput(f"Cannot read {path}: {error}. Run this script with .venv/bin/python.") from error
+        advice = "Use a Python that has the trainer's dependencies; in a checkout, .venv/bin/python."
+        raise BadInput(f"Cannot read {path}: {error}. {advice}") from error
     except Exception as error:  # a traceback's exit code would read as a failed check
         raise BadInput(f"Cannot take checks from {path}: {' '.join(str(error).split())}") from error
     checks = config.get("checks") if isinstance(config, dict) else None
@@ -211,8 +212,11 @@ class Parser(argparse.ArgumentParser):
         super().error(escape(message))
 
 
-def main(arguments: list[str] | None = None) -> int:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(arguments: list[str] | None = None, command: str | None = None) -> int:
+    """`command` is how the user starts this tool."""
+    command = command or sys.argv[0]
+    text = __doc__.replace("launch/check_metrics.py", command)
+    parser = Parser(command, description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or a metrics.jsonl")
     parser.add_argument("checks", metavar="CHECK", nargs="*", default=[], help="by default, those in RUN/config.yaml")
     parser.add_argument("--config", metavar="FILE", type=Path, help="run this recipe's checks, and then any CHECK")

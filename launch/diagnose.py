@@ -4,12 +4,16 @@
     python launch/diagnose.py runs/mine                           # a run at its latest checkpoint, or a checkpoint
     python launch/diagnose.py --config run.yaml [key.path=value ...]
 
-With tensor, pipeline or expert parallelism, start it with torchrun on as many ranks as an engine has.
+With tensor, pipeline or expert parallelism, start it on as many ranks as an engine has:
+
+    torchrun --nproc-per-node 2 --no-python python launch/diagnose.py runs/mine
+
 It writes to OUTPUT_DIR/diagnosis/, and changes nothing else.
 """
 
 import argparse
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -30,11 +34,15 @@ from train_grpo import Checkpoint, Config, ConfigError, ModelFiles, Ranks
 ADVICE = "Give a run's folder, one of its checkpoints, a file from its mismatch/, or --config FILE."
 
 
-def parse(arguments: Sequence[str] | None) -> tuple[Config, Saved | None, int]:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse(arguments: Sequence[str] | None, command: str | None = None) -> tuple[Config, Saved | None, int]:
+    """`command` is how the user starts this tool."""
+    command = command or shlex.join([sys.executable, sys.argv[0]])
+    torchrun = shlex.join([sys.executable, "-m", "torch.distributed.run"])  # .venv/bin may not be on PATH
+    text = __doc__.replace("torchrun", torchrun).replace("python launch/diagnose.py", command)
+    parser = argparse.ArgumentParser(command, description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("items", nargs="*", metavar="[RUN | CHECKPOINT | SAVED.jsonl | FILE.yaml] key.path=value")
     parser.add_argument("--config", metavar="FILE", help="by default the run's config.yaml")
-    parser.add_argument("--preset", action="append", default=[], metavar="NAME", help="as for train_grpo.py")
+    parser.add_argument("--preset", action="append", default=[], metavar="NAME", help="as for training")
     parser.add_argument("--new-tokens", type=int, default=256, metavar="N", help="the most that a sample gets (256)")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args(arguments)
@@ -44,7 +52,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[Config, Saved | None, int]:
     if not overrides and not config_file:
         raise ConfigError(ADVICE)
     if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()):
-        path = Path(overrides.pop(0)).resolve()
+        path = train_grpo._or_shipped(overrides.pop(0)).resolve()
         if not path.exists():
             raise ConfigError(f"There is no {path}. {ADVICE}")
         if path.suffix.lower() in (".yaml", ".yml"):
@@ -123,10 +131,10 @@ def diagnose(
     return findings
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None, command: str | None = None) -> None:
     console = os.fdopen(os.dup(2), "w", errors="backslashreplace")
     try:
-        config, saved, new_tokens = parse(arguments)
+        config, saved, new_tokens = parse(arguments, command)
         folder, rank = Path(config.output_dir).expanduser().absolute() / "diagnosis", os.environ.get("RANK", "0")
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         with train_grpo.lock_folder(folder) if rank == "0" else open(os.devnull):

@@ -6,8 +6,9 @@ A checkpoint of a LoRA run gives the adapter, or with --merge a whole model.
 """
 
 import argparse
+import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,15 +102,18 @@ def export(
     print(f"Saved step {checkpoint.step} to {target}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(arguments: Sequence[str] | None = None, command: str | None = None) -> None:
+    """`command` is how the user starts this tool."""
+    command = command or shlex.join([sys.executable, sys.argv[0]])
+    text = __doc__.replace("python launch/export.py", command)
+    parser = argparse.ArgumentParser(command, description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its latest one")
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="by default the run's")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that came with the model")
     parser.add_argument("--merge", action="store_true", help="of a LoRA run, write the model with the adapter added")
     parser.add_argument("--base", metavar="MODEL", help="merge, and find the run's model.name here")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     try:
         target = options.folder.absolute()
         export(options.checkpoint, target, options.dtype, options.trust_remote_code, options.merge, options.base)

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Train under Slurm, and requeue at the time limit:
 #   sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 launch/slurm.sh --config FILE [key.path=value ...]
-# Submit from the checkout, or name it in TRAIN_GRPO_ROOT. Options given to sbatch override these:
+# Submit from the checkout, or name it in TRAIN_GRPO_ROOT. Without one, this runs the train-grpo that is on PATH.
+# Options given to sbatch override these:
 #SBATCH --job-name=train_grpo
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
@@ -18,7 +19,15 @@ refuse() {
 
 [[ -n "${SLURM_JOB_ID:-}" ]] || refuse "Submit this script with sbatch."
 root="${TRAIN_GRPO_ROOT:-${SLURM_SUBMIT_DIR:-$PWD}}" # sbatch runs a copy of this file, from another folder
-[[ -x "$root/launch/run.sh" ]] || refuse "$root has no launch/run.sh. Submit from the checkout, or set TRAIN_GRPO_ROOT."
+if [[ -x "$root/launch/run.sh" ]]; then
+  launcher=("$root/launch/run.sh")
+elif [[ -z "${TRAIN_GRPO_ROOT:-}" ]] && installed="$(command -v train-grpo)"; then
+  launcher=("$installed" launch)
+  echo "Running $installed." >&2
+else
+  refuse "$root has no launch/run.sh. Submit from the checkout, or set TRAIN_GRPO_ROOT to it.
+For an installed package, leave TRAIN_GRPO_ROOT unset, and submit with train-grpo on PATH."
+fi
 limit="${MAX_REQUEUES:-20}" requeues="${SLURM_RESTART_COUNT:-0}"
 [[ "$limit" =~ ^(0|[1-9][0-9]*)$ ]] || refuse "MAX_REQUEUES must be a whole number of at least 0, but is '$limit'."
 
@@ -40,7 +49,7 @@ if [[ -z "$warned$cancelled" ]]; then
   # --wait ends nodes that wait for one that has failed. Killing them at once would replace the trainer's exit code.
   # shellcheck disable=SC2016 # each task expands its own SLURM_NODEID
   srun --ntasks="$NNODES" --ntasks-per-node=1 --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=120 \
-    bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' task "$root/launch/run.sh" "$@" &
+    bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' task "${launcher[@]}" "$@" &
   step=$! signalled=1
   while [[ -n "$signalled" ]]; do # a trap cuts wait short
     signalled="" code=0

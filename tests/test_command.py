@@ -1,11 +1,16 @@
-"""The script as users start it."""
+"""The script and the installed package, as users start them."""
 
 import json
+import os
+import re
 import shutil
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 from launching import BIN, CPU, ROOT, SCRIPT, TESTS, base_config, deepspeed, execute, torchrun
+from sites import STAND_INS, Site, finish
 from tiny import read_jsonl, write_jsonl
 
 HEAVY = ("vllm", "deepspeed", "transformers", "datasets")
@@ -30,32 +35,158 @@ def test_a_bad_row_ends_the_run_before_the_model_loads(model, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def finished(model, tmp_path_factory):
-    """A run of the command that a built wheel installs, started outside the checkout."""
+def installed(tmp_path_factory):
+    """A folder with a wheel, built by way of an sdist, and with that wheel installed in site/."""
     folder = tmp_path_factory.mktemp("installed")
-    (folder / "source").mkdir()
+    source = folder / "source"
+    for name in ("configs", "docs", "launch"):
+        shutil.copytree(ROOT / name, source / name)
+        (source / name / "__pycache__").mkdir(exist_ok=True)
+        (source / name / "__pycache__/stale.cpython-311.pyc").touch()
     for name in ("train_grpo.py", "pyproject.toml", "requirements.txt", "README.md"):
-        shutil.copy(ROOT / name, folder / "source")
+        shutil.copy(ROOT / name, source)
+    packed = execute(sys.executable, "-c", "from setuptools.build_meta import build_sdist as b; b('..')", cwd=source)
+    assert packed.returncode == 0, packed.stdout
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-    offline = ["--no-deps", "--no-index"]
-    built = execute(*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, folder / "source")
+    offline = ["--no-deps", "--no-index", "--no-cache-dir"]
+    built = execute(*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, *folder.glob("*.tar.gz"))
     assert built.returncode == 0, built.stdout
-    installed = execute(*pip, "install", *offline, "--target", folder / "site", *folder.glob("*.whl"))
-    assert installed.returncode == 0, installed.stdout
+    unpacked = execute(*pip, "install", *offline, "--target", folder / "site", *folder.glob("*.whl"))
+    assert unpacked.returncode == 0, unpacked.stdout
+    return folder
+
+
+def run_installed(folder, *arguments, **env):
+    env = CPU | {"PYTHONPATH": str(folder / "site")} | env
+    return execute(folder / "site/bin/train-grpo", *arguments, env=env, cwd=folder)
+
+
+@pytest.fixture(scope="module")
+def finished(model, installed):
+    """A run of the command that the wheel installs, started outside the checkout."""
+    folder = installed
     sets = {
         "greedy": {"path": "questions.jsonl", "samples": 2, "temperature": 0, "limit": 3},
         "sampled": {"path": "questions.jsonl", "samples": 4, "top_p": 0.9, "max_new_tokens": 5},
     }
     rewards = ["math", *(f"{TESTS}/example_rewards.py:{name}" for name in ("spread", "constant"))]
-    result = execute(
-        folder / "site/bin/train-grpo",
+    result = run_installed(
+        folder,
         *["--config", base_config(folder), f"model.name={model('qwen2')}", "output_dir=my run", "grpo.val_period=2"],
         *[f"data.validation={json.dumps(sets)}", f"rewards={json.dumps(rewards)}", "rewards.2.weight=0.5"],
-        env=CPU | {"PYTHONPATH": str(folder / "site")},
-        cwd=folder,
+        CC="false",  # set-up asks for no compiler on a CPU
+        CXX="false",
     )
     assert result.returncode == 0, result.stdout
     return folder / "my run", result.stdout
+
+
+@pytest.mark.slow
+def test_the_wheel_is_whole_and_has_nothing_else(installed):
+    with zipfile.ZipFile(next(installed.glob("*.whl"))) as wheel:
+        names = set(wheel.namelist())
+        metadata = wheel.read(next(name for name in names if name.endswith("/METADATA"))).decode()
+    source = installed / "source"
+    patterns = ["configs/**/*.yaml", "configs/**/*.py", "launch/**/*.py", "launch/slurm.sh", "docs/*"]
+    wanted = [path for pattern in patterns for path in source.glob(pattern) if path.is_file()]
+    shipped = {name for name in names if ".dist-info/" not in name}
+    assert shipped == {"train_grpo.py", *(f"train_grpo_files/{path.relative_to(source)}" for path in wanted)}
+    assert "Requires-Dist: matplotlib" in metadata and "Requires-Dist: tabulate" in metadata
+    version = metadata.partition("\nVersion: ")[2].split()[0]
+    assert f'__version__ = "{version}"' in (source / "train_grpo.py").read_text()
+
+
+@pytest.mark.slow
+def test_installed_recipes_presets_and_tasks_load(installed):
+    program = """if True:
+        import train_grpo
+        config = train_grpo.load_config("configs/qwen2.5-7b.yaml", ["rewards=configs/tasks/judge.py:judge"], ["dapo"])
+        print(train_grpo.load_function(config.rewards[0].name).__code__.co_filename)
+        from train_grpo_files.launch.check_metrics import Path, read_checks
+        assert read_checks(Path("configs/qwen2.5-7b.yaml"), is_recipe=True) == list(config.checks)
+    """
+    result = execute(sys.executable, "-c", program, env=CPU | {"PYTHONPATH": str(installed / "site")}, cwd=installed)
+    assert result.stdout == f"{installed}/site/train_grpo_files/configs/tasks/judge.py\n"
+
+
+@pytest.mark.slow
+def test_the_installed_help_names_commands_that_are_there(installed):
+    overview = run_installed(installed, "--help").stdout
+    for name in ("launch", "export", "diagnose", "check", "files"):
+        assert f"train-grpo {name}" in overview
+    assert "--preset NAME" in overview
+    for name in ("launch", "check", "diagnose"):
+        result = run_installed(installed, name, "--help")
+        assert result.returncode == 0 and result.stdout.startswith(f"usage: train-grpo {name}")
+        assert not re.search(r"launch/\w+\.py|run\.sh|hostfile\.sh", result.stdout)
+
+
+@pytest.mark.slow
+def test_the_installed_check_and_export_read_a_run(installed, finished):
+    from safetensors.torch import load_file
+
+    folder, _ = finished
+    passed = run_installed(installed, "check", folder, "step[-1] == 3", PYTHONPROFILEIMPORTTIME="1")
+    assert passed.returncode == 0 and "PASS" in passed.stdout
+    assert "| torch\n" not in passed.stdout and "| json\n" in passed.stdout
+    assert run_installed(installed, "check", folder, "step[-1] == 4").returncode == 1
+    exported = run_installed(installed, "export", folder, "exported")
+    assert exported.returncode == 0, exported.stdout
+    ours, final = (load_file(next(path.glob("*.safetensors"))) for path in (installed / "exported", folder / "final"))
+    assert ours.keys() == final.keys() and all(ours[name].equal(final[name]) for name in final)
+
+
+@pytest.fixture
+def site(installed, tmp_path):
+    """The installed package with the stand-in trainer, and no checkout."""
+    site = Site(tmp_path)
+    shutil.rmtree(site.root)
+    shutil.copytree(installed / "site", site.root)
+    shutil.copy(STAND_INS / "trainer.py", site.root / "train_grpo.py")
+    site.command = site.root / "bin/train-grpo"
+    site.env |= {"PYTHONPATH": str(site.root), "PATH": f"{STAND_INS}:{site.command.parent}:{os.defpath}"}
+    yield site
+    assert not site.close() and not list(tmp_path.rglob(".venv"))
+
+
+def run_command(site, *arguments, **options):
+    process = site.start(site.command, *arguments, **options)
+    output = process.communicate(timeout=120)[0]
+    return process.returncode, output
+
+
+@pytest.mark.slow
+def test_the_installed_launch_runs_the_demo_and_restarts_it(site):
+    code, output = run_command(site, "launch", plan="1 finish")
+    assert code == 0 and "Restart 1 of 3" in output
+    first, second = site.read("start")
+    assert first["arguments"] == second["arguments"]
+    assert first["arguments"][:2] == ["--config", str(site.root / "train_grpo_files/configs/demo.yaml")]
+    assert list(site.work.glob("runs/demo-*/data/train.jsonl")) and str(BIN) in first["env"]["PATH"].split(":")
+
+
+@pytest.mark.slow
+def test_the_installed_launch_starts_a_rank_for_each_gpu(site):
+    assert run_command(site, "launch", "a=$$", plan="3", CUDA_VISIBLE_DEVICES="4,6") == (3, "The cause of code 3.\n")
+    ranks = [(start["env"]["RANK"], start["arguments"]) for start in site.read("start")]
+    assert ranks == [("0", ["a=$$"]), ("1", ["a=$$"])]
+
+
+@pytest.mark.slow
+def test_the_installed_launch_takes_a_hostfile(site):
+    (site.work / "hosts").write_text("127.0.0.1 slots=1\n")
+    assert run_command(site, "launch", "--hostfile", "hosts", "a=1", HF_TOKEN="hush") == (0, "")
+    assert [(start["arguments"], start["env"]["HF_TOKEN"]) for start in site.read("start")] == [(["a=1"], "hush")]
+    assert site.files("ssh")
+
+
+@pytest.mark.slow
+def test_the_installed_slurm_script_needs_no_checkout(site):
+    code, output = run_command(site, "files")
+    assert (code, output) == (0, f"{site.root}/train_grpo_files\n")
+    script = Path(output.strip(), "launch/slurm.sh")
+    job = site.sbatch("a=1", script=script, plan="time_limit", SLURM_SUBMIT_DIR=site.work)
+    assert finish(job)[0] == 0 and site.read("requeued") == [77]
 
 
 @pytest.mark.slow
