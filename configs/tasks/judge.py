@@ -8,6 +8,7 @@
 Configs are saved, so a key goes in the environment variable JUDGE_API_KEY, or the one that `api_key_env` names.
 The rubric may instead be a column. The judge also sees the row's answer, unless kwargs has `answer: null`.
 A sample with no verdict fails. The cause is in logs/, and in the sample's `judge_error`.
+An outage is waited out for `max_outage` seconds, and the whole job sends at most `max_in_flight` requests at once.
 """
 
 import functools
@@ -15,10 +16,20 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import openai
-from service import LogExtra, check_url, score_concurrently
+from service import (
+    LogExtra,
+    _keep_secret,
+    _raise_if_passing,
+    _raise_unless_misconfigured,
+    _Service,
+    _without_secrets,
+    check_url,
+    score_concurrently,
+)
 
 MAX_SCORE = 10
 RUBRIC = "The response is correct, complete and clear."
@@ -39,31 +50,63 @@ def judge(
     answer: list[Any] | None = None,
     api_key_env: str = "JUDGE_API_KEY",
     request_timeout: float = 60.0,
-    max_retries: int = 2,
+    max_retries: int | None = None,
     request_options: dict[str, Any] | None = None,
     log_extra: LogExtra | None = None,
+    max_outage: float = 600.0,
+    max_in_flight: int = 64,
+    heartbeat: Callable[[], None] | None = None,
 ) -> list[float | None]:
     """`request_options` go into the request's body as they are: temperature, max_tokens and so on."""
     check_url("base_url", base_url)
-    # Given no key, the client would send OPENAI_API_KEY to whatever host this is.
-    client = connect(base_url, os.environ.get(api_key_env, "").strip() or "none", request_timeout, max_retries)
+    client = connect(base_url, _read_key(api_key_env), request_timeout, max_retries=0)  # _Service does the retrying
+
+    def send(question: str, criteria: str) -> Any:
+        try:
+            return client.chat.completions.create(
+                model=model,
+                messages=[
+                    {"role": "system", "content": INSTRUCTIONS.format(rubric=criteria)},
+                    {"role": "user", "content": question},
+                ],
+                extra_body=request_options,
+            )
+        except openai.APIStatusError as error:
+            _raise_if_passing(error, error.status_code, error.response.headers)
+            raise
+        except openai.APIConnectionError as error:
+            _raise_unless_misconfigured(error, stalled=isinstance(error, openai.APITimeoutError))
+            raise
+
+    def probe() -> None:
+        question, _ = write_question("What is 1 + 1?", "2", None)
+        send(question, RUBRIC)
+
+    service = _Service(
+        "judge", base_url, probe, request_timeout, max_retries, max_outage, max_in_flight, heartbeat, model
+    )
 
     def score(prompt: Any, completion: Any, reference: Any, criteria: str | None) -> float:
         question, label = write_question(prompt, completion, reference)
-        reply = client.chat.completions.create(
-            model=model,
-            messages=[
-                {"role": "system", "content": INSTRUCTIONS.format(rubric=criteria or RUBRIC)},
-                {"role": "user", "content": question},
-            ],
-            extra_body=request_options,
-        )
-        return read_verdict(reply, label)
+        return read_verdict(service.ask(lambda: send(question, criteria or RUBRIC)), label)
 
     rubrics = rubric if isinstance(rubric, list) else [rubric] * len(completions)
     return score_concurrently(
         "judge", score, [prompts, completions, answer or [None] * len(prompts), rubrics], log_extra
     )
+
+
+def _read_key(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        return "none"  # given no key, the client would send OPENAI_API_KEY to whatever host this is
+    if stray := re.search(r"""[^ -~]|^["'`]|["'`]$""", key):
+        raise ValueError(
+            f"The key in {variable} has a stray character at position {stray.start() + 1}: "
+            "a quote, a line break or one that is not ASCII"
+        )
+    _keep_secret(key)
+    return key
 
 
 @functools.cache
@@ -89,14 +132,19 @@ def write_question(prompt: Any, completion: Any, reference: Any) -> tuple[str, s
     return "\n\n".join([*blocks, request]), label
 
 
+def _ending(text: str) -> str:
+    """Secrets go first, as the cut could leave too little of one to know it by."""
+    return _without_secrets(text[-2000:])[-200:]
+
+
 def read_verdict(reply: Any, label: str) -> float:
     if not getattr(reply, "choices", None):  # the client passes on whatever comes with status 200
-        raise ValueError(f"The reply is no chat completion: {reply!r:.400}")
+        raise ValueError(f"The reply is no chat completion: {_without_secrets(repr(reply)):.400}")
     text = reply.choices[0].message.content or ""
     if reply.choices[0].finish_reason == "length":  # a 1 may be the start of a 10
-        raise ValueError(f"The judge ran out of tokens: {text[-200:]!r}")
+        raise ValueError(f"The judge ran out of tokens: {_ending(text)!r}")
     _, labelled, verdict = text.rpartition(label)
     score = SCORE.match(verdict)
     if not labelled or not score or float(score[1]) > MAX_SCORE:
-        raise ValueError(f"The judge gave no {label} from 0 to {MAX_SCORE}: {text[-200:]!r}")
+        raise ValueError(f"The judge gave no {label} from 0 to {MAX_SCORE}: {_ending(text)!r}")
     return float(score[1]) / MAX_SCORE
