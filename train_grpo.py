@@ -34,6 +34,7 @@ import functools
 import gc
 import glob
 import hashlib
+import importlib.metadata
 import importlib.util
 import inspect
 import itertools
@@ -41,6 +42,7 @@ import json
 import math
 import numbers
 import os
+import pickle
 import pkgutil
 import queue
 import re
@@ -57,12 +59,12 @@ import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
-from statistics import fmean, pstdev
+from statistics import fmean, median_low, pstdev
 from types import ModuleType, SimpleNamespace
 from typing import Annotated, Any, Literal, NoReturn, Self, TextIO, TypeVar, cast, get_args
 
@@ -78,6 +80,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
+
+__version__ = "0.2.0"
 
 T = TypeVar("T")
 Metrics = dict[str, float]
@@ -130,6 +134,44 @@ class Stopped(RunError):
         self.reason, self.exit_code = reason, 130 if reason == "Ctrl-C" else 0
 
 
+class _NetworkError(RunError):
+    """A service could not be reached. Its exit code is that of a crash, so the launcher tries again."""
+
+
+class _RankLost(RunError):
+    """A rank died or froze, and its shards with it."""
+
+
+def _error_chain(error: BaseException) -> list[BaseException]:
+    """With the errors behind it, also those that `from None` hides."""
+    chain = [error]
+    for link in chain:
+        chain.extend(behind for behind in (link.__cause__, link.__context__) if behind and behind not in chain)
+    return chain
+
+
+def _is_network_fault(error: BaseException) -> bool:
+    import httpx
+
+    chain = _error_chain(error)
+    if any("OfflineModeIsEnabled" in repr(link) for link in chain):  # datasets keeps only this error's name
+        return False
+    for link in chain:
+        status = getattr(getattr(link, "response", None), "status_code", None) or 0
+        if status in (408, 429) or status >= 500:
+            return True
+        if isinstance(link, ConnectionError | TimeoutError | socket.gaierror | httpx.TransportError):
+            return True
+    return False
+
+
+def _loading_error(message: str, cause: BaseException) -> RunError:
+    """For an input that may have to be downloaded. Only a network fault is worth another attempt."""
+    if _is_network_fault(cause):
+        return _NetworkError(f"{message}\nThis looks like a network fault, so the same command may work later.")
+    return ConfigError(message)
+
+
 def excerpt(value: object, limit: int = 200) -> str:
     """Quote someone else's text for a terminal: short, with control characters escaped."""
     text = repr(value)
@@ -155,12 +197,37 @@ RESERVED_VLLM_KWARGS = {
 UNION_MEMBER = r"bool$|str$|list\[|literal\[|constrained-|function-before\["
 
 
+def _shipped_files() -> Path:
+    """The folder of configs/ and launch/: the checkout, or the one that a wheel installs beside this script."""
+    here = Path(__file__).absolute().parent
+    in_checkout = (here / "configs" / "algorithms").is_dir() and (here / "launch").is_dir()
+    if not in_checkout and (here / "train_grpo_files").is_dir():
+        return here / "train_grpo_files"
+    return here
+
+
+def _or_shipped(name: str | Path, folder: Path = Path()) -> Path:
+    """`name` in `folder`. If it is not there and begins with configs/, the file that came with the trainer."""
+    own, shipped = folder / name, _shipped_files() / name
+    if not own.exists() and Path(name).parts[:1] == ("configs",) and shipped.is_file():
+        return shipped
+    return own
+
+
+def _tool_command(subcommand: str) -> str:
+    """How a message names the tool launch/SUBCOMMAND.py."""
+    if (Path(__file__).parent / "launch" / f"{subcommand}.py").is_file():
+        return f"launch/{subcommand}.py"
+    return f"`train-grpo {subcommand}`"
+
+
 def locate(path: str, info: pydantic.ValidationInfo) -> str:
-    """Make a path absolute if it exists in the working directory or beside a config file."""
+    """Make a path absolute if it exists in the working directory, beside a config file or among the shipped ones."""
     for folder in [Path.cwd(), *(info.context or [])]:
         if (found := folder / Path(path).expanduser()).exists():
             return os.path.abspath(found)
-    return path
+    shipped = _or_shipped(path)
+    return str(shipped) if shipped.exists() else path
 
 
 def locate_function(spec: str, info: pydantic.ValidationInfo) -> str:
@@ -422,6 +489,7 @@ class EnvironmentConfig(Section):
     timeout: Seconds = setting(60, "Allowed for one call of a tool or the environment.")
     concurrency: PositiveInt | None = setting(None, "Episodes that are answered at once on each engine. null is all.")
     unfinished_reward: float = setting(0.0, "The environment's reward where a limit ends the episode.")
+    max_failure_rate: float = setting(0.9, "Stop if more of the episodes fail in three rollouts in a row.", ge=0, le=1)
 
     @property
     def is_used(self) -> bool:
@@ -579,10 +647,16 @@ class VllmConfig(Section):
 
 class GuardConfig(Section):
     max_token_mult_prob_error: float = setting(
-        1.25, "Stop above this error, taken with each token's logprob gap capped at 5.", gt=1
+        1.25, "Stop above this error, of all engines or of one, with each token's logprob gap capped at 5.", gt=1
+    )
+    warn_grad_norm_ratio: float | None = setting(
+        10.0, "Warn of a gradient norm of so many times the recent median. null is never.", gt=1
+    )
+    max_grad_norm_ratio: float | None = setting(
+        10000.0, "Stop at so many times that median, without applying the update. null is never.", gt=1
     )
     hang_timeout: Seconds | Auto = setting(
-        "auto", "End the job if no rank advances for so long. auto: 30m, or six times the longest reward timeout."
+        "auto", "End the job if no rank advances for so long. auto: 30m, or six times the longest other timeout."
     )
 
 
@@ -625,7 +699,7 @@ class Config(Section):
     guard: GuardConfig = setting({}, "")
     checkpoint: CheckpointConfig = setting({}, "")
     logger: LoggerConfig = setting({}, "")
-    checks: Texts = setting([], "What the finished run's metrics should satisfy, for launch/check_metrics.py.")
+    checks: Texts = setting([], "What the finished run's metrics should satisfy, for `train-grpo check`.")
 
     @property
     def overlong_buffer_tokens(self) -> float:
@@ -816,7 +890,7 @@ def read_config_file(path: Path, folders: list[Path], heirs: tuple[Path, ...] = 
     parents = own.pop("defaults", None) or []
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited = merge(inherited, read_config_file(path.parent / str(parent), folders, (*heirs, path)))
+        inherited = merge(inherited, read_config_file(_or_shipped(str(parent), path.parent), folders, (*heirs, path)))
     # A section whose lines are all commented out reads as null.
     return merge(inherited, {k: v for k, v in own.items() if v is not None or k not in Config.model_fields})
 
@@ -848,9 +922,10 @@ def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> 
 
 
 def locate_preset(preset: str) -> Path:
-    """A file, or the name of one in configs/algorithms/ beside this script."""
-    known = {path.stem: path for path in sorted((Path(__file__).parent / "configs" / "algorithms").glob("*.yaml"))}
-    path = known.get(re.sub(r"[-. _]+", "_", preset.lower()).replace("drgrpo", "dr_grpo"), Path(preset).expanduser())
+    """A file, or the name of one in configs/algorithms/."""
+    known = {path.stem: path for path in sorted((_shipped_files() / "configs" / "algorithms").glob("*.yaml"))}
+    name = re.sub(r"[-. _]+", "_", preset.lower()).replace("drgrpo", "dr_grpo")
+    path = known.get(name, _or_shipped(preset).expanduser())
     if not path.is_file():
         names = f"none of {', '.join(known)}" if known else "this script has no configs/algorithms/ beside it"
         raise ConfigError(f"--preset: {preset!r} is no file, and {names}.")
@@ -859,7 +934,7 @@ def locate_preset(preset: str) -> Path:
 
 def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), presets: Iterable[str] = ()) -> Config:
     folders: list[Path] = []
-    tree = read_config_file(Path(path), folders) if path else {}
+    tree = read_config_file(_or_shipped(path), folders) if path else {}
     for preset in presets:
         tree = merge(tree, read_config_file(locate_preset(preset), folders))
     for override in sorted(overrides, key=lambda text: not text.lstrip("+").startswith("environment")):
@@ -884,7 +959,8 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=config_help(), formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--config", metavar="FILE", help="a YAML file")
+    parser.add_argument("--version", action="version", version=f"train_grpo {__version__}")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file, or a recipe such as configs/gsm8k.yaml")
     parser.add_argument(
         "--preset", action="append", default=[], metavar="NAME",
         help="grpo, dapo, dr_grpo, gspo, cispo, rloo or a YAML file, applied over --config; may be repeated",
@@ -925,7 +1001,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     try:
         module = import_file(where) if where.endswith(".py") else pkgutil.resolve_name(where)
     except Exception as error:
-        raise ConfigError(f"Cannot import {where}:\n{traceback.format_exc(limit=-1).rstrip()}") from error
+        raise _loading_error(f"Cannot import {where}:\n{traceback.format_exc(limit=-1).rstrip()}", error) from error
     if not callable(getattr(module, name, None)):
         kind = "class" if name[:1].isupper() else "function"
         raise ConfigError(f"{where} has no {kind} {name!r}.{did_you_mean(name, dir(module))}")
@@ -938,6 +1014,17 @@ def stable_hash(*parts: object) -> int:
 
 
 # ============================================================ Ranks
+
+
+def _use_this_ranks_gpu() -> None:
+    """CUDA's current device belongs to a thread, and every new thread begins on GPU 0."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def _ranks_on_this_node() -> int:
+    """torchrun sets the first variable, and DeepSpeed's launcher the second."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 class Ranks:
@@ -958,11 +1045,17 @@ class Ranks:
         else:
             os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
             os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        if _ranks_on_this_node() == self.size:  # nothing needs to be reachable from outside
+            loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+            for name, value in loopback.items():
+                os.environ.setdefault(name, value)
         if not dist.is_initialized():
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if self.size == 1 else {}
             dist.init_process_group("nccl" if self.gpu else "gloo", timeout=self.TIMEOUT, **alone)
         self.host_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
         self.watch_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
+        self._spare_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
+        self._this_thread = threading.local()
         self.running_requests: Collection[str] = ()
         self.peak_bytes = 0  # on the GPU, since it was last reset
         # These are for the Watch.
@@ -970,10 +1063,11 @@ class Ranks:
         self.phase = "start-up"
         self.progress = 0  # grows with each piece of work
         self.stop_reason = ""
+        self._save_after_error: Callable[[], None] = lambda: None  # the trainer sets it
 
     def gather(self, value: T, group: Any = None) -> list[T]:
         """Every rank's value, on every rank of a gloo group or else of the job."""
-        group = group or self.host_group
+        group = group or getattr(self._this_thread, "group", self.host_group)
         values = [value] * group.size()
         if len(values) > 1:
             dist.all_gather_object(values, value, group=group)
@@ -985,6 +1079,17 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.host_group)
         return box[0]
+
+    @contextmanager
+    def _beside_the_main_thread(self) -> Iterator[None]:
+        """For gathers and copies to the host while the main thread and its stream may be stuck in a collective."""
+        _use_this_ranks_gpu()
+        self._this_thread.group = self._spare_group
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()) if self.gpu else nullcontext():
+                yield
+        finally:
+            del self._this_thread.group
 
     def advance(self) -> None:
         self.progress += 1
@@ -1113,9 +1218,10 @@ class Adapter:
             self.stored = load_file(folder / "adapter_model.safetensors")
             settings = peft.PeftConfig.from_pretrained(str(folder))
         except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
-            raise ConfigError(
+            raise _loading_error(
                 f"model.lora.adapter: {source!r} is no peft adapter in safetensors, here or on the hub: {error}\n"
-                "A run has one in final/, and launch/export.py makes one of a checkpoint."
+                f"A run has one in final/, and {_tool_command('export')} makes one of a checkpoint.",
+                error,
             ) from error
         if type(settings) is not peft.LoraConfig:
             raise ConfigError(f"model.lora.adapter: {source} has a {type(settings).__name__}, and is no LoRA adapter.")
@@ -1312,7 +1418,8 @@ class ModelFiles:
             self.config: Any = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
         except (OSError, ValueError) as error:
-            raise ConfigError(f"model.name: {config.name!r} is no model folder or reachable hub id: {error}") from error
+            message = f"model.name: {config.name!r} is no model folder or reachable hub id: {error}"
+            raise _loading_error(message, error) from error
         for key, kind in {"vision_config": "Vision models", "quantization_config": "Quantised checkpoints"}.items():
             if getattr(self.config, key, None):
                 raise ConfigError(f"model.name: {config.name} has a {key}. {kind} are not supported.")
@@ -1457,7 +1564,7 @@ def read_rows(source: SourceConfig) -> Iterator[Any]:
     except Exception as error:  # datasets, pandas and Arrow share no narrower base
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         reason = "it is not UTF-8 text; save it as UTF-8" if isinstance(cause, UnicodeError) else str(cause).strip()
-        raise ConfigError(f"Cannot read {source.path}: {reason}") from error
+        raise _loading_error(f"Cannot read {source.path}: {reason}", error) from error
 
 
 def is_blank(value: Any) -> bool:
@@ -1587,6 +1694,18 @@ def load_prompts(
     return prompts, "\n  ".join([summary, *examples])
 
 
+def _check_picklable(prompts: Iterable[Prompt]) -> None:
+    for prompt in prompts:
+        for name, value in prompt.columns.items():
+            try:
+                pickle.dumps(value)
+            except Exception as error:  # an object may raise anything from its __reduce__
+                raise ConfigError(
+                    f"{prompt.place}: the column {name!r} from data.map cannot be sent to other ranks ({error}). "
+                    "Use plain values, or objects of classes at the top level of a file."
+                ) from error
+
+
 @functools.lru_cache(maxsize=2)
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
@@ -1605,6 +1724,7 @@ ANSWER_MARKER = re.compile(r"(?i)####|\banswer\**(?: ?:| is\b:?)\**")
 AMOUNT = re.compile(r"(?P<number>-?\d+(?:[,\s]\d{3})*(?:\.\d+)?(?:[eE][-+]\d\d)?)(?P<words>[.,]? +[^\W\d_]{3}.*)?")
 # Words after a number that change it: a second answer, a scale, a second unit, a function or a calculation.
 NOT_A_UNIT = re.compile(r"\b(and|or) +\W?\d|^ +(hundred|thousand|[a-z]+illion)|^ +\w+( +\d|\()|=")
+_POLL_SECONDS = 0.1  # how often a wait for a reward looks for a reason to give up
 CHECKED_TAIL = 20_000  # characters; a final answer is at the end, and the patterns below stay quick
 
 
@@ -1824,8 +1944,10 @@ def environment_reward(environment_reward: Sequence[float | None]) -> list[float
 
 def start_event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(initializer=_use_this_ranks_gpu))  # for asyncio.to_thread
 
     def run() -> None:
+        _use_this_ranks_gpu()
         with closing(loop):
             loop.run_forever()
 
@@ -1843,23 +1965,46 @@ class TimedOut(TimeoutError):
     """At the limit that this script set, and not at one within the user's code."""
 
 
+class _Deadline:
+    """The time limit of one call. It can be restarted from any thread."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self.ends_at = time.monotonic() + self.seconds
+
+    @property
+    def remaining(self) -> float:
+        return self.ends_at - time.monotonic()
+
+    def wait_for(self, future: Future[Any]) -> bool:
+        """Whether it was done in time."""
+        while not future.done() and self.remaining > 0:
+            wait([future], self.remaining)
+        return future.done()
+
+
 class Worker:
     """One thread for calls that belong together, such as those on an SQLite connection.
 
     A thread that hangs cannot be killed, so it is left behind, and the next call gets another.
     """
 
-    def __init__(self, loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
-        self.loop = loop
+    def __init__(self, loop: Callable[[], asyncio.AbstractEventLoop], uses_gpu: bool = True) -> None:
+        self.loop, self.uses_gpu = loop, uses_gpu
         self.jobs: queue.SimpleQueue[Any] | None = None
 
-    def call(self, call: Callable[[], Any], seconds: float) -> Any:
+    def call(self, call: Callable[[], Any], seconds: float | _Deadline) -> Any:
         """The result of a sync or async call."""
+        deadline = seconds if isinstance(seconds, _Deadline) else _Deadline(seconds)
         if self.jobs is None:
             self.jobs = queue.SimpleQueue()
             threading.Thread(target=self.serve, args=[self.jobs], daemon=True).start()
-        self.jobs.put((call, time.monotonic() + seconds, future := Future[Any]()))
-        if not wait([future], seconds).done:
+        future = Future[Any]()
+        self.jobs.put((call, deadline, future))
+        if not deadline.wait_for(future):
             self.close()
             raise TimedOut
         return future.result()
@@ -1867,24 +2012,40 @@ class Worker:
     def serve(self, jobs: queue.SimpleQueue[Any]) -> None:
         for call, deadline, future in iter(jobs.get, None):
             try:
-                if inspect.isawaitable(result := call()):
-                    result = asyncio.run_coroutine_threadsafe(self.awaited(result, deadline), self.loop()).result()
-                future.set_result(result)
+                if self.uses_gpu:
+                    _use_this_ranks_gpu()
+                future.set_result(self._resolve(call(), deadline))
             except BaseException as error:
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
+    def _resolve(self, result: Any, deadline: _Deadline) -> Any:
+        if not inspect.isawaitable(result):
+            return result
+        running = asyncio.run_coroutine_threadsafe(self._awaited_in_time(result, deadline), self.loop())
+        if not deadline.wait_for(running):
+            running.cancel()
+            raise TimedOut
+        return running.result()
+
     @staticmethod
-    async def awaited(result: Awaitable[Any], deadline: float) -> Any:
-        if time.monotonic() > deadline:  # the loop was blocked, and a call that was given up must not begin now
+    async def _awaited_in_time(result: Awaitable[Any], deadline: _Deadline) -> Any:
+        if deadline.remaining <= 0:  # the loop was blocked, and a call that was given up must not begin now
             asyncio.ensure_future(result).cancel()
             raise TimedOut
         try:
-            async with asyncio.timeout_at(deadline) as limit:
-                return await result
-        except TimeoutError as error:
-            raise TimedOut if limit.expired() else error from None
+            return await result
         except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop
             raise RuntimeError(repr(error)) from error
+
+    @staticmethod
+    async def awaited(result: Awaitable[Any], deadline: float) -> Any:
+        """With a fixed deadline on the monotonic clock."""
+        left = _Deadline(deadline - time.monotonic())
+        try:
+            async with asyncio.timeout_at(deadline) as limit:
+                return await Worker._awaited_in_time(result, left)
+        except TimeoutError as error:
+            raise TimedOut if limit.expired() else error from None
 
     def close(self) -> None:
         if self.jobs:
@@ -1892,30 +2053,41 @@ class Worker:
         self.jobs = None
 
 
-def call_in_thread(call: Callable[[], Any], seconds: float) -> Any:
-    with closing(Worker(reward_event_loop)) as worker:
+def call_in_thread(call: Callable[[], Any], seconds: float | _Deadline, uses_gpu: bool = True) -> Any:
+    with closing(Worker(reward_event_loop, uses_gpu)) as worker:
         return worker.call(call, seconds)
 
 
-def call_on_main_thread(call: Callable[[], Any], seconds: float) -> Any:
+class _Abandoned(BaseException):
+    """Ends a call on the main thread. It passes through the function's `except Exception`."""
+
+
+def call_on_main_thread(
+    call: Callable[[], Any], seconds: float | _Deadline, is_unwanted: Callable[[], bool] = lambda: False
+) -> Any:
     """For functions that set alarms, as math-verify does. They own SIGALRM, so the limit uses SIGUSR2."""
+    deadline = seconds if isinstance(seconds, _Deadline) else _Deadline(seconds)
+    returned = Future[None]()
 
-    class Expired(BaseException):
-        """Passes through the function's `except Exception`."""
+    def abandon(*_: object) -> None:
+        if not returned.done():
+            raise _Abandoned
 
-    def expire(*_: object) -> NoReturn:
-        raise Expired
+    def interrupt_when_due() -> None:
+        while not wait([returned], _POLL_SECONDS).done:
+            if deadline.remaining <= 0 or is_unwanted():  # again and again, in case the function swallows it
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+                wait([returned], 1)
 
-    signal.signal(signal.SIGUSR2, expire)
-    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])
+    signal.signal(signal.SIGUSR2, abandon)
     try:
-        timer.start()
+        threading.Thread(target=interrupt_when_due, daemon=True).start()
         return call()
-    except Expired:
+    except _Abandoned:
         raise TimedOut from None
     finally:
-        timer.cancel()
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        returned.set_result(None)
 
 
 def describe_failure(error: Exception, timeout: float) -> str:
@@ -1953,11 +2125,14 @@ class Reward:
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         required = {name for name, p in self.named.items() if p.default is p.empty}
-        self.needed_columns = required - self.SUPPLIED - config.kwargs.keys()
+        self.needed_columns = required - self.SUPPLIED - config.kwargs.keys() - {"heartbeat"}
         self.check_kwargs(strict=config.name in built_in or not self.takes_any)
         self.on_main_thread = self.uses_signals() if config.main_thread == "auto" else config.main_thread
         self.on_main_thread &= not inspect.iscoroutinefunction(self.function)
         self.pool = ThreadPoolExecutor(config.concurrency)
+        # A run sets these two.
+        self._on_heartbeat: Callable[[], None] = lambda: None
+        self._is_stopping: Callable[[], bool] = lambda: False
 
     def check_kwargs(self, strict: bool) -> None:
         for name in self.config.kwargs.keys() - self.named.keys() if strict else []:
@@ -2024,13 +2199,26 @@ class Reward:
             known = self.SUPPLIED | self.OF_DIALOGUES | {"answer"}
             arguments = {name: value for name, value in arguments.items() if name in known}
         arguments = {name: value for name, value in arguments.items() if self.takes_any or name in self.named}
-        call = functools.partial(self.function, **arguments | self.config.kwargs)
-        scores = (call_on_main_thread if self.on_main_thread else call_in_thread)(call, self.config.timeout)
+        scores = self._call_in_time(arguments | self.config.kwargs)
         if not isinstance(scores, list | tuple | np.ndarray | Tensor) or len(scores) != len(samples):
             raise WrongCount(
                 f"returned {excerpt(scores, 80)} for {len(samples)} completions; it must return one score each"
             )
         return [None if score is None else float(score) for score in scores]
+
+    def _call_in_time(self, arguments: dict[str, Any]) -> Any:
+        deadline = _Deadline(self.config.timeout)
+
+        def heartbeat() -> None:
+            deadline.restart()
+            self._on_heartbeat()
+
+        if "heartbeat" in self.named:  # only by name: a function with **columns would take it for a column
+            arguments = {"heartbeat": heartbeat} | arguments
+        call = functools.partial(self.function, **arguments)
+        if self.on_main_thread:
+            return call_on_main_thread(call, deadline, self._is_stopping)
+        return call_in_thread(call, deadline)
 
     def describe(self, error: Exception) -> str:
         return describe_failure(error, self.config.timeout)
@@ -2042,6 +2230,8 @@ class Reward:
             try:
                 self.call([sample], state, logged=False)
             except Exception as error:
+                if self._is_stopping():
+                    return
                 sample.failures[self.title] = self.describe(error)
                 time_outs += isinstance(error, TimeoutError)
                 if self.config.on_error == "stop" or time_outs == 3:  # a stalled service would cost a time-out each
@@ -2052,6 +2242,8 @@ class Reward:
         try:
             scores = self.call(group, state)
         except Exception as error:
+            if self._is_stopping():
+                return
             if retry and not isinstance(error, WrongCount):
                 self.find_culprits(group, state)
             rest = [sample for sample in group if self.title not in sample.failures]
@@ -2067,7 +2259,7 @@ class Reward:
                 else:
                     sample.failures[self.title] = f"returned {score}"
         for sample in group:
-            if self.config.on_error == "stop" and self.title in sample.failures:
+            if self.config.on_error == "stop" and self.title in sample.failures and not self._is_stopping():
                 raise RewardError(f"{self.blame(sample)}\nTo leave such samples out, give it on_error: skip.")
 
     def blame(self, sample: Sample) -> str:
@@ -2080,21 +2272,37 @@ class Scorer:
     def __init__(self, configs: Sequence[RewardConfig]) -> None:
         self.rewards = [Reward(config) for config in configs]
         self.pending: list[Callable[[], None]] = []
+        self._is_stopping: Callable[[], bool] = lambda: False
         names = {config.name for config in configs}
         self.check_answer = (
             math_answer_problem if "math" in names else answer_problem if "exact_match" in names else None
         )
 
+    def _connect(self, ranks: Ranks) -> None:
+        """Count a reward's heartbeat as progress, and give up on all rewards when the run is asked to stop."""
+        self._is_stopping = lambda: bool(ranks.stop_reason)
+        for reward in self.rewards:
+            reward._on_heartbeat, reward._is_stopping = ranks.advance, self._is_stopping
+
     def submit(self, group: Sequence[Sample], state: Any) -> None:
         group = [sample for sample in group if sample.finish_reason != "error"]
         for reward in self.rewards if group else []:
             job = functools.partial(reward.score, group, state)
-            self.pending.append(job if reward.on_main_thread else reward.pool.submit(job).result)
+            if not reward.on_main_thread:
+                job = functools.partial(self._wait_for, reward.pool.submit(job))
+            self.pending.append(job)
+
+    def _wait_for(self, job: Future[None]) -> None:
+        while not self._is_stopping():
+            if wait([job], _POLL_SECONDS).done:
+                return job.result()
 
     def finish(self, samples: Iterable[Sample], on_progress: Callable[[], None] = lambda: None) -> None:
         """Wait for every submitted group, and total each sample's rewards."""
         pending, self.pending = self.pending, []
         for complete in pending:
+            if self._is_stopping():  # the step is abandoned
+                return
             complete()
             on_progress()
         for sample in samples:
@@ -2261,6 +2469,8 @@ class Reply:
 class Dialogues:
     """The run's environment and tools, checked against the model's chat template."""
 
+    _MAX_FAILED_ROLLOUTS = 3  # in a row, so that a short outage does not end the run
+
     def __init__(self, config: Config, files: ModelFiles) -> None:
         self.config, self.files, self.template = config.environment, files, TurnTemplate(files, config.data)
         self.environment = self.load_environment(self.config.name) if self.config.name else None
@@ -2272,7 +2482,9 @@ class Dialogues:
         self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
         self.loop = start_event_loop()  # not the rewards', which a tool that blocks it would make fail
         self.has_worked = False
+        self._failed_rollouts = 0
         self.working_tools: set[str] = set()
+        self._lately_working_tools: set[str] = set()  # in this rollout
         self.tool_failures: dict[str, str] = {}  # the latest of each, on this rank
 
     def load_environment(self, spec: str) -> Any:
@@ -2333,24 +2545,39 @@ class Dialogues:
             loop.call_soon_threadsafe(loop.call_later, self.config.timeout, loop.stop)  # once its calls have expired
 
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
-        """Warnings of tools that never work, and of all ranks' failed episodes. If none ever worked, an error."""
-        failures, self.tool_failures = self.tool_failures, {}
-        warnings = [
-            f"No call of the tool {name!r} has succeeded yet. The last one {failure}"
-            for name, failure in sorted(failures.items())
-            if name not in self.working_tools
-        ]
+        """Warnings of tools that do not work, and of all ranks' failed episodes. An error for a dead environment."""
+        warnings = self._tool_warnings()
         failed = [(sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error]
         # One that was cut off before it met the environment says nothing about it.
         sound = [sample.dialogue for sample in samples if sample.dialogue and not sample.dialogue.error]
-        self.has_worked |= any(dialogue.answered or not self.environment for dialogue in sound)
+        succeeded = sum(dialogue.answered or not self.environment for dialogue in sound)
+        self.has_worked |= succeeded > 0
+        if len(failed) > self.config.max_failure_rate * (len(failed) + succeeded):
+            self._failed_rollouts += 1
+        elif succeeded:
+            self._failed_rollouts = 0
         if not failed:
             return warnings
         sample, error = failed[0]
-        summary = f"The environment {error} on {sample.place}\nIt failed on {len(failed)} of {len(samples)}"
+        summary = f"The environment {error} on {sample.place}\nIt failed on {len(failed)} of {len(samples)} samples"
         if not self.has_worked:
-            raise RewardError(f"{summary} samples, and no episode has succeeded since the launch.")
-        return [*warnings, f"{summary} samples, which are left out."]
+            raise RewardError(f"{summary}, and no episode has succeeded since the launch.")
+        if self._failed_rollouts >= self._MAX_FAILED_ROLLOUTS:
+            raise RewardError(
+                f"{summary}, and on more than environment.max_failure_rate={self.config.max_failure_rate} of the "
+                f"episodes in {self._failed_rollouts} rollouts in a row."
+            )
+        return [*warnings, f"{summary}, which are left out."]
+
+    def _tool_warnings(self) -> list[str]:
+        failures, self.tool_failures = self.tool_failures, {}
+        working, self._lately_working_tools = self._lately_working_tools, set()
+        warnings = []
+        for name, failure in sorted(failures.items()):
+            if name not in working:
+                when = "in this rollout" if name in self.working_tools else "yet"
+                warnings.append(f"No call of the tool {name!r} has succeeded {when}. The last one {failure}")
+        return warnings
 
 
 class Row(dict[str, Any]):
@@ -2489,6 +2716,7 @@ class Episode:
             self.events.append("tool_timeouts" if is_late else "tool_errors")
             return str({"error": "The tool took too long." if is_late else str(error) or repr(error)})
         self.dialogues.working_tools.add(name)
+        self.dialogues._lately_working_tools.add(name)
         return result
 
     def step(self) -> float | list[Message]:
@@ -2967,6 +3195,34 @@ HEAD_CHUNK_LOGITS = 1 << 28  # logits that exist at once
 BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
 HOST_WORKING_BYTES = 8 * GIB  # a rank's libraries, and the file that it is saving
 USABLE_SHARE = 0.92  # of the free memory. The rest is for fragmentation and the CUDA libraries.
+
+
+def _cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The bytes that this process's cgroups still allow. The kernel gives up cached files before it kills."""
+    room = math.inf
+    if not membership.exists():
+        return room
+    for line in membership.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:  # version 2
+            top, files, prefix = root, ("memory.max", "memory.current"), ""
+        elif "memory" in controllers.split(","):
+            top, files, prefix = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        for folder in (top / level for level in [group, *group.parents]):
+            # A level may have no limit ("max"), and a container sees only some levels.
+            with suppress(OSError, ValueError):
+                limit, used = (int((folder / file).read_text()) for file in files)
+                counts = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                room = min(room, limit - used + cached)
+    return room
+
+
+def _host_bytes_per_rank() -> float:
+    return min(psutil.virtual_memory().available, _cgroup_room()) / _ranks_on_this_node()
 
 
 @dataclass(frozen=True)
@@ -3585,24 +3841,49 @@ def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ra
 def shorten_gradient_path(zero: Any, ranks: Ranks) -> None:
     """ZeRO-3 waits for the GPU after each backward pass, and on one rank still copies and divides every gradient.
 
-    This relies on DeepSpeed's private interface.
+    It reduces on a stream of its own, which need not be the one that computes. This relies on DeepSpeed's private
+    interface.
     """
-    in_order = not ranks.gpu or zero.reduce_and_partition_stream == torch.cuda.default_stream()
     totals, partition = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition, zero.partition_grads
+    reducing = zero.reduce_and_partition_stream
 
     def add_without_a_float32_copy(parameters: list[Any], gradients: list[Tensor]) -> None:
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if parameter.ds_id in zero._offload_boundary_param_ids:  # which already have a gradient in this update
                 totals[parameter.ds_id].add_(gradient)
+                if ranks.gpu:  # or another stream could reuse the memory before the sum has read it
+                    gradient.record_stream(reducing)
                 parameter.grad = None
             else:
                 partition([parameter], [gradient])
 
+    def wait_unless_in_order() -> None:
+        """Work on the reducing stream itself comes after the reduction anyway."""
+        if torch.cuda.current_stream() != reducing:
+            type(reducing).synchronize(reducing)
+
     if ranks.size == 1:
         zero._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = lambda group, _: [p.grad.view(-1) for p in group]
-        zero.partition_grads = add_without_a_float32_copy if in_order else partition
-    if ranks.gpu and in_order:
-        zero.reduce_and_partition_stream.synchronize = lambda: None
+        zero.partition_grads = add_without_a_float32_copy
+    if ranks.gpu:
+        reducing.synchronize = wait_unless_in_order
+
+
+class _NormLimit:
+    """Has ZeRO-3 skip an update whose gradient norm is too large. This relies on DeepSpeed's private interface."""
+
+    def __init__(self, zero: Any) -> None:
+        self.limit = math.inf
+        self.norm = 0.0  # of the latest update, applied or not
+        self.group_norms, zero._get_norm_groups = zero._get_norm_groups, self.judged_group_norms
+
+    def judged_group_norms(self) -> list[Tensor]:
+        from deepspeed.runtime.utils import combine_grad_norm_groups
+
+        norms = self.group_norms()
+        total = combine_grad_norm_groups(norms)
+        self.norm = float(total)
+        return norms if self.norm < self.limit else [torch.full_like(total, math.inf)]
 
 
 def shard_span(elements: int, rank: int, ranks: int) -> range:
@@ -3687,11 +3968,13 @@ class Policy:
         """`outline` is the same model on the meta device. Without `load`, `restore` must follow."""
         import deepspeed
 
-        skip_deepspeed_cpu_build()
+        if not ranks.gpu:
+            skip_deepspeed_cpu_build()
         deepspeed.init_distributed(dist.get_backend())
         self.files, self.ranks, self.plan, self.packed = files, ranks, plan, can_pack(outline)
         self.share_prompts, self.seed = config.packing.share_prompts, config.seed
         self.version = 0  # optimizer steps so far
+        self._is_whole = True  # false while an update is under way, and for good if one fails halfway
         dtype = outline.dtype
         settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, dtype, ranks)
         plain = (
@@ -3734,6 +4017,7 @@ class Policy:
             self.zero = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
         if not frozen:
             shorten_gradient_path(self.zero.optimizer, ranks)
+            self._norm_limit = _NormLimit(self.zero.optimizer)
         model.eval()  # the engine has no dropout
 
     def buckets(self, modifier_rank: int | None = None) -> Iterator[dict[str, Tensor]]:
@@ -3845,13 +4129,21 @@ class Policy:
         self.ranks.trainers_turn()
         for group in self.zero.optimizer.param_groups:
             group["lr"] = lr
+        self._is_whole = False
         self.zero.step()
+        if self.ranks.gpu:  # a save after an error reads the weights on another stream
+            torch.cuda.synchronize()
+        self._is_whole = True
+        norm, advice = self._norm_limit.norm, "Check the rewards' scale and optimizer.lr."
         if not self.zero.was_step_applied():  # DeepSpeed skips such a step in silence
+            if not math.isfinite(norm):
+                raise GuardError(f"The gradient is not finite, and was not applied. {advice}")
             raise GuardError(
-                "The gradient is not finite, and was not applied. Check the rewards' scale and optimizer.lr."
+                f"The gradient's norm is {norm:.3g}, and guard.max_grad_norm_ratio times the recent median is "
+                f"{self._norm_limit.limit:.3g}. The update was not applied. {advice}"
             )
         self.version += 1
-        return float(self.zero.get_global_grad_norm())
+        return norm
 
 
 def reference_config(config: Config) -> Config:
@@ -3902,13 +4194,14 @@ def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
     """For each tensor's name, the safetensors file that holds it."""
     from safetensors import SafetensorError
 
-    folder = files.fetch("model*.safetensors")
     try:
+        folder = files.fetch("model*.safetensors")
         index = folder / "model.safetensors.index.json"
         names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
         return StoredFile.index(folder / name for name in names)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"model.name: cannot read the safetensors weights of {files.name}: {error}") from error
+        message = f"model.name: cannot read the safetensors weights of {files.name}: {error}"
+        raise _loading_error(message, error) from error
 
 
 def fill_tensor(tensor: Tensor, name: str, model: Any, files: ModelFiles, stored: Mapping[str, StoredFile]) -> None:
@@ -4095,10 +4388,11 @@ def check_vllm_build(gpu: bool) -> None:
 
     if current_platform.is_cpu() == gpu:
         raise ConfigError(
-            "PyTorch sees a GPU, but this vLLM is a CPU build. Remove .venv and run launch/setup.sh."
+            "PyTorch sees a GPU, but this vLLM is a CPU build. Install train_grpo in a new environment: in a "
+            "checkout, remove .venv and run launch/setup.sh."
             if gpu
             else "PyTorch sees no GPU, and this vLLM needs one. Check the driver (CUDA 13) and CUDA_VISIBLE_DEVICES. "
-            "On a machine without a GPU, launch/setup.sh installs a CPU build."
+            "On a machine without a GPU, a checkout's launch/setup.sh installs a CPU build."
         )
 
 
@@ -4156,7 +4450,32 @@ def private_cpu_shared_memory(ranks: Ranks) -> Iterator[None]:
             segment.unlink(missing_ok=True)
 
 
-def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, Any]:
+def _attention_backend(config: Config, model_config: Any) -> str | None:
+    """None is vLLM's choice. On a B200 that would be FlashInfer, which compiles with the system's nvcc at run time."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 10:
+        return None
+    if "attention_backend" in config.vllm.kwargs or config.model.dtype == "float32":
+        return None
+    return "CUTLASS_MLA" if config_value(model_config, "kv_lora_rank") else "FLASH_ATTN"
+
+
+def _skip_unused_kernels(config: Config) -> None:
+    """vLLM would prepare these for every model, and some need the system's nvcc. This relies on a private name."""
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it takes no seeds, so only the warm-up would use it
+    os.environ.setdefault("VLLM_USE_DEEP_GEMM", "1" if "deep_gemm" in config.vllm.moe_backend else "0")
+    from vllm.model_executor.warmup import kernel_warmup
+
+    # 17 kernels for the routers of four particular models. A router that needs one compiles it on first use.
+    kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None
+
+
+def _keep_vllm_on_this_stream() -> None:
+    """vLLM moves a thread to a new CUDA stream for good, unless its patch of set_stream has seen a call."""
+    importlib.import_module("vllm.utils.torch_utils")  # which applies the patch
+    torch.cuda.set_stream(torch.cuda.current_stream())
+
+
+def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool, model_config: Any = None) -> dict[str, Any]:
     layout = Layout.of(config.vllm, ranks=0)
     arguments: dict[str, Any] = {
         "distributed_executor_backend": "external_launcher",
@@ -4191,6 +4510,11 @@ def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool) -> dict[str, A
             "moe_backend": config.vllm.moe_backend,
             "compilation_config": graphs | ({} if config.vllm.use_inductor else {"backend": "eager"}),
         }
+        if backend := _attention_backend(config, model_config):
+            arguments["attention_config"] = {"backend": backend}
+        asks_for_flashinfer = "flashinfer" in str(config.vllm.model_dump()).lower()
+        if not asks_for_flashinfer:
+            arguments["enable_flashinfer_autotune"] = False
     else:  # on a CPU a seeded request crashes in a chunked prefill
         arguments |= {"enforce_eager": True, "enable_chunked_prefill": False}
         arguments |= {"max_num_batched_tokens": max(plan.max_length, 2048)}
@@ -4221,7 +4545,11 @@ def lasting_compile_caches() -> Iterator[None]:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
     from vllm import envs
 
-    home, asked = Path(envs.VLLM_CACHE_ROOT, "train_grpo"), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    root = Path(envs.VLLM_CACHE_ROOT)
+    if root.name != socket.gethostname():  # nodes that share a home would read each other's half-written kernels
+        root /= socket.gethostname()
+    os.environ["VLLM_CACHE_ROOT"] = str(root)
+    home, asked = root / "train_grpo", os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     os.environ.setdefault("TRITON_CACHE_DIR", str(home / "triton"))
     yield
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = asked if asked and asked != default_cache_dir() else str(home / "inductor")
@@ -4253,6 +4581,9 @@ class GraphSteps:
         return backends == {"FLASH_ATTN"} and getattr(runner.model_state, "rope_state", True) is None
 
     def graph(self, requests: int) -> Any:
+        """None where these steps cannot run. Only the order of one stream makes each wait for the one before."""
+        if torch.cuda.current_stream() != self.runner.main_stream:
+            return None
         graph = self.runner.cudagraph_manager.dispatch(requests, requests, 1, 0)
         return graph if graph.cg_mode.name == "FULL" else None
 
@@ -4331,6 +4662,7 @@ class DecodeBursts:
         if extra := max(min(self.longest, room), 1) - 1:
             following = self.following_steps(requests, extra)
             steps += on_gpu.launch(next(following), extra) if on_gpu else map(self.run_whole_step, following)
+            self.in_flight[-1] = steps[-1]  # the input buffers are in use until the last of them ends
             for request in requests:
                 scheduled.num_scheduled_tokens[request.request_id] += extra
                 request.num_computed_tokens += extra
@@ -4396,7 +4728,12 @@ class Engine:
             os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form
         from vllm import LLM
 
-        widen_logprob_kernel() if ranks.gpu else keep_cpu_weights_unpacked()
+        if ranks.gpu:
+            _keep_vllm_on_this_stream()
+            _skip_unused_kernels(config)
+            widen_logprob_kernel()
+        else:
+            keep_cpu_weights_unpacked()
         self.files, self.sleeps, self.ranks, self.dialogues = files, plan.sleep, ranks, dialogues
         self.number, position = divmod(ranks.rank, layout.engine_ranks)
         self.leads = position == 0  # and so scores the engine's samples and hands them on
@@ -4408,7 +4745,7 @@ class Engine:
         self.paused: dict[Hashable, tuple[str, int | None]] = {}  # each request's name, and the weights it began with
         torch.cuda.empty_cache()
         with private_cpu_shared_memory(ranks), lasting_compile_caches():
-            self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu))
+            self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu, files.config))
         core = self.llm.llm_engine.engine_core.engine_core
         longest = config.vllm.decode_steps
         self.bursts = DecodeBursts(core, longest) if longest > 1 and DecodeBursts.suits(core) else None
@@ -4549,7 +4886,6 @@ class Engine:
         engine, ranks = self.llm.llm_engine, self.ranks
         core = engine.engine_core.engine_core
         for number in itertools.count(1):
-            ranks.advance()
             if due is not None:
                 if (number - 1) % (self.CARRY_CHECK_PERIOD if self.layout.engines > 1 else 1) == 0:
                     stopping, needed = ranks.maximum([bool(ranks.stop_reason), len(due) or owes_evidence()])
@@ -4604,6 +4940,8 @@ class Engine:
         """
         engine = self.llm.llm_engine
         outputs = engine.engine_core.get_output().outputs
+        if outputs:  # an idle turn is no progress
+            self.ranks.advance()
         if self.layout.engine_ranks > 1:
             self.check_alike("drew another token", [(output.request_id, output.new_token_ids) for output in outputs])
         for output in outputs:
@@ -4767,6 +5105,7 @@ class Rollout:
             wait(futures, 0.002, FIRST_COMPLETED)
         ready = {number: future.result() for number, future in enumerate(futures) if future.done()}
         for number, reply in reversed(engine.ranks.gather(ready, engine.group)[0].items()):
+            engine.ranks.advance()
             reply.apply(sample := self.awaiting.pop(number), engine.version or 0)
             if sample.finish_reason:
                 sample.completion = reply.dialogue.messages[-1]["content"]
@@ -4794,6 +5133,16 @@ def flush(path: Path) -> None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """Of what writes a run. The script's hash tells two commits of one version apart."""
+    versions = {"train_grpo": __version__, "script": checksum(Path(__file__))}
+    for library in ("torch", "vllm", "vllm-cpu", "deepspeed", "transformers"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return versions
 
 
 def write_tensors(
@@ -4898,7 +5247,8 @@ def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
 class Checkpoint:
     """A saved step. Each rank wrote its span of every flattened tensor, so any number of ranks can read it.
 
-    checkpoint.json   format, step, updates, draws, ranks, model, dtype, shapes, resumed_from, lora_scales
+    checkpoint.json   format, versions, step, updates, draws, ranks, model, dtype, shapes, resumed_from, lora_scales,
+                      grad_norms
     checksums.json    of every other file
     config.yaml       the config at the time
     model/            the model's config and tokenizer
@@ -4959,7 +5309,7 @@ class Checkpoint:
             raise ConfigError(
                 f"model.lora: {self.folder} was trained with {json.dumps(self.settings['model'].get('lora'))}, and "
                 f"{now}. Nothing was changed. Use those settings and that model, as in the run's config.yaml, or "
-                "begin anew in another output_dir from what launch/export.py makes of it."
+                f"begin anew in another output_dir from what {_tool_command('export')} makes of it."
             )
 
     def check_model(self, name: str, identity: str, shapes: dict[str, list[int]]) -> None:
@@ -5008,6 +5358,7 @@ class Checkpoint:
         """Collective. The folder appears by one rename, once all is on the disk. Returns what went wrong."""
         ranks, partial = policy.ranks, folder.with_name(f"{folder.name}.partial")
         checksums: dict[str, str] = {}
+        header = {"format": CHECKPOINT_FORMAT, "versions": _versions()}
 
         def begin() -> None:
             for debris in folder.parent.glob("step_*.partial"):
@@ -5017,7 +5368,7 @@ class Checkpoint:
             if adapter := policy.files.adapter:
                 adapter.settings.save_pretrained(partial / "adapter")
             (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
-            (partial / "checkpoint.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT} | facts))
+            (partial / "checkpoint.json").write_text(json.dumps(header | facts))
             write_tensors(itertools.chain.from_iterable(map(carried_tensors, carried)), partial, "carried")
             seal(partial.rglob("*"))
 
@@ -5229,9 +5580,11 @@ def start_wandb(config: Config, folder: Path) -> Any:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"logger.wandb: {error}") from error
     except wandb.Error as error:
-        raise ConfigError(
-            f"logger.wandb: {error}\nWithout an account or a network, set logger.wandb.mode=offline."
-        ) from error
+        message = f"logger.wandb: {error}\nWithout an account or a network, set logger.wandb.mode=offline."
+        is_refusal = re.search(r"returned error 4(?!08|29)\d\d", str(error))  # only the text has the status
+        if type(error) is wandb.errors.CommError and not is_refusal:  # its subclass is for a bad key
+            raise _NetworkError(message) from error
+        raise ConfigError(message) from error
     run.define_metric("*", step_metric="step")
     return run
 
@@ -5442,6 +5795,8 @@ class Run:
         if self.first:
             replace_text(self.folder / "config.yaml", dump_config(self.config))
             (self.folder / "memory_plan.json").write_text(json.dumps(asdict(plan), indent=2) + "\n")
+            with (self.folder / "versions.jsonl").open("a") as file:
+                print(json.dumps({"after_step": self.start.step if self.start else 0} | _versions()), file=file)
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         if not self.first:
@@ -5485,7 +5840,7 @@ class Run:
         """W&B gets a bounded time, so that a network fault cannot hold up the job's end."""
         if self.wandb:
             with suppress(Exception):
-                call_in_thread(functools.partial(self.wandb.finish, exit_code), 20)
+                call_in_thread(functools.partial(self.wandb.finish, exit_code), 20, uses_gpu=False)
 
     def export(self, weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype) -> None:
         if self.first:
@@ -5509,6 +5864,7 @@ class Run:
 # ============================================================ Watch
 
 ENDING = threading.Lock()  # held by the thread that ends the process
+_ERROR_SAVE_LIMIT = 1800.0  # seconds for the save after an error
 OUT_OF_MEMORY_ADVICE = {
     "generate": "Lower vllm.kv_cache_gib or vllm.kwargs.max_num_seqs",
     "train": "Lower packing.tokens or generation.max_new_tokens, or set model.activation_checkpointing=true, "
@@ -5562,23 +5918,31 @@ def report_outcome(outcome: Mapping[str, Any]) -> None:
         draft.replace(path)
 
 
-def end_with(error: BaseException, console: TextIO, phase: str = "start-up") -> NoReturn:
-    """Report the job's first error, once on each node, and leave. Every other rank's Watch does the same."""
+def end_with(
+    error: BaseException, console: TextIO, phase: str = "start-up", save: Callable[[], None] | None = None
+) -> NoReturn:
+    """Save, report the job's first error once on each node, and leave. Every other rank's Watch does the same."""
     several = dist.is_initialized() and dist.get_world_size() > 1
     code, message = explain_failure(error, phase)
     if several and code == 1 and not isinstance(error, RunError):
         time.sleep(2)  # if this is a connection that a dead rank broke, the Watch has the better report
-    ENDING.acquire()
+    if not ENDING.acquire(blocking=not isinstance(error, KeyboardInterrupt)):
+        os._exit(code)  # a second Ctrl-C does not wait for another thread's save
     rank, local_rank = (int(os.environ.get(name, "0")) for name in ("RANK", "LOCAL_RANK"))
     stopped = isinstance(error, Stopped)
     message = f"[rank {rank}] {message}" if several and not stopped else message
     own: dict[str, Any] = dict(code=code, stopped=stopped, message=message, rank=rank, node=rank - local_rank)  # noqa: C408
+    own["saves"] = not isinstance(error, Stopped | KeyboardInterrupt | _RankLost)
     first = own
     if several:
         try:
-            first = call_in_thread(lambda: share_outcome(own), 15)
+            first = call_in_thread(lambda: share_outcome(own), 15, uses_gpu=False)
         except (RuntimeError, TimeoutError):  # without a store, let the others notice that before they miss this rank
             time.sleep(3)
+    if save and first["saves"]:
+        faulthandler.dump_traceback_later(_ERROR_SAVE_LIMIT, file=console, exit=True)  # in place of the Watch
+        with suppress(Exception, KeyboardInterrupt):  # the first error is the one to report
+            save()
     if first["rank"] == rank or (local_rank == 0 and first["node"] != own["node"]):
         with suppress(OSError):
             print("\r\033[K" * console.isatty() + first["message"], file=console, flush=True)
@@ -5608,7 +5972,7 @@ class Watch:
 
     def __init__(self, config: Config, ranks: Ranks, console: TextIO) -> None:
         self.ranks, self.console, self.done = ranks, console, threading.Event()
-        automatic = max(1800, *(6 * reward.timeout for reward in config.rewards))
+        automatic = max(1800, 6 * config.environment.timeout, *(6 * reward.timeout for reward in config.rewards))
         self.hang_limit = chosen(config.guard.hang_timeout, automatic)
         self.store = job_store() if ranks.size > 1 else dist.HashStore()
         self.next_rank = (ranks.rank + 1) % ranks.size
@@ -5636,7 +6000,7 @@ class Watch:
             job()
         except Exception as error:
             if not self.done.is_set():
-                end_with(error, self.console, self.ranks.phase)
+                end_with(error, self.console, self.ranks.phase, self.ranks._save_after_error)
 
     def status(self) -> dict[str, Any]:
         ranks, main = self.ranks, sys._current_frames()[threading.main_thread().ident or 0]
@@ -5677,11 +6041,12 @@ class Watch:
                 self.heard_at, self.advanced_at = dict.fromkeys(self.heard_at, time.monotonic()), time.monotonic()
             awake_at = time.monotonic()
             # C code that holds the GIL, such as a runaway regular expression, stops this thread but not this timer.
-            faulthandler.dump_traceback_later(self.limit + 15, file=self.console, exit=True)
+            if not ENDING.locked():
+                faulthandler.dump_traceback_later(self.limit + 15, file=self.console, exit=True)
             try:
-                call_in_thread(self.exchange, self.SILENCE_LIMIT)
+                call_in_thread(self.exchange, self.SILENCE_LIMIT, uses_gpu=False)
             except (dist.DistError, TimeoutError) as error:
-                raise RunError("Lost the job's store: rank 0, its launcher or its node has died.") from error
+                raise _RankLost("Lost the job's store: rank 0, its launcher or its node has died.") from error
             if reason := self.ranks.stop_reason:
                 if self.ranks.step is None:
                     raise Stopped(reason, "Training had not begun.")
@@ -5701,10 +6066,11 @@ class Watch:
         now, limit = time.monotonic(), self.limit
         silences = {rank: now - heard for rank, heard in self.heard_at.items()}
         quietest = max(silences, key=silences.__getitem__)
+        kind: type[RunError]
         if silences[quietest] > self.SILENCE_LIMIT:
-            cause = f"Rank {quietest} is frozen, or its node is lost."
+            kind, cause = _RankLost, f"Rank {quietest} is frozen, or its node is lost."
         elif now - self.advanced_at > limit:
-            cause = f"The job hangs: no rank has advanced for {limit:g} s (guard.hang_timeout)."
+            kind, cause = RunError, f"The job hangs: no rank has advanced for {limit:g} s (guard.hang_timeout)."
         else:
             return
         positions = {
@@ -5712,7 +6078,7 @@ class Watch:
             + f"; {status['host']} has been silent for {silences[rank]:.0f} s" * (silences[rank] > 5)
             for rank, status in sorted(self.statuses.items())
         }
-        raise RunError(f"{cause} The ranks stood at:\n{describe_positions(positions)}")
+        raise kind(f"{cause} The ranks stood at:\n{describe_positions(positions)}")
 
     def await_death(self) -> None:
         """The next rank sends nothing but its farewell. If it dies, the kernel closes its connection at once."""
@@ -5720,7 +6086,7 @@ class Watch:
             dist.recv(torch.zeros(1), self.next_rank, self.ranks.watch_group)
         except RuntimeError as error:
             last = self.statuses.get(self.next_rank, {"host": "its node", "position": "start-up"})
-            raise RunError(
+            raise _RankLost(
                 f"Rank {self.next_rank} on {last['host']} died without a message, at {last['position']}. It crashed or "
                 f"was killed, as happens when host memory runs out. See logs/rank_{self.next_rank}.log and dmesg."
             ) from error
@@ -5741,6 +6107,8 @@ class Watch:
 
 WARN_ABOVE_ERROR = 1.1
 WORST_SAMPLES = 8  # saved when the guard trips
+_MAX_STRAY_TOKENS = 16  # of an engine's worst, which its own figure leaves out
+_ERROR_SAVE_PATIENCE = 30.0  # seconds for all ranks to join a save after an error
 
 
 @dataclass
@@ -5789,12 +6157,72 @@ class Agreement(TokenStatistics):
 
         return top(itertools.chain(*ranks.gather(top(found))))
 
+    def _by_engine(self, ranks: Ranks) -> dict[int, tuple[float, int]]:
+        """Collective. Each engine's capped error, and the number of tokens behind it.
+
+        Among many engines with few tokens each, some will have stray ones by chance. So the worst few do not count.
+        """
+        parts: dict[int, list[Tensor]] = defaultdict(list)
+        for samples, trainer, engine in self.seen:
+            errors = mismatch(trainer, engine)["token_mult_prob_error_capped"].cpu()
+            for sample, part in zip(samples, errors.split([sample.length for sample in samples]), strict=True):
+                parts[sample.engine].append(part)
+        mine = {}
+        for number, own in parts.items():
+            errors = torch.cat(own)
+            largest = errors.topk(min(_MAX_STRAY_TOKENS, len(errors))).values
+            mine[number] = errors.sum().item(), len(errors), largest.tolist()
+        everyone, figures = ranks.gather(mine), {}
+        for number in sorted(set().union(*everyone)):
+            sums, counts, worst = zip(*(share[number] for share in everyone if number in share), strict=True)
+            strays = min(2 + math.isqrt(sum(counts)) // 10, _MAX_STRAY_TOKENS)  # chance grows with the root
+            tokens = sum(counts) - strays
+            if tokens > 0:
+                left_out = sorted(itertools.chain(*worst))[-strays:]
+                figures[number] = (sum(sums) - sum(left_out)) / tokens, tokens
+        return figures
+
+
+class _GradientNorms:
+    """Compares an update's gradient norm with the median of the latest ones. The other guards cannot see a gradient."""
+
+    _WINDOW = 32
+
+    def __init__(self, config: GuardConfig, recent: Iterable[float]) -> None:
+        self.config, self.recent = config, deque(recent, maxlen=self._WINDOW)
+
+    @property
+    def median(self) -> float:
+        return median_low(self.recent) if self.recent else math.inf
+
+    @property
+    def limit(self) -> float:
+        return (self.config.max_grad_norm_ratio or math.inf) * self.median
+
+    def is_spike(self, ratio: float) -> bool:
+        return ratio >= (self.config.warn_grad_norm_ratio or math.inf)
+
+    def add(self, norm: float, batch: Batch) -> float:
+        """Returns the norm over the median, or 0 if there is none yet."""
+        ratio = norm / self.median
+        # A gradient of the KL or the entropy alone can be next to 0, and any real one would then pass for a spike.
+        if norm > 0 and any(sample.advantage for sample in batch.samples):
+            self.recent.append(norm)
+        return ratio
+
+
+def _disagrees(capped_error: float, tokens: float, limit: float) -> bool:
+    """In bfloat16 a single token can be off by more than 1, which must not end a run that has only a few."""
+    return capped_error > limit + 5 / tokens
+
 
 def pool_agreement(*passes: Metrics) -> Metrics:
     """The figures of `mismatch` over the tokens of several passes."""
     tokens = [figures["judged_tokens"] for figures in passes]
     columns = {name: [figures[name] for figures in passes] for name in mismatch(torch.zeros(0), torch.zeros(0))}
     pooled = {name: max(row) if name.startswith("max_") else fmean(row, tokens) for name, row in columns.items()}
+    if worst := [figures["max_engine_prob_error"] for figures in passes if "max_engine_prob_error" in figures]:
+        pooled["max_engine_prob_error"] = max(worst)
     return pooled | {"judged_tokens": sum(tokens)}
 
 
@@ -5898,6 +6326,9 @@ class Inputs:
         if self.dialogues and self.dialogues.calls:
             say(f"Tools: {', '.join(self.dialogues.tools)}, read with vLLM's parser {self.dialogues.calls.name}")
         self.sampling = Sampling.of(generation)
+        for source in [config.data.train] * trains + list(config.data.validation.values()):
+            if source.map:  # on every rank, since a row may hold objects of that file's classes
+                load_function(source.map)
         self.prompts = once(lambda: self.load_source("train", config.data.train, self.sampling)) if trains else []
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
         for name, source in config.data.validation.items():
@@ -5916,6 +6347,8 @@ class Inputs:
         )
         for reward in self.scorer.rewards:
             reward.check_columns(prompts, config.environment.is_used)
+        if source.map and self.layout.ranks > 1:
+            _check_picklable(prompts)
         self.say(f"Data, {title}: {summary}")
         return prompts
 
@@ -5970,6 +6403,7 @@ class Trainer(Inputs):
             f"{verb} {config.model.name} on {ranks.size} {'GPU' if ranks.gpu else 'CPU'} rank(s), into {run.folder}"
         )
         super().__init__(config, Layout.of(config.vllm, ranks.size), run.say, ranks.from_first, trains)
+        self.scorer._connect(ranks)
         if self.layout.engine_ranks > 1 or self.layout.expert > 1:
             run.say(f"Layout: {self.layout}")
         if self.layout.expert > 1 and not ranks.gpu:
@@ -5990,6 +6424,12 @@ class Trainer(Inputs):
         self.extra_draws = 0  # that dynamic sampling has used since
         self.steps_done = self.steps_saved = self.first_step - 1
         self.save_seconds = 0.0
+        self._gradient_norms = _GradientNorms(config.guard, start.facts.get("grad_norms", []) if start else [])
+        # For a save after an error, which may come from another thread and in the middle of a step.
+        self._state_lock = threading.RLock()  # held while what a checkpoint holds is changed or written
+        self._rollout = (self.steps_done, self.first_draw)  # the latest step that has its samples, and its next draw
+        self._last_changed_in = self.steps_done
+        self._unlogged: Metrics = {}  # of the last whole step, during its validation
         run.rewind()
         run.save_settings(plan)
 
@@ -6010,8 +6450,7 @@ class Trainer(Inputs):
     def plan_memory(self, budget: MemoryBudget) -> MemoryPlan:
         if not self.ranks.gpu:
             return budget.plan(None, self.max_length)
-        host_bytes = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        free = self.ranks.gather((torch.cuda.mem_get_info()[0], host_bytes))
+        free = self.ranks.gather((torch.cuda.mem_get_info()[0], _host_bytes_per_rank()))
         return budget.plan(min(gpu for gpu, _ in free), self.max_length, min(host for _, host in free))
 
     def check_start(self) -> Checkpoint | None:
@@ -6029,6 +6468,7 @@ class Trainer(Inputs):
             defaults = load_config(None, ["model.name=?", "data.train=?"]).model_dump(mode="json")
             old = merge(defaults, start.settings) | {"ranks": start.facts["ranks"]}
             new = self.config.model_dump(mode="json")
+            old["version"], new["version"] = start.facts.get("versions", {}).get("train_grpo", "0.1.0"), __version__
             for change in changed_settings(old, new | {"ranks": ranks.size}):
                 run.say(f"  changed {change}")
             run.warn_of_pruning()
@@ -6039,7 +6479,7 @@ class Trainer(Inputs):
 
     def train(self) -> None:
         ranks, run = self.ranks, self.run
-        ranks.step = self.steps_done
+        ranks.step, ranks._save_after_error = self.steps_done, self._save_after_error
         try:
             self.sync()
             if ranks.from_first(self.lacks_validation):
@@ -6051,11 +6491,11 @@ class Trainer(Inputs):
                 self.stop_if_asked(next_step_seconds=longest)
                 ranks.step, began = step, time.monotonic()
                 metrics = self.step(step)
-                self.steps_done = step
+                self.steps_done, self._unlogged = step, metrics
                 try:
                     metrics |= self.validate(step) if self.is_validated(step) else {}
                 finally:
-                    run.log_metrics(step, metrics)
+                    self._log_step()
                 longest = max(longest, time.monotonic() - began)
                 if ranks.from_first(functools.partial(run.wants_checkpoint, step)) and (failure := self.save()):
                     run.say(f"Warning: {failure}")
@@ -6065,11 +6505,18 @@ class Trainer(Inputs):
             if failure := self.save():
                 raise ResourceError(failure) from stop
             raise Stopped(stop.reason, f"The same command resumes after step {self.steps_done}.") from None
-        except Disagreement:
-            if failure := self.save(prune=False):  # the diagnosis needs the weights that drew the samples
-                run.say(f"Warning: {failure}")
+        except Exception as error:
+            # An error of one rank among several must first reach the others, so there end_with saves.
+            if ranks.size == 1 or isinstance(error, Disagreement):
+                ranks._save_after_error()
             raise
         self.export()
+
+    def _log_step(self) -> None:
+        with self._state_lock:
+            metrics, self._unlogged = self._unlogged, {}
+            if metrics:
+                self.run.log_metrics(self.steps_done, metrics)
 
     def export(self) -> None:
         run = self.run
@@ -6118,25 +6565,72 @@ class Trainer(Inputs):
 
     def save(self, prune: bool = True) -> str | None:
         """Write a checkpoint of the last whole step, and only then remove older ones. Returns what went wrong."""
-        step, origin = self.steps_done, self.config.checkpoint.resume_from
-        if step == self.steps_saved:
+        if self.steps_done == self.steps_saved:
             return None
+        with self._state_lock, self.timed("save"):
+            return self._write_checkpoint(prune)
+
+    def _write_checkpoint(self, prune: bool) -> str | None:
+        step, origin = self.steps_done, self.config.checkpoint.resume_from
         facts = {
             "step": step, "updates": self.policy.version, "draws": self.draws(step).stop, "ranks": self.ranks.size,
             "model": self.identity, "dtype": str(self.dtype).removeprefix("torch."), "shapes": self.shapes,
             "resumed_from": origin and origin_of(origin, self.run.folder),
+            "grad_norms": list(self._gradient_norms.recent),
             **({"lora_scales": self.lora_scales} if self.lora_scales else {}),
         }  # fmt: skip
         folder, began = self.run.folder / "checkpoints" / f"step_{step}", time.monotonic()
-        with self.timed("save"):
-            carried = self.carry.everyone() if self.carry else []
-            if failure := Checkpoint.write(folder, self.policy, self.config, facts, carried):
-                return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
-            if prune:
-                self.run.prune_checkpoints()
-        self.steps_saved, self.save_seconds = step, time.monotonic() - began
+        carried = self.carry.everyone() if self.carry else []
+        if failure := Checkpoint.write(folder, self.policy, self.config, facts, carried):
+            return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
+        self.steps_saved = step
+        if prune:
+            self.run.prune_checkpoints()
+        self.save_seconds = time.monotonic() - began
         self.run.say(f"Saved {folder} in {self.save_seconds:.0f} s")
         return None
+
+    def _save_after_error(self) -> None:
+        """Collective, from any thread and wherever the main one stands. No older checkpoint is removed."""
+        self.ranks._save_after_error = lambda: None  # one attempt
+        if not self._state_lock.acquire(timeout=_ERROR_SAVE_PATIENCE):
+            self.run.say("Warning: nothing was saved, because an update or a save was under way.")
+            return
+        try:
+            if failure := self._save_interrupted_run():
+                self.run.say(f"Warning: {failure}")
+        except Exception as error:
+            self.run.say(f"Warning: step {self.steps_done} could not be saved ({excerpt(error)}).")
+        finally:
+            self._state_lock.release()
+
+    def _save_interrupted_run(self) -> str | None:
+        ranks = self.ranks
+        is_cut_short = self._last_changed_in > self.steps_done
+        if is_cut_short:  # its updates cannot be undone
+            self._close_step()
+            self.steps_done = self._last_changed_in
+        if self.steps_done == self.steps_saved:
+            return None
+        own = (self.steps_done, self.policy.version) if self.policy._is_whole else None
+        everyone = call_in_thread(lambda: ranks.gather(own, ranks._spare_group), _ERROR_SAVE_PATIENCE, uses_gpu=False)
+        if own is None or set(everyone) != {own}:
+            return "nothing was saved, because an update was under way."
+        note = ", which has changed the weights and so counts as done" if is_cut_short else ""
+        self.run.say(f"The run ends with an error. First saving step {self.steps_done}{note}.")
+        with suppress(RunError, OSError):
+            self._log_step()
+        with ranks._beside_the_main_thread():
+            return self._write_checkpoint(prune=False)
+
+    def _close_step(self) -> None:
+        """Move on in the data, past the latest rollout. A second call changes nothing."""
+        with self._state_lock:
+            step, next_draw = self._rollout
+            self.extra_draws += next_draw - self.draws(step).stop
+            if self.carry:
+                self.carry.settle(self.carry.window(next_draw, step))
+            self._last_changed_in = step
 
     def step(self, step: int) -> Metrics:
         config = self.config
@@ -6144,6 +6638,7 @@ class Trainer(Inputs):
         with self.timed("step"):
             self.engine.tokens_drawn = 0
             samples, drawing = self.fill_batch(step)
+            self._rollout = step, samples[-1].group + 1
             self.assign_advantages(samples)
             self.run.log_samples(step, samples[: config.logger.max_samples])  # first, so a tripped guard leaves them
             if self.carry:
@@ -6152,9 +6647,7 @@ class Trainer(Inputs):
             with self.timed("train"):
                 trained = self.update(samples, learning_rate(config.optimizer, step, config.grpo.max_num_steps))
             self.sync()
-            self.extra_draws += samples[-1].group + 1 - self.draws(step).stop
-            if self.carry:
-                self.carry.settle(self.carry.window(self.draws(step).stop, step))
+            self._close_step()
             trained |= drawing | rollout_metrics(samples) | {"epoch": self.draws(step).stop / len(self.prompts)}
         metrics = {f"train/{name}": value for name, value in trained.items()}
         metrics |= {f"time/{name}": seconds for name, seconds in self.times.items()}
@@ -6246,6 +6739,7 @@ class Trainer(Inputs):
         groups = groups if engine.leads else []
         with self.timed("reward"):
             self.scorer.finish(itertools.chain(*groups), ranks.advance)
+            self.stop_if_asked()
             everyone = [sample for share in ranks.gather(groups) for group in share for sample in group]
         samples = list(itertools.chain(*by_group(everyone)))
         for source in filter(None, [self.dialogues, self.scorer]):
@@ -6299,7 +6793,7 @@ class Trainer(Inputs):
         config, policy, metrics = self.config, self.policy, Metrics()
         statistics, agreement = TokenStatistics(), Agreement(policy.version if self.carry else None)
         self.score_ahead(batches, agreement)
-        norms, losses = [], []
+        norms, ratios, losses = [], [], []
         for number, batch in enumerate(batches * config.grpo.num_epochs):
             loss = torch.zeros((), device=self.ranks.device)
             for pack in batch.packs:
@@ -6319,10 +6813,28 @@ class Trainer(Inputs):
             losses.append(sum(self.ranks.gather(loss.item())))
             if not math.isfinite(losses[-1]):
                 raise GuardError("The policy's or the reference's logprobs are NaN. The update was not applied.")
-            norms.append(policy.step(lr))
+            norm, ratio = self._apply_gradient(batch, lr)
+            norms.append(norm)
+            ratios.append(ratio)
         metrics |= {"loss": fmean(losses), "grad_norm": fmean(norms), "updates": len(norms)}
+        metrics |= {"grad_norm_ratio": max(ratios), "grad_norm_spikes": sum(map(self._gradient_norms.is_spike, ratios))}
         metrics["trained_tokens"] = sum(sample.length for batch in batches for sample in batch.samples)
         return metrics | statistics.reduce(self.ranks)
+
+    def _apply_gradient(self, batch: Batch, lr: float) -> tuple[float, float]:
+        """Returns its norm, and that over the recent median."""
+        norms = self._gradient_norms
+        self.policy._norm_limit.limit = norms.limit
+        with self._state_lock:
+            norm = self.policy.step(lr)
+            ratio = norms.add(norm, batch)
+            self._last_changed_in = self._rollout[0]
+        if norms.is_spike(ratio):
+            self.run.say(
+                f"Warning: a gradient norm of {norm:.3g} is {ratio:.3g} times the recent median "
+                "(guard.warn_grad_norm_ratio). The update was applied."
+            )
+        return norm, ratio
 
     def make_batches(self, samples: Sequence[Sample]) -> list[Batch]:
         """The mini-batches that have a gradient."""
@@ -6364,16 +6876,33 @@ class Trainer(Inputs):
             advice = self.save_worst(agreement, None)
             raise GuardError(f"The trainer's logprobs are NaN or infinite. The update was not applied.{advice}")
         metrics["judged_tokens"] = sum(sample.length for sample in compared)
-        # In bfloat16 a single token can be off by more than 1, which must not end a run whose batch has only a few.
-        if capped > limit + 5 / metrics["judged_tokens"]:
+        engines = agreement._by_engine(self.ranks) if isinstance(agreement, Agreement) else {}
+        if engines:
+            metrics["max_engine_prob_error"] = max(own for own, _ in engines.values())
+        bad = {number: own for number, (own, tokens) in engines.items() if _disagrees(own, tokens, limit)}
+        if bad or _disagrees(capped, metrics["judged_tokens"], limit):
+            where = f"{capped:.4g}"
+            if bad and self.layout.engines > 1:
+                where = f"{capped:.4g} over all engines, and {self._name_engines(bad)}"
             raise Disagreement(
-                f"Trainer and engine disagree: {figures}. Capped, the error is {capped:.4g}, above "
+                f"Trainer and engine disagree: {figures}. Capped, the error is {where}, above "
                 f"guard.max_token_mult_prob_error={limit}. The update was not applied."
-                + self.save_worst(agreement, capped)
+                + self.save_worst(agreement, max([capped, *bad.values()]))
             )
         if error > WARN_ABOVE_ERROR and not self.config.vllm.quantization:  # with FP8, that would be every step
             self.run.say(f"Warning: {figures}.")
         return metrics
+
+    def _name_engines(self, errors: Mapping[int, float]) -> str:
+        """Collective. The worst few, with their ranks and hosts."""
+        hosts, size, names = self.ranks.gather(socket.gethostname()), self.layout.engine_ranks, []
+        for number in sorted(errors, key=errors.__getitem__, reverse=True)[:4]:
+            first = number * size
+            ranks = f"rank {first}" if size == 1 else f"ranks {first}-{first + size - 1}"
+            names.append(f"{errors[number]:.4g} on engine {number} ({ranks} on {hosts[first]})")
+        if len(errors) > len(names):
+            names.append(f"less on {len(errors) - len(names)} more")
+        return ", ".join(names)
 
     def save_worst(self, agreement: TokenStatistics, batch_error: float | None) -> str:
         """Collective. Returns what to tell the user."""
@@ -6388,8 +6917,9 @@ class Trainer(Inputs):
         where, torchrun = "", ["-m", "torch.distributed.run", f"--nproc-per-node={self.ranks.size}"]
         if len(set(self.ranks.gather(socket.gethostname()))) > 1:
             where, torchrun[-1] = " this on each of the job's nodes, with its options for torchrun", "OPTIONS"
-        tool = Path(__file__).parent / "launch" / "diagnose.py"
-        tool = tool if tool.exists() else Path("launch/diagnose.py")  # it comes with the checkout
+        tool = _shipped_files() / "launch" / "diagnose.py"
+        if not tool.exists():  # this script was copied alone
+            where, tool = f"{where or ' this'} in a checkout of train_grpo", Path("launch/diagnose.py")
         command = shlex.join([sys.executable, *torchrun * (self.ranks.size > 1), str(tool), str(path)])
         return (
             f"\nThe {len(worst)} worst samples are saved, with both logprobs of each token. To find the cause, "
@@ -6445,7 +6975,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if ranks.from_first(lambda: run.is_finished):
             run.say(f"{run.folder} already holds the finished run. To go on, raise grpo.max_num_steps.")
             if config.model.lora and config.model.lora.merge and not (run.folder / "final" / "merged").exists():
-                run.say("To merge its adapter now, use launch/export.py with --merge.")
+                run.say(f"To merge its adapter now, use {_tool_command('export')} with --merge.")
             if config.checkpoint.resume_from:
                 run.say("checkpoint.resume_from applies once. To start from there again, choose a new output_dir.")
         else:
@@ -6459,7 +6989,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (Exception, KeyboardInterrupt) as error:
         if run:
             run.close(explain_failure(error, "")[0])
-        end_with(error, console, ranks.phase if ranks else "start-up")
+        if ranks:
+            end_with(error, console, ranks.phase, ranks._save_after_error)
+        end_with(error, console)
 
 
 if __name__ == "__main__":

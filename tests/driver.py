@@ -25,6 +25,7 @@ import cpu_experts
 import cpu_fp8
 import faults
 import routing
+import sharing
 
 import train_grpo
 
@@ -165,6 +166,14 @@ def observe_host(trainer, passes):
     policy.accumulate = watched
 
 
+def observe_kernels(trainer, passes):
+    """What starting the engine on a GPU has chosen."""
+    passes["left the default stream"] = int(torch.cuda.current_stream() != torch.cuda.default_stream())
+    for module in trainer.engine.model.modules():
+        if version := getattr(getattr(module, "impl", None), "vllm_flash_attn_version", None):
+            passes[f"FlashAttention {version}"] += 1
+
+
 def both_kinds_of_burst(trainer, folder):
     """The same requests, with the steps of a burst as GraphSteps and as whole steps of vLLM's runner."""
     bursts, drawn = trainer.engine.bursts, []
@@ -207,6 +216,7 @@ def forget_vllm_groups():
 
 
 def main(jobs):
+    sharing.share_cards()
     train_grpo.BUCKET_ELEMENTS = 50_000  # so that a tiny model takes many buckets, chunks and shards
     train_grpo.HEAD_CHUNK_LOGITS = 300 * 16 * 20
     train_grpo.EXPORT_SHARD_BYTES = 500_000
@@ -225,6 +235,8 @@ def main(jobs):
             readings = observe_readings(trainer) if config.grpo.keeps_kv_cache else {}
             observe_bursts(trainer, passes)
             observe_pauses(trainer, passes)
+            if trainer.ranks.gpu:
+                observe_kernels(trainer, passes)
             if job.get("host"):
                 observe_host(trainer, passes)
             routes = routing.compare_sides(trainer) if config.model.routing_replay else {}

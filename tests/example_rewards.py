@@ -12,6 +12,10 @@ def spread(completion_ids, **_):
     return [0.5 if tied else sum(ids) % 7 / 7 for ids in completion_ids]
 
 
+def of_a_wrapped_answer(completion_ids, wrapped, **_):
+    return spread(completion_ids, answer=[item.value for item in wrapped])
+
+
 def constant(completions, **_):
     print("a reward's own chatter")
     return [1.0] * len(completions)

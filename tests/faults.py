@@ -123,6 +123,25 @@ def infinite_gradient(trainer):
         trainer.step(50)
 
 
+def gradient_times(factor, trainer):
+    def scale(_, __, hidden):
+        hidden.register_hook(lambda gradient: gradient * factor)
+
+    with trainer.policy.lm.model.norm.register_forward_hook(scale):
+        return trainer.step(50)
+
+
+def huge_gradient(trainer):
+    gradient_times(1e6, trainer)
+
+
+def large_gradient(trainer):
+    with patch.object(trainer.run, "say") as say:
+        metrics = gradient_times(100, trainer)
+    spikes = {name: value for name, value in metrics.items() if name.startswith("train/grad_norm_")}
+    return {"said": [call.args[0] for call in say.call_args_list]} | spikes
+
+
 def trainer_works_during_generation(trainer):
     groups = [[train_grpo.Sample.start(trainer.prompts[0], number, 0)] for number in range(4)]
     with closing(trainer.engine.generate(groups, trainer.sampling, 0)) as finished:
@@ -243,6 +262,8 @@ FAULTS = [
     nan_in_the_trainer,
     nan_in_the_reference,
     infinite_gradient,
+    huge_gradient,
+    large_gradient,
     nan_in_the_engine,
 ]
 
@@ -254,11 +275,11 @@ def plant_each(trainer):
     for fault in WITH_CARRY_OVER if trainer.carry else WITH_FP8 if trainer.config.vllm.quantization else planted:
         trainer.policy.zero.optimizer.zero_grad()
         trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
-        trainer.before, message = snapshot(trainer), None
+        trainer.before, message, seen = snapshot(trainer), None, None
         try:
-            fault(trainer)
+            seen = fault(trainer)
         except train_grpo.GuardError as error:
             message = str(error)
         moved = any(not torch.equal(tensor, trainer.before[name]) for name, tensor in snapshot(trainer).items())
-        outcomes[fault.__name__] = {"error": message, "moved": moved}
+        outcomes[fault.__name__] = {"error": message, "moved": moved} | (seen or {})
     return outcomes

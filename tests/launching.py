@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -41,7 +42,7 @@ def two_nodes(ranks_each=1):
 
 def deepspeed(ranks):
     address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
-    return [BIN / "deepspeed", "--num_gpus", ranks, *address]
+    return [shutil.which("deepspeed", path=f"{BIN}:{os.environ['PATH']}"), "--num_gpus", ranks, *address]
 
 
 class Job:

@@ -232,9 +232,33 @@ def replay(folder, tools=None):
     assert not recorded, "the trainer made more optimizer steps than the oracle"
 
 
+def gradients_sample_by_sample(folder, device):
+    """For each step of an on-policy run on the default loss, whose weights never moved. It suits a large model."""
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    name, temperature = config["model"]["name"], config["generation"]["temperature"]
+    tokenizer, model = AutoTokenizer.from_pretrained(name), load_model(name).to(device)
+    for step in range(1, config["grpo"]["max_num_steps"] + 1):
+        samples = read_rollout(folder, step, tokenizer, config)
+        tokens = sum(len(sample["completion_ids"]) for sample in samples)
+        model.zero_grad()
+        for sample in samples:
+            ids = torch.tensor(sample["prompt_ids"] + sample["completion_ids"], device=device)
+            length = len(sample["completion_ids"])
+            logits = model(ids[None, :-1], logits_to_keep=length).logits[0] / temperature
+            surprise = torch.nn.functional.cross_entropy(logits, ids[-length:], reduction="sum")
+            (sample["expected_advantage"] * surprise / tokens).backward()
+        yield {key: parameter.grad.cpu() for key, parameter in trained(model).items()}
+
+
 def flatten(tensors):
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
 
 
 def relative_error(actual, expected):
-    return ((flatten(actual) - flatten(expected)).norm() / flatten(expected).norm()).item()
+    assert actual.keys() == expected.keys()
+    squares = [
+        [(actual[name].flatten().double() - tensor.flatten()).square().sum(), tensor.double().square().sum()]
+        for name, tensor in expected.items()
+    ]
+    error, size = torch.tensor(squares).sum(0).sqrt()
+    return (error / size).item()

@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import sharing
+
 import train_grpo
 
 # The mishap follows a call of this function, in this phase.
@@ -32,8 +34,27 @@ def stuck_in_the_saboteur():
         time.sleep(1000)
 
 
-def cause(mishap):
-    if mishap == "hang":
+def failing_reward(**_):
+    raise ValueError("the judge is away")
+
+
+def hanging_reward(**_):
+    time.sleep(2)  # for the generation to end
+    os.kill(os.getpid(), signal.SIGTERM)
+    stuck_in_the_saboteur()
+
+
+def poison_the_gradient(_, __, hidden):
+    if hidden.requires_grad:
+        hidden.register_hook(lambda gradient: gradient * torch.inf)
+
+
+def cause(mishap, trainer):
+    if mishap in ("failing", "hanging"):  # for the groups that follow
+        trainer.scorer.rewards[0].function = failing_reward if mishap == "failing" else hanging_reward
+    elif mishap == "infinite-gradient":
+        trainer.policy.lm.model.norm.register_forward_hook(poison_the_gradient)
+    elif mishap == "hang":
         stuck_in_the_saboteur()
     elif mishap == "runaway":
         time.sleep(2)  # for the Watch to see that start-up is over
@@ -49,6 +70,7 @@ def cause(mishap):
 
 
 def main(mishap, moment, step, rank):
+    sharing.share_cards()
     train_grpo.EXPORT_SHARD_BYTES = 500_000  # so that a save has a middle
     train_grpo.Watch.SILENCE_LIMIT = 10 if mishap == "freeze" else 300
     trainers, start = [], train_grpo.Trainer.train
@@ -67,10 +89,10 @@ def main(mishap, moment, step, rank):
     def sabotaged(*arguments, **keywords):
         result = original(*arguments, **keywords)
         if trainers and is_now(arguments):
-            trainers.clear()
+            trainer = trainers.pop()
             if moment == "pruning":
                 shutil.rmtree(result / "model")
-            cause(mishap)
+            cause(mishap, trainer)
         return result
 
     setattr(owner, name, sabotaged)

@@ -4,6 +4,7 @@ import pytest
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from launching import TESTS
 from tiny import BOS, write_jsonl
 
 import train_grpo
@@ -217,3 +218,12 @@ def test_each_pass_draws_every_prompt_once(count, seed, epoch):
     assert sorted(drawn) == list(range(count))
     following = [train_grpo.draw_prompt(range(count), (epoch + 1) * count + n, seed, True) for n in range(count)]
     assert count < 12 or drawn != following
+
+
+def test_a_column_that_cannot_reach_other_ranks_is_refused_with_its_row(model, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Q", "answer": 1}')
+    overrides = [f"model.name={model()}", f"data.train={tmp_path}/rows.jsonl", "generation.max_new_tokens=8"]
+    config = train_grpo.load_config(None, [*overrides, f"data.map={TESTS}/example_maps.py:add_a_lambda"])
+    assert len(train_grpo.Inputs(config, train_grpo.Layout(1), print, lambda make: make()).prompts) == 1
+    with pytest.raises(train_grpo.ConfigError, match="row 1: the column 'check' from data.map cannot be sent"):
+        train_grpo.Inputs(config, train_grpo.Layout(2), print, lambda make: make())

@@ -258,6 +258,14 @@ def test_a_tool_that_has_never_worked_is_reported_with_its_line(start):
     assert play.dialogues.check_failures([play.sample]) == []
 
 
+def test_a_tool_that_stops_working_is_reported(start):
+    play = start("qwen2_5", ADD)
+    play.say(HERMES)
+    assert play.dialogues.check_failures([play.sample]) == []
+    play.say(HERMES.replace("2", "null"))
+    assert "'add' has succeeded in this rollout" in "".join(play.dialogues.check_failures([play.sample]))
+
+
 def test_an_environment_finds_a_column_in_any_letter_case():
     row = train_grpo.Row({"Secret": 7, "prompt": "?"})
     assert row["secret"] == row.get("SECRET") == row.get("low", 7) == 7 and "secret" in row and "low" not in row
@@ -318,6 +326,27 @@ def test_an_environment_that_has_never_worked_ends_the_run_and_one_that_has_does
     play.say("One")
     assert play.dialogues.check_failures([play.sample]) == []
     assert "It failed on 1 of 1 samples, which are left out" in play.dialogues.check_failures([failed])[0]
+
+
+@pytest.mark.parametrize(
+    ("successes", "stops_at"),
+    [([20, 0, 0, 0], 3), ([20, 1, 1, 1], 3), ([20, 0, 0, 20, 0, 0, 5, 0, 0], None), ([10] * 9, None)],
+)
+def test_an_environment_that_dies_ends_the_run_and_one_that_recovers_does_not(start, successes, stops_at):
+    play = start("smollm2", f"environment.name={EXAMPLES}:Faulty")
+    play.say("One")
+    failed = play.sample
+    play.begin(answer=1)
+    play.say("One")
+    stopped_at = None
+    for number, count in enumerate(successes):
+        try:
+            play.dialogues.check_failures([play.sample] * count + [failed] * (20 - count))
+        except train_grpo.RewardError as error:
+            assert "KeyError('lost')" in str(error) and "3 rollouts in a row" in str(error)
+            stopped_at = number
+            break
+    assert stopped_at == stops_at
 
 
 def test_an_error_within_a_library_is_traced_to_the_users_line(start):

@@ -1,5 +1,6 @@
 """Decode bursts and carry-over, on the real vLLM."""
 
+import itertools
 import json
 from unittest.mock import Mock
 
@@ -164,6 +165,16 @@ def test_with_nothing_due_the_engine_runs_until_a_fresh_sample_has_a_token():
         rollout.drawn["fresh" if number >= 30 else "kept"][1].append(-1.0)
         assert number <= 30
     assert number == 30
+
+
+def test_waiting_for_an_environment_is_no_progress():
+    engine = Mock(
+        STOP_CHECK_PERIOD=16, layout=Mock(engines=1, data=1), ranks=Mock(stop_reason="", maximum=lambda *_: [0])
+    )
+    core = engine.llm.llm_engine.engine_core.engine_core
+    core.batch_queue, core.scheduler.has_requests.return_value = [], False
+    turns = list(itertools.islice(train_grpo.Engine.rounds(engine, awaiting=["an episode"]), 100))
+    assert turns == [False] * 100 and engine.ranks.advance.call_count == 0
 
 
 def test_a_resume_reads_kept_samples_again_and_knows_what_the_guard_must_skip(one_rank):

@@ -1,7 +1,4 @@
-"""The paths that only a GPU takes: flash attention, compiled layers, bfloat16, CUDA graphs and sleep.
-
-Run them one at a time: vLLM's sleep fails if another process takes memory on the card at that moment.
-"""
+"""The paths that only a GPU takes: flash attention, compiled layers, bfloat16, CUDA graphs and sleep."""
 
 import json
 from types import SimpleNamespace
@@ -9,6 +6,7 @@ from types import SimpleNamespace
 import oracle
 import pytest
 import torch
+from gpu_checks import GENTLE, SHAPE, check_against_the_oracle
 from launching import TESTS, drive, torchrun
 from samples import make_group
 from tiny import read_jsonl
@@ -16,7 +14,6 @@ from tiny import read_jsonl
 import train_grpo
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-GENTLE = ["optimizer.lr=3e-4", "vllm.use_inductor=false"]  # at the usual rate, a nucleus shrinks to one token
 CASES = {
     "windows_and_sleep": ("gemma3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
     "reference_and_checkpointing": (
@@ -50,7 +47,6 @@ CASES = {
     ),
     "latent_attention": ("deepseek-v3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
 }
-SHAPE = {"head_dim": 64, "initializer_range": 0.04}
 WIDER = {"hidden_size": 256}  # for architectures whose head size vLLM takes from the hidden size
 # vLLM's kernels for latent attention take DeepSeek-V3's own sizes.
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -92,14 +88,6 @@ def test_flash_attention_over_shared_prompts_equals_attention_over_each_sample(w
         assert (actual - expected).norm() / expected.norm() < 0.01
 
 
-def check_against_the_oracle(folder):
-    errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]
-    gaps = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(folder)]
-    print(folder.name, errors, gaps)
-    assert max(errors) < 1.05
-    assert len(gaps) == 3 and max(gaps) < 0.1  # bfloat16 keeps 8 bits, and each layer rounds many times
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     architecture, overrides = CASES[case]
@@ -127,18 +115,6 @@ def test_with_routing_replay_both_sides_use_the_same_experts(architecture, shape
     assert max(errors) < 1.05
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize(
-    ("architecture", "sizes"),
-    [("qwen3", []), ("qwen3", ["tensor"]), ("qwen3", ["pipeline"])]
-    + [("qwen3-moe", ["tensor", "expert"]), ("qwen3-moe", ["expert"])],
-)
-def test_layouts_of_two_gpus_follow_the_float32_oracle(architecture, sizes, model, tmp_path):
-    overrides = [f"model.name={model(architecture, **SHAPE)}", "packing.tokens=256", "vllm.sleep=true"]
-    overrides += [f"vllm.{size}_parallel_size=2" for size in sizes]
-    check_against_the_oracle(drive(torchrun(2), tmp_path, {"run": overrides}, env={})["run"])
-
-
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen3-moe"])  # one for each of vLLM's model runners
 def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, model, tmp_path):
     overrides = [f"model.name={model(architecture, **SHAPE)}", "model.compile=false", "vllm.sleep=true", *GENTLE]
@@ -163,12 +139,14 @@ def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, model, tmp_pat
     check_against_the_oracle(run)
 
 
-def test_the_host_stays_out_of_packs_and_of_bursts(model, tmp_path):
+@pytest.mark.parametrize("flash_version", ["null", "2"])  # the card's own, and that of A100, L40S and RTX cards
+def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, model, tmp_path):
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
-    overrides += ["grpo.num_prompts_per_step=12"]
+    overrides += ["grpo.num_prompts_per_step=12", f"vllm.kwargs.attention_config.flash_attn_version={flash_version}"]
     run = drive(torchrun(1), tmp_path, {"host": [*overrides, *GENTLE]}, env={})["host"]
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)
+    assert flash_version == "null" or passes["FlashAttention 2"] == 2
     on_the_gpu, by_the_runner = json.loads((run / "bursts.json").read_text())
     assert passes["graph steps"] == passes["extra decode steps"] > 100
     assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]
@@ -209,6 +187,7 @@ def test_planted_faults_are_caught(model, tmp_path):
     jobs = {"faults": [f"model.name={model('qwen2', head_dim=32)}", "vllm.use_inductor=false", "model.compile=false"]}
     outcomes = json.loads((drive(torchrun(1), tmp_path, jobs, env={})["faults"] / "faults.json").read_text())
     assert outcomes.pop("healthy") == {"error": None, "moved": True}
+    assert outcomes.pop("large_gradient")["train/grad_norm_spikes"] == 1
     assert {name: outcome for name, outcome in outcomes.items() if outcome["moved"] or not outcome["error"]} == {}
 
 

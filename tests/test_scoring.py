@@ -1,6 +1,8 @@
 """Calling users' rewards."""
 
 import textwrap
+import threading
+from unittest.mock import Mock
 
 import pytest
 from samples import make_group
@@ -88,6 +90,47 @@ def test_a_failure_names_reward_and_sample_or_is_skipped(scorer, kind):
     group = scored(skipping)
     assert [sample.reward for sample in group] == [1, 1, None, 1]
     assert "1 of 4 samples" in skipping.check_failures(group)[0]
+
+
+PATIENT = """
+import {library}
+{kind} score(completions, heartbeat):
+    for _ in range(15):
+        heartbeat()
+        {pause}(0.1)
+    return [1] * len(completions)
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "kind", "pause"),
+    [
+        ("time", "def", "time.sleep"),
+        ("time, signal", "def", "time.sleep"),
+        ("asyncio", "async def", "await asyncio.sleep"),
+    ],
+)
+def test_a_heartbeat_restarts_the_timeout_and_counts_as_progress(scorer, library, kind, pause):
+    patient, ranks = scorer(PATIENT.format(library=library, kind=kind, pause=pause), timeout=1), Mock(stop_reason="")
+    patient._connect(ranks)
+    patient.rewards[0].check_columns([make_group(0, 2, [2])[0].prompt])
+    assert [sample.reward for sample in scored(patient)] == [1] * 4 and ranks.advance.call_count == 15
+
+
+def test_a_heartbeat_is_passed_only_by_name(scorer):
+    assert scored(scorer("def score(**columns): return ['heartbeat' in columns] * 4"))[0].reward == 0
+
+
+def test_a_column_called_heartbeat_stays_a_column(scorer):
+    assert scored(scorer("def score(heartbeat): return heartbeat"), heartbeat=72)[0].reward == 72
+
+
+@pytest.mark.parametrize("kind", ["hangs", "hangs on the main thread", "hangs in a coroutine"])
+def test_a_request_to_stop_abandons_a_reward_that_hangs(scorer, kind):
+    hanging, ranks = scorer(FAILURES[kind][0], timeout=5), Mock(stop_reason="")
+    hanging._connect(ranks)
+    threading.Timer(0.2, setattr, [ranks, "stop_reason", "SIGTERM"]).start()
+    assert [(sample.reward, sample.failures) for sample in scored(hanging)] == [(None, {})] * 4
 
 
 def test_the_others_are_scored_together_after_a_failure(scorer):

@@ -1,5 +1,6 @@
 """Real runs that are killed, stopped, resumed and rolled back, against one that was left in peace."""
 
+import importlib.metadata
 import json
 import shutil
 import sys
@@ -112,6 +113,11 @@ def test_every_request_to_stop_saves_and_any_number_of_ranks_goes_on(train, undi
     assert oracle.relative_error(ours, theirs) < 1e-3  # of the change, not of the weights
 
 
+def test_a_stop_does_not_wait_for_a_reward_that_hangs(train, tmp_path):
+    console = train(torchrun(2), tmp_path, "rewards.0.timeout=20", mishap="hanging:generation:2:1")
+    assert "Stopped by SIGTERM. The same command resumes after step 1." in console and steps_saved(tmp_path) == [1]
+
+
 def test_a_finished_run_is_left_alone_until_it_gets_more_steps(train, copy, undisturbed):
     assert "already holds the finished run" in train(ALONE, copy)
     assert contents(copy) == contents(undisturbed)
@@ -204,23 +210,49 @@ def test_a_second_job_cannot_write_to_the_folder(train, settings, tmp_path):
         assert (tmp_path / "metrics.jsonl").read_bytes() == history
 
 
+def shards(checkpoint):
+    return {path.name: path.read_bytes() for path in checkpoint.glob("rank_*")}
+
+
 @pytest.mark.parametrize(
     ("mishap", "code", "words"),
     [
-        ("SIGKILL:training:1:1", 1, ["Rank 1 on", "died without a message"]),
-        ("out-of-memory:training:1:1", 5, ["[rank 1]", "Out of GPU memory in the phase 'train'", "packing.tokens"]),
-        ("hang:generation:1:1", 1, ["hangs", "rank 0: step 1, generate, in ", "Ranks.fence", "stuck_in_the_saboteur"]),
+        ("SIGKILL:training:3:1", 1, ["Rank 1 on", "died without a message"]),
+        ("out-of-memory:training:3:1", 5, ["[rank 1]", "Out of GPU memory in the phase 'train'", "packing.tokens"]),
+        ("hang:generation:3:1", 1, ["hangs", "rank 0: step 3, generate, in ", "Ranks.fence", "stuck_in_the_saboteur"]),
+        ("failing:validation:2:1", 4, ["[rank 1] Error: The reward 'spread' raised", "the judge is away"]),
     ],
 )
-def test_trouble_on_one_node_ends_the_other_with_the_cause(settings, tmp_path, mishap, code, words):
-    outcome = tmp_path / "outcome.json"
-    arguments = [TESTS / "saboteur.py", mishap, *settings, f"output_dir={tmp_path}/run"]
+def test_trouble_on_one_node_ends_the_other_with_the_cause(settings, undisturbed, tmp_path, mishap, code, words):
+    outcome, run = tmp_path / "outcome.json", tmp_path / "run"
+    arguments = [TESTS / "saboteur.py", mishap, *settings, f"output_dir={run}", "checkpoint.save_period=null"]
     arguments += ["guard.hang_timeout=8"] * mishap.startswith("hang")
     first, second = execute_together(two_nodes(), *arguments, env=CPU | {"TRAIN_GRPO_OUTCOME_FILE": str(outcome)})
     assert first.returncode and second.returncode
     assert json.loads(outcome.read_text())["code"] == code
     for word in words:
         assert word in first.stdout
+    if mishap.startswith("SIGKILL"):
+        assert steps_saved(run) == [] and "saving" not in first.stdout
+    else:  # with all ranks alive, nothing is lost
+        assert steps_saved(run) == [2]
+        assert shards(run / "checkpoints/step_2") == shards(undisturbed / "checkpoints/step_2")
+        assert [line["step"] for line in results(run)] == [0, 1, 2]
+
+
+def test_an_error_between_the_updates_of_a_step_keeps_those_that_were_made(train, undisturbed, tmp_path):
+    console = train(ALONE, tmp_path, "checkpoint.save_period=null", mishap="infinite-gradient:update:3:0", code=3)
+    assert steps_saved(tmp_path) == [3] and "counts as done" in console
+    assert "gradient is not finite" in console.splitlines()[-1]
+    facts, before = (train_grpo.Checkpoint(path).facts for path in (tmp_path, undisturbed / "checkpoints/step_2"))
+    assert (facts["updates"], facts["draws"]) == (before["updates"] + 1, before["draws"] + 3)
+
+
+def test_runs_and_checkpoints_record_the_version_that_wrote_them(undisturbed):
+    versions = train_grpo.Checkpoint(undisturbed).facts.get("versions", {})
+    assert versions.get("torch") == importlib.metadata.version("torch")
+    assert (versions["train_grpo"], versions["script"]) == (train_grpo.__version__, train_grpo.checksum(SCRIPT))
+    assert read_jsonl(undisturbed / "versions.jsonl") == [{"after_step": 0} | versions]
 
 
 def test_a_hang_that_holds_the_interpreter_ends_with_its_place(train, tmp_path):

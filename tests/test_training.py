@@ -23,9 +23,14 @@ VARIANTS = {
     "skip": [f'rewards=[{{name: "{TESTS}/example_rewards.py:flaky", on_error: skip, max_failure_rate: 0.9}}]'],
     "tied": [f"rewards={TESTS}/example_rewards.py:constant"],
     "offloaded": ["optimizer.offload=true", "model.offload=true", *KL],
+    "mapped": [
+        f"data.map={TESTS}/example_maps.py:wrap_answer",
+        f"rewards={TESTS}/example_rewards.py:of_a_wrapped_answer",
+    ],
     "one-prompt": ["grpo.num_prompts_per_step=1", "grpo.num_generations_per_prompt=3", "packing.tokens=1000"],
 }
 ON_TWO_RANKS = ["llama-tied", "gemma2", "qwen3-moe", "several+kl", "skip", "tied", "one-prompt", "offloaded"]
+ON_TWO_RANKS += ["mapped"]
 UNDER_DEEPSPEED = ["llama", "qwen2", "qwen3", "gemma3"]
 # MODEL@LAYOUT. With one prompt, the second engine of a pair that shares experts has no request at all.
 LAYOUTS_OF_TWO = ["llama@tp2", "phi@tp2", "gemma3@tp2", "llama-tied@pp2", "uneven@pp2", "windowed@pp2"]
@@ -255,6 +260,7 @@ def test_another_seed_draws_other_samples(one_rank):
         ("nan_in_the_reference", ["reference's logprobs are NaN"]),
         ("nan_in_the_trainer", ["trainer's logprobs are NaN"]),
         ("infinite_gradient", ["gradient is not finite"]),
+        ("huge_gradient", ["guard.max_grad_norm_ratio times the recent median", "not applied"]),
         ("nan_in_the_engine", ["engine returned logprobs that are NaN", "row"]),
     ],
 )
@@ -265,6 +271,27 @@ def test_a_planted_fault_stops_the_run_before_the_optimizer(folder, fault, words
     assert not outcomes[fault]["moved"]
     for word in words:
         assert word in outcomes[fault]["error"]
+
+
+@runs([("one_rank", "faults"), ("two_ranks", "faults")])
+def test_a_gradient_spike_is_applied_with_a_warning_and_a_metric(folder):
+    outcome = json.loads((folder / "faults.json").read_text())["large_gradient"]
+    assert outcome["moved"] and not outcome["error"]
+    assert any("times the recent median" in line for line in outcome["said"])
+    assert outcome["train/grad_norm_spikes"] == 1 and 10 < outcome["train/grad_norm_ratio"] < 1000
+
+
+def test_the_norm_ratio_is_over_the_median_of_earlier_updates(one_rank):
+    lines = metrics(one_rank["llama"])
+    first, second, third = (line["train/grad_norm"] for line in lines)
+    ratios = [line["train/grad_norm_ratio"] for line in lines]
+    assert ratios == pytest.approx([0, second / first, third / min(first, second)])
+    assert [line["train/grad_norm_spikes"] for line in lines] == [0, 0, 0]
+
+
+def test_the_broken_one_of_two_engines_is_named(two_ranks):
+    error = json.loads((two_ranks["faults"] / "faults.json").read_text())["one_engine_broken_and_tied"]["error"]
+    assert "on engine 1 (rank 1 on " in error and "engine 0" not in error
 
 
 @pytest.mark.parametrize(

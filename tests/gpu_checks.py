@@ -1,0 +1,22 @@
+"""What the GPU tests share."""
+
+import json
+
+import oracle
+from tiny import read_jsonl
+
+SHAPE = {"head_dim": 64, "initializer_range": 0.04}
+GENTLE = ["optimizer.lr=3e-4", "vllm.use_inductor=false"]  # at the usual rate, a nucleus shrinks to one token
+BFLOAT16_GAP = 0.1  # of a gradient: bfloat16 keeps 8 bits, and each layer rounds many times
+
+
+def check_against_the_oracle(folder):
+    errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]
+    gaps = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(folder)]
+    print(folder.name, errors, gaps)
+    assert max(errors) < 1.05
+    assert len(gaps) == 3 and max(gaps) < BFLOAT16_GAP
+    assert not json.loads((folder / "passes.json").read_text())["left the default stream"]
+    console = (folder.parent / "output.txt").read_text()
+    assert "Graph capturing finished" in console, "vLLM's log must be there for the next check to mean anything"
+    assert "Warming up ll_bf16" not in console
