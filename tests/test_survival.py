@@ -10,6 +10,7 @@ import oracle
 import pytest
 import torch
 from launching import CPU, ROOT, SCRIPT, TESTS, Job, base_config, execute, execute_together, torchrun, two_nodes
+from safetensors.torch import load_file
 from tiny import make_model, read_jsonl
 
 import train_grpo
@@ -211,7 +212,8 @@ def test_a_second_job_cannot_write_to_the_folder(train, settings, tmp_path):
 
 
 def shards(checkpoint):
-    return {path.name: path.read_bytes() for path in checkpoint.glob("rank_*")}
+    files = checkpoint.glob("rank_*")
+    return {(path.name.partition("-")[0], key): tensor for path in files for key, tensor in load_file(path).items()}
 
 
 @pytest.mark.parametrize(
@@ -227,7 +229,8 @@ def test_trouble_on_one_node_ends_the_other_with_the_cause(settings, undisturbed
     outcome, run = tmp_path / "outcome.json", tmp_path / "run"
     arguments = [TESTS / "saboteur.py", mishap, *settings, f"output_dir={run}", "checkpoint.save_period=null"]
     arguments += ["guard.hang_timeout=8"] * mishap.startswith("hang")
-    first, second = execute_together(two_nodes(), *arguments, env=CPU | {"TRAIN_GRPO_OUTCOME_FILE": str(outcome)})
+    env = CPU | {"TRAIN_GRPO_OUTCOME_FILE": str(outcome), "OMP_NUM_THREADS": "1"}  # to round as the undisturbed run
+    first, second = execute_together(two_nodes(), *arguments, env=env)
     assert first.returncode and second.returncode
     assert json.loads(outcome.read_text())["code"] == code
     for word in words:
@@ -236,7 +239,8 @@ def test_trouble_on_one_node_ends_the_other_with_the_cause(settings, undisturbed
         assert steps_saved(run) == [] and "saving" not in first.stdout
     else:  # with all ranks alive, nothing is lost
         assert steps_saved(run) == [2]
-        assert shards(run / "checkpoints/step_2") == shards(undisturbed / "checkpoints/step_2")
+        ours, theirs = (shards(folder / "checkpoints/step_2") for folder in (run, undisturbed))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
         assert [line["step"] for line in results(run)] == [0, 1, 2]
 
 
