@@ -50,7 +50,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(sys.modules["service"], "time", clock)
+    monkeypatch.setattr(sys.modules["service_outages"], "time", clock)
     return clock
 
 

@@ -24,8 +24,9 @@ RIGHT, WRONG = "def double(x):\n    return 2 * x", "def double(x):\n    return x
 def service(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("JUDGE_API_KEY", raising=False)
-    for state in ("_slots", "_health", "_secret_pieces"):  # a port may come up again
-        getattr(sys.modules["service"], state).clear()
+    outages, secrets = sys.modules["service_outages"], sys.modules["service_secrets"]
+    for state in (outages._slots, outages._health, secrets._secret_pieces):  # a port may come up again
+        state.clear()
     with local_service() as service:
         yield service
 

@@ -20,16 +20,9 @@ from collections.abc import Callable
 from typing import Any
 
 import openai
-from service import (
-    LogExtra,
-    _keep_secret,
-    _raise_if_passing,
-    _raise_unless_misconfigured,
-    _Service,
-    _without_secrets,
-    check_url,
-    score_concurrently,
-)
+from service import LogExtra, check_url, score_concurrently
+from service_outages import _raise_if_passing, _raise_unless_misconfigured, _Service
+from service_secrets import _keep_secret, _without_secrets
 
 MAX_SCORE = 10
 RUBRIC = "The response is correct, complete and clear."

@@ -23,16 +23,9 @@ from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
-from service import (
-    LogExtra,
-    _raise_if_passing,
-    _raise_unless_misconfigured,
-    _Service,
-    _Unavailable,
-    _without_secrets,
-    check_url,
-    score_concurrently,
-)
+from service import LogExtra, check_url, score_concurrently
+from service_outages import _raise_if_passing, _raise_unless_misconfigured, _Service, _Unavailable
+from service_secrets import _without_secrets
 
 CODE_BLOCK = re.compile(r"^[^`\n]*```[^`\n]*\n(.*?)```[ \t\r]*$", re.MULTILINE | re.DOTALL)
 
