@@ -3844,18 +3844,18 @@ def shorten_gradient_path(zero: Any, ranks: Ranks) -> None:
     It reduces on a stream of its own, which need not be the one that computes. This relies on DeepSpeed's private
     interface.
     """
-    totals, partition = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition, zero.partition_grads
-    reducing = zero.reduce_and_partition_stream
+    totals, reducing = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition, zero.reduce_and_partition_stream
 
-    def add_without_a_float32_copy(parameters: list[Any], gradients: list[Tensor]) -> None:
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+    def add_without_a_float32_copy(parameters: list[Any], _: torch.dtype) -> list[Tensor]:
+        """Leaves an update's first gradients to partition_grads. If that is replaced, unused totals are not zeroed."""
+        for parameter in parameters:
             if parameter.ds_id in zero._offload_boundary_param_ids:  # which already have a gradient in this update
-                totals[parameter.ds_id].add_(gradient)
+                totals[parameter.ds_id].add_(parameter.grad.view(-1))
                 if ranks.gpu:  # or another stream could reuse the memory before the sum has read it
-                    gradient.record_stream(reducing)
+                    parameter.grad.record_stream(reducing)
                 parameter.grad = None
-            else:
-                partition([parameter], [gradient])
+        parameters[:] = [parameter for parameter in parameters if parameter.grad is not None]
+        return [parameter.grad.view(-1) for parameter in parameters]
 
     def wait_unless_in_order() -> None:
         """Work on the reducing stream itself comes after the reduction anyway."""
@@ -3863,8 +3863,7 @@ def shorten_gradient_path(zero: Any, ranks: Ranks) -> None:
             type(reducing).synchronize(reducing)
 
     if ranks.size == 1:
-        zero._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = lambda group, _: [p.grad.view(-1) for p in group]
-        zero.partition_grads = add_without_a_float32_copy
+        zero._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = add_without_a_float32_copy
     if ranks.gpu:
         reducing.synchronize = wait_unless_in_order
 
@@ -5358,7 +5357,6 @@ class Checkpoint:
         """Collective. The folder appears by one rename, once all is on the disk. Returns what went wrong."""
         ranks, partial = policy.ranks, folder.with_name(f"{folder.name}.partial")
         checksums: dict[str, str] = {}
-        header = {"format": CHECKPOINT_FORMAT, "versions": _versions()}
 
         def begin() -> None:
             for debris in folder.parent.glob("step_*.partial"):
@@ -5368,6 +5366,7 @@ class Checkpoint:
             if adapter := policy.files.adapter:
                 adapter.settings.save_pretrained(partial / "adapter")
             (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+            header = {"format": CHECKPOINT_FORMAT, "versions": _versions()}
             (partial / "checkpoint.json").write_text(json.dumps(header | facts))
             write_tensors(itertools.chain.from_iterable(map(carried_tensors, carried)), partial, "carried")
             seal(partial.rglob("*"))
@@ -6618,6 +6617,8 @@ class Trainer(Inputs):
             return "nothing was saved, because an update was under way."
         note = ", which has changed the weights and so counts as done" if is_cut_short else ""
         self.run.say(f"The run ends with an error. First saving step {self.steps_done}{note}.")
+        if is_cut_short:  # a step without a line would never be validated
+            self._unlogged = {"train/cut_short": 1}
         with suppress(RunError, OSError):
             self._log_step()
         with ranks._beside_the_main_thread():

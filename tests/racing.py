@@ -29,18 +29,18 @@ def whole_gradient(policy, dtype=torch.float32):
 
 def hold_back_reductions(zero, computing):
     """Each reduction begins late. Meanwhile the computing stream writes over any gradient that it may reuse."""
-    partition = zero.partition_grads
+    reduce = zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads
 
-    def late(parameters, gradients):
-        torch.cuda._sleep(DELAY_CYCLES)
-        shapes = [(parameter.grad.shape, parameter.grad.dtype) for parameter in parameters]
-        partition(parameters, gradients)
-        gradients.clear()
+    def late(dtype):
+        sizes = [parameter.grad.numel() for parameter in zero.ipg_buckets[dtype].params]
+        with torch.cuda.stream(zero.reduce_and_partition_stream):
+            torch.cuda._sleep(DELAY_CYCLES)
+        reduce(dtype)
         with torch.cuda.stream(computing):
-            scribbles = [torch.full(shape, 1e3, dtype=dtype, device="cuda") for shape, dtype in shapes * 8]
+            scribbles = [torch.full([size], 1e3, dtype=torch.bfloat16, device="cuda") for size in sizes * 8]
         del scribbles
 
-    zero.partition_grads = late
+    zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads = late
 
 
 def delayed(model, output):

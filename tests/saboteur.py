@@ -21,6 +21,7 @@ import train_grpo
 MOMENTS = {
     "generation": (train_grpo.Engine, "finish", "generate"),
     "validation": (train_grpo.Engine, "finish", "generate"),
+    "pack": (train_grpo.Ranks, "trainers_turn", "train"),  # before its collectives
     "training": (train_grpo.Policy, "accumulate", "train"),
     "update": (train_grpo.Policy, "step", "train"),
     "saving": (safetensors.torch, "save_file", "save"),

@@ -82,9 +82,7 @@ def test_after_a_rank_is_killed_the_run_resumes_on_another_number_of_ranks(dense
 
 def test_an_error_on_one_rank_saves_while_the_other_waits_in_nccl(dense, tmp_path):
     """The checkpoint after the error must lie one step of Adam beyond the periodic one."""
-    result = sabotaged(
-        "out-of-memory:training:4:1", tmp_path, *dense, "grpo.max_num_steps=5", "checkpoint.save_period=2"
-    )
+    result = sabotaged("out-of-memory:pack:4:1", tmp_path, *dense, "grpo.max_num_steps=5", "checkpoint.save_period=2")
     assert result.returncode and "Out of GPU memory" in result.stdout
     saved = train_grpo.saved_checkpoints(tmp_path / "run")
     assert list(saved) == [2, 3], result.stdout

@@ -6,11 +6,25 @@ import sys
 import pytest
 import torch
 from launching import CPU, ROOT, TESTS, execute
+from samples import make_group
 
 import train_grpo
 
 pytestmark = pytest.mark.slow
 BUCKET = 50_000
+
+
+def norms_with_a_layer_left_out(policy, config):
+    """Of the gradient that the optimizer got for the last layer: in an update that uses it, then in one without."""
+    packs, norms = [train_grpo.Pack.build([make_group(number, 5, [4, 6])], "cpu") for number in range(2)], []
+    totals = policy.zero.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    for layers in (2, 1):
+        policy.lm.config.num_hidden_layers = layers
+        for pack in packs:
+            policy.accumulate(pack, config.loss, 20)
+        policy.step(0)
+        norms.append(totals[policy.lm.model.layers[1].mlp.down_proj.weight.ds_id].norm().item())
+    return norms
 
 
 def inspect_policy(folder):
@@ -27,6 +41,7 @@ def inspect_policy(folder):
         "gathered": [sum(p.numel() for p in policy.lm.parameters()) for _ in policy.weights()],
         "linear_is_torchs": torch.nn.functional.linear is linear,
     }
+    facts["norms"] = norms_with_a_layer_left_out(policy, config)
     print("FACTS", json.dumps(facts))
 
 
@@ -50,3 +65,8 @@ def test_the_weight_stream_never_gathers_more_than_a_bucket(facts):
 
 def test_deepspeed_leaves_the_linear_function_compilable(facts):
     assert facts["linear_is_torchs"]
+
+
+def test_a_parameter_that_an_update_does_not_use_gets_no_stale_gradient(facts):
+    used, unused = facts["norms"]
+    assert used > 0 and unused == 0

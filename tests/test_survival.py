@@ -248,6 +248,7 @@ def test_an_error_between_the_updates_of_a_step_keeps_those_that_were_made(train
     console = train(ALONE, tmp_path, "checkpoint.save_period=null", mishap="infinite-gradient:update:3:0", code=3)
     assert steps_saved(tmp_path) == [3] and "counts as done" in console
     assert "gradient is not finite" in console.splitlines()[-1]
+    assert results(tmp_path)[-1] == {"step": 3, "train/cut_short": 1}
     facts, before = (train_grpo.Checkpoint(path).facts for path in (tmp_path, undisturbed / "checkpoints/step_2"))
     assert (facts["updates"], facts["draws"]) == (before["updates"] + 1, before["draws"] + 3)
 
