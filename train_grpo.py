@@ -2131,7 +2131,7 @@ class Reward:
         self.on_main_thread &= not inspect.iscoroutinefunction(self.function)
         self.pool = ThreadPoolExecutor(config.concurrency)
         # A run sets these two.
-        self._on_heartbeat: Callable[[], None] = lambda: None
+        self._on_heartbeat: Callable[[str], None] = lambda news: None
         self._is_stopping: Callable[[], bool] = lambda: False
 
     def check_kwargs(self, strict: bool) -> None:
@@ -2209,9 +2209,9 @@ class Reward:
     def _call_in_time(self, arguments: dict[str, Any]) -> Any:
         deadline = _Deadline(self.config.timeout)
 
-        def heartbeat() -> None:
+        def heartbeat(news: str = "") -> None:
             deadline.restart()
-            self._on_heartbeat()
+            self._on_heartbeat(news)
 
         if "heartbeat" in self.named:  # only by name: a function with **columns would take it for a column
             arguments = {"heartbeat": heartbeat} | arguments
@@ -2257,7 +2257,8 @@ class Reward:
                 if score is None or math.isfinite(score):
                     sample.rewards[self.title] = score
                 else:
-                    sample.failures[self.title] = f"returned {score}"
+                    cause = sample.logged_columns.get(f"{self.config.name.rpartition(':')[2]}_error")
+                    sample.failures[self.title] = f"returned {score}" + (f" ({excerpt(cause, 400)})" if cause else "")
         for sample in group:
             if self.config.on_error == "stop" and self.title in sample.failures and not self._is_stopping():
                 raise RewardError(f"{self.blame(sample)}\nTo leave such samples out, give it on_error: skip.")
@@ -2278,11 +2279,17 @@ class Scorer:
             math_answer_problem if "math" in names else answer_problem if "exact_match" in names else None
         )
 
-    def _connect(self, ranks: Ranks) -> None:
+    def _connect(self, ranks: Ranks, say: Callable[[str], None]) -> None:
         """Count a reward's heartbeat as progress, and give up on all rewards when the run is asked to stop."""
+
+        def on_heartbeat(news: str) -> None:
+            ranks.advance()
+            if news:
+                say(excerpt(news, 400)[1:-1])  # without the quotes
+
         self._is_stopping = lambda: bool(ranks.stop_reason)
         for reward in self.rewards:
-            reward._on_heartbeat, reward._is_stopping = ranks.advance, self._is_stopping
+            reward._on_heartbeat, reward._is_stopping = on_heartbeat, self._is_stopping
 
     def submit(self, group: Sequence[Sample], state: Any) -> None:
         group = [sample for sample in group if sample.finish_reason != "error"]
@@ -2559,13 +2566,15 @@ class Dialogues:
         if not failed:
             return warnings
         sample, error = failed[0]
-        summary = f"The environment {error} on {sample.place}\nIt failed on {len(failed)} of {len(samples)} samples"
+        blame = f"The environment {error} on {sample.place}"
+        summary = f"{blame}\nIt failed on {len(failed)} of {len(samples)} samples"
         if not self.has_worked:
             raise RewardError(f"{summary}, and no episode has succeeded since the launch.")
         if self._failed_rollouts >= self._MAX_FAILED_ROLLOUTS:
             raise RewardError(
-                f"{summary}, and on more than environment.max_failure_rate={self.config.max_failure_rate} of the "
-                f"episodes in {self._failed_rollouts} rollouts in a row."
+                f"{blame}\nIt failed on {len(failed)} of the {len(failed) + succeeded} episodes that met it. That is "
+                f"above environment.max_failure_rate={self.config.max_failure_rate}, for {self._failed_rollouts} "
+                "rollouts in a row."
             )
         return [*warnings, f"{summary}, which are left out."]
 
@@ -6402,7 +6411,7 @@ class Trainer(Inputs):
             f"{verb} {config.model.name} on {ranks.size} {'GPU' if ranks.gpu else 'CPU'} rank(s), into {run.folder}"
         )
         super().__init__(config, Layout.of(config.vllm, ranks.size), run.say, ranks.from_first, trains)
-        self.scorer._connect(ranks)
+        self.scorer._connect(ranks, run.say)
         if self.layout.engine_ranks > 1 or self.layout.expert > 1:
             run.say(f"Layout: {self.layout}")
         if self.layout.expert > 1 and not ranks.gpu:
@@ -6616,7 +6625,7 @@ class Trainer(Inputs):
         if own is None or set(everyone) != {own}:
             return "nothing was saved, because an update was under way."
         note = ", which has changed the weights and so counts as done" if is_cut_short else ""
-        self.run.say(f"The run ends with an error. First saving step {self.steps_done}{note}.")
+        self.run.say(f"The run ends with an error. Saving step {self.steps_done}{note}. A resume goes on from there.")
         if is_cut_short:  # a step without a line would never be validated
             self._unlogged = {"train/cut_short": 1}
         with suppress(RunError, OSError):

@@ -87,6 +87,10 @@ def main() -> int | None:
     tools = {"export": "export", "diagnose": "diagnose", "check": "check_metrics"}
     if name in tools:
         return _import_tool(tools[name]).main(arguments, command=f"train-grpo {name}")
+    if name.isalpha() or not name:  # neither an option nor a setting
+        problem = f"Error: {name!r} is no command." if name else "Error: Give a command, or the trainer's settings."
+        print(f"{_OVERVIEW}  train-grpo [--config FILE] [key.path=value ...]\n\n{problem}", file=sys.stderr)
+        return 2
     if _asks_for_help(sys.argv):
         print(_OVERVIEW, flush=True)
     import train_grpo

@@ -119,6 +119,9 @@ def test_the_installed_help_names_commands_that_are_there(installed):
         result = run_installed(installed, name, "--help")
         assert result.returncode == 0 and result.stdout.startswith(f"usage: train-grpo {name}")
         assert not re.search(r"launch/\w+\.py|run\.sh|hostfile\.sh", result.stdout)
+    mistyped = run_installed(installed, "lanch")
+    assert mistyped.returncode == 2 and "'lanch' is no command" in mistyped.stdout
+    assert "train-grpo launch" in mistyped.stdout
 
 
 @pytest.mark.slow

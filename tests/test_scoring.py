@@ -112,13 +112,26 @@ import {library}
 )
 def test_a_heartbeat_restarts_the_timeout_and_counts_as_progress(scorer, library, kind, pause):
     patient, ranks = scorer(PATIENT.format(library=library, kind=kind, pause=pause), timeout=1), Mock(stop_reason="")
-    patient._connect(ranks)
+    patient._connect(ranks, print)
     patient.rewards[0].check_columns([make_group(0, 2, [2])[0].prompt])
     assert [sample.reward for sample in scored(patient)] == [1] * 4 and ranks.advance.call_count == 15
 
 
 def test_a_heartbeat_is_passed_only_by_name(scorer):
     assert scored(scorer("def score(**columns): return ['heartbeat' in columns] * 4"))[0].reward == 0
+
+
+def test_a_heartbeats_news_reaches_the_console_as_text(scorer):
+    waiting, said = scorer("def score(heartbeat): return [heartbeat(), heartbeat('Waiting \\x1b[2J'), 1, 1]"), []
+    waiting._connect(Mock(stop_reason=""), said.append)
+    scored(waiting)
+    assert said == ["Waiting \\x1b[2J"]
+
+
+def test_a_nan_is_reported_with_the_cause_that_the_reward_logged(scorer):
+    source = "def score(log_extra): return log_extra('score_error', ['Status 401'] * 4) or [float('nan')] * 4"
+    with pytest.raises(RewardError, match=r"returned nan \('Status 401'\) on rows.jsonl"):
+        scored(scorer(source))
 
 
 def test_a_column_called_heartbeat_stays_a_column(scorer):
@@ -128,7 +141,7 @@ def test_a_column_called_heartbeat_stays_a_column(scorer):
 @pytest.mark.parametrize("kind", ["hangs", "hangs on the main thread", "hangs in a coroutine"])
 def test_a_request_to_stop_abandons_a_reward_that_hangs(scorer, kind):
     hanging, ranks = scorer(FAILURES[kind][0], timeout=5), Mock(stop_reason="")
-    hanging._connect(ranks)
+    hanging._connect(ranks, print)
     threading.Timer(0.2, setattr, [ranks, "stop_reason", "SIGTERM"]).start()
     assert [(sample.reward, sample.failures) for sample in scored(hanging)] == [(None, {})] * 4
 

@@ -1,7 +1,7 @@
 """A reward from 0 to 1, given by a judge model behind an OpenAI-compatible API.
 
     rewards:
-      - name: "tasks/judge.py:judge"
+      - name: "configs/tasks/judge.py:judge"
         on_error: skip
         kwargs: {base_url: "http://localhost:8000/v1", model: my-judge, rubric: "Is it correct and brief?"}
 
@@ -48,7 +48,7 @@ def judge(
     log_extra: LogExtra | None = None,
     max_outage: float = 600.0,
     max_in_flight: int = 64,
-    heartbeat: Callable[[], None] | None = None,
+    heartbeat: Callable[..., None] | None = None,
 ) -> list[float | None]:
     """`request_options` go into the request's body as they are: temperature, max_tokens and so on."""
     check_url("base_url", base_url)

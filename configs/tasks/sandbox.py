@@ -1,7 +1,7 @@
 """A reward of 1 if the completion's last code block passes the row's `tests` in your sandbox. Nothing runs here.
 
     rewards:
-      - name: "tasks/sandbox.py:passes_tests"
+      - name: "configs/tasks/sandbox.py:passes_tests"
         on_error: skip
         kwargs: {url: "http://localhost:8080/run_code"}
 
@@ -85,7 +85,7 @@ def passes_tests(
     log_extra: LogExtra | None = None,
     max_outage: float = 600.0,
     max_in_flight: int = 32,
-    heartbeat: Callable[[], None] | None = None,
+    heartbeat: Callable[..., None] | None = None,
 ) -> list[float | None]:
     """Code that exceeds `run_timeout` on a healthy service scores 0. Silence for `request_timeout` is an outage."""
     check_url("url", url)

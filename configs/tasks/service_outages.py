@@ -152,7 +152,7 @@ class _Service:
     max_retries: int | None
     max_outage: float
     max_in_flight: int
-    heartbeat: Callable[[], None] | None
+    heartbeat: Callable[..., None] | None
     model: str = ""  # one of a server's models can be down alone
 
     def __post_init__(self) -> None:
@@ -162,7 +162,7 @@ class _Service:
             raise ValueError("Set kwargs.max_outage to a number of seconds, 0 or more")
         if not (self.max_retries is None or (isinstance(self.max_retries, int) and self.max_retries >= 0)):
             raise ValueError("Set kwargs.max_retries to a whole number, 0 or more, or leave it out")
-        self.beat = self.heartbeat or (lambda: None)
+        self.beat = self.heartbeat or (lambda *_: None)
         url = self.url.rstrip("/")
         with _services_lock:
             if (url, self.max_in_flight) not in _slots:
@@ -237,7 +237,9 @@ class _Service:
             is_news, self.health.announced = not self.health.announced, True
         if is_news:
             limit = f"{self.max_outage:g} s" if self.max_retries is None else f"{self.max_retries} retries"
-            print(f"The reward {self.name!r} is waiting for its service, for up to {limit}: {fault}", flush=True)
+            news = f"The reward {self.name!r} is waiting for its service, for up to {limit}: {fault}"
+            print(news, flush=True)
+            self.beat(news)
 
     def back_off(self, faults: int) -> None:
         longest = min(30.0, 0.5 * 2 ** min(faults - 1, 10))
