@@ -11,10 +11,12 @@ BFLOAT16_GAP = 0.1  # of a gradient: bfloat16 keeps 8 bits, and each layer round
 
 
 def check_against_the_oracle(folder):
-    errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]
+    # With carry-over, the last step may have nothing left to draw, and so nothing to judge.
+    drawing = [line for line in read_jsonl(folder / "metrics.jsonl") if line.get("train/drawn_tokens") != 0]
+    errors = [line["train/token_mult_prob_error"] for line in drawing]
     gaps = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(folder)]
     print(folder.name, errors, gaps)
-    assert max(errors) < 1.05
+    assert len(errors) >= 2 and max(errors) < 1.05
     assert len(gaps) == 3 and max(gaps) < BFLOAT16_GAP
     assert not json.loads((folder / "passes.json").read_text())["left the default stream"]
     console = (folder.parent / "output.txt").read_text()

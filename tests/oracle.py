@@ -232,7 +232,7 @@ def replay(folder, tools=None):
     assert not recorded, "the trainer made more optimizer steps than the oracle"
 
 
-def gradients_sample_by_sample(folder, device):
+def gradients_in_small_batches(folder, device):
     """For each step of an on-policy run on the default loss, whose weights never moved. It suits a large model."""
     config = yaml.safe_load((folder / "config.yaml").read_text())
     name, temperature = config["model"]["name"], config["generation"]["temperature"]
@@ -241,13 +241,20 @@ def gradients_sample_by_sample(folder, device):
         samples = read_rollout(folder, step, tokenizer, config)
         tokens = sum(len(sample["completion_ids"]) for sample in samples)
         model.zero_grad()
-        for sample in samples:
-            ids = torch.tensor(sample["prompt_ids"] + sample["completion_ids"], device=device)
-            length = len(sample["completion_ids"])
-            logits = model(ids[None, :-1], logits_to_keep=length).logits[0] / temperature
-            surprise = torch.nn.functional.cross_entropy(logits, ids[-length:], reduction="sum")
-            (sample["expected_advantage"] * surprise / tokens).backward()
-        yield {key: parameter.grad.cpu() for key, parameter in trained(model).items()}
+        samples.sort(key=lambda sample: -len(sample["completion_ids"]))  # so that freed memory fits the next batch
+        for start in range(0, len(samples), 4):
+            batch = samples[start : start + 4]
+            rows = [torch.tensor(sample["prompt_ids"] + sample["completion_ids"]) for sample in batch]
+            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)  # no token attends to later ones
+            loss = 0
+            for sample, row, hidden in zip(batch, ids, model.model(ids).last_hidden_state, strict=True):
+                first = len(sample["prompt_ids"])
+                end = first + len(sample["completion_ids"])
+                logits = model.lm_head(hidden[first - 1 : end - 1]) / temperature
+                surprise = torch.nn.functional.cross_entropy(logits, row[first:end], reduction="sum")
+                loss += sample["expected_advantage"] * surprise / tokens
+            loss.backward()
+        yield {key: parameter.grad for key, parameter in trained(model).items()}
 
 
 def flatten(tensors):
@@ -257,7 +264,7 @@ def flatten(tensors):
 def relative_error(actual, expected):
     assert actual.keys() == expected.keys()
     squares = [
-        [(actual[name].flatten().double() - tensor.flatten()).square().sum(), tensor.double().square().sum()]
+        [(actual[name].to(tensor.device).flatten().double() - tensor.flatten()).square().sum(), tensor.double().square().sum()]
         for name, tensor in expected.items()
     ]
     error, size = torch.tensor(squares).sum(0).sqrt()

@@ -91,8 +91,10 @@ def whole_run(stream, output, *arguments):
     trainer.policy.step = lambda lr: gradients.append(whole_gradient(trainer.policy, torch.bfloat16)) or step(lr)
     trainer.export = lambda: None
     trainer.train()
+    torch.cuda.empty_cache()
     if run.first:
-        plain = oracle.gradients_sample_by_sample(run.folder, trainer.ranks.device)
+        torch.set_float32_matmul_precision("high")  # TF32, which is still eight times finer than bfloat16
+        plain = oracle.gradients_in_small_batches(run.folder, trainer.ranks.device)
         gaps = [oracle.relative_error(seen, expected) for seen, expected in zip(gradients, plain, strict=True)]
         on_side = trainer.ranks.gpu and torch.cuda.current_stream() != torch.cuda.default_stream()
         Path(output).write_text(json.dumps({"stream": "side" if on_side else "own", "gaps": gaps}))

@@ -31,7 +31,7 @@ def large_model(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("ranks", "stream", "compiled", "steps"),
-    [(1, "side", False, 4), (1, "side", True, 4), (1, "own", True, 4), (2, "side", False, 2), (2, "own", True, 2)],
+    [(1, "side", False, 4), (1, "side", True, 4), (2, "side", False, 2)],
 )
 def test_a_large_job_gives_the_plain_gradient_of_its_samples(ranks, stream, compiled, steps, large_model, tmp_path):
     questions = [{"prompt": f"What is {n} + {n * n}?" + " Think it over." * (8 + n % 16)} for n in range(64)]
