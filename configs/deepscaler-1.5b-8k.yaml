@@ -1,8 +1,8 @@
 # DeepScaleR, stage 1 of 3: completions of up to 8,192 tokens.
 # Hardware: one node of 8 x 80 GB
 # Check it: launch/run.sh --config configs/deepscaler-1.5b-8k.yaml --dry-run --ranks 8 --gpu-gib 80
-#   (once installed, train-grpo takes the place of launch/run.sh)
 # Status: not run. It passes the dry run.
+# With the installed package, train-grpo takes the place of launch/run.sh.
 defaults: base/math.yaml
 output_dir: runs/deepscaler-1.5b-8k
 model:

@@ -1,10 +1,10 @@
 # DeepSeek-V3 (671B) on competition mathematics.
 # Hardware: 32 nodes of 8 x 141 GB (H200)
 # Check it: launch/run.sh --config configs/deepseek-v3.yaml --dry-run --ranks 256 --gpu-gib 140
-#   (once installed, train-grpo takes the place of launch/run.sh)
 # Status: not run. It passes the dry run, and a tiny model of this architecture is tested.
 # The published weights are FP8. Convert them to bfloat16, remove quantization_config from config.json, and give
 # that folder as model.name.
+# With the installed package, train-grpo takes the place of launch/run.sh.
 defaults: base/math.yaml
 output_dir: runs/deepseek-v3
 model:

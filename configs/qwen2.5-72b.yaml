@@ -1,8 +1,8 @@
 # Qwen2.5-72B on competition mathematics, with an engine on each node.
 # Hardware: 8 nodes of 8 x 80 GB
 # Check it: launch/run.sh --config configs/qwen2.5-72b.yaml --dry-run --ranks 64 --gpu-gib 80
-#   (once installed, train-grpo takes the place of launch/run.sh)
 # Status: not run. It passes the dry run.
+# With the installed package, train-grpo takes the place of launch/run.sh.
 defaults: base/math.yaml
 output_dir: runs/qwen2.5-72b
 model:

@@ -1,8 +1,8 @@
 # Qwen3-30B-A3B on competition mathematics. Each engine spreads the experts over its four GPUs.
 # Hardware: 2 nodes of 8 x 80 GB
 # Check it: launch/run.sh --config configs/qwen3-30b-a3b.yaml --dry-run --ranks 16 --gpu-gib 80
-#   (once installed, train-grpo takes the place of launch/run.sh)
 # Status: not run. It passes the dry run.
+# With the installed package, train-grpo takes the place of launch/run.sh.
 defaults: base/math.yaml
 output_dir: runs/qwen3-30b-a3b
 model:
