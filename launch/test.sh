@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the tests. Arguments go to pytest: launch/test.sh -m "not slow" is the fast part.
+# Run the tests. Arguments go to pytest: launch/test.sh -m "not slow" is the fast part, and -n 2 runs two files at once.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 launch/setup.sh

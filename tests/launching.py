@@ -1,5 +1,7 @@
 """Start real jobs, on loopback only."""
 
+import atexit
+import functools
 import json
 import os
 import shutil
@@ -11,6 +13,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import preload
 import psutil
 import yaml
 from tiny import make_questions
@@ -21,6 +24,12 @@ SCRIPT = ROOT / "train_grpo.py"
 BIN = Path(sys.executable).parent
 TIMEOUT = 1500
 CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+PRELOADED = [
+    SCRIPT,
+    ROOT / "launch/export.py",
+    *(TESTS / f"{name}.py" for name in ("driver", "diagnosing", "saboteur")),
+]
+SERVER_ENVIRONMENT = os.environ | preload.ENVIRONMENT  # before any test changes it
 
 
 def free_port():
@@ -45,10 +54,35 @@ def deepspeed(ranks):
     return [shutil.which("deepspeed", path=f"{BIN}:{os.environ['PATH']}"), "--num_gpus", ranks, *address]
 
 
+@functools.cache
+def preload_server():
+    """Its address. It ends when this process does, which closes its input."""
+    folder = tempfile.mkdtemp(prefix="preload-")
+    address = Path(folder, "socket")
+    command = [sys.executable, preload.__file__, "--serve", address]
+    server = subprocess.Popen(command, env=SERVER_ENVIRONMENT, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    atexit.register(lambda: (server.stdin.close(), shutil.rmtree(folder)))
+    while not address.exists():
+        assert server.poll() is None
+        time.sleep(0.05)
+    return str(address)
+
+
+def with_libraries_preloaded(command, env):
+    """For the usual scripts on a CPU, under Python or torchrun. Other launchers and commands import for themselves."""
+    scripts = [place for place, part in enumerate(command) if part in PRELOADED]
+    if not scripts or command[0] != sys.executable or "-X" in command or env.get("CUDA_VISIBLE_DEVICES") != "":
+        return command, env
+    command = [*command[: scripts[0]], preload.__file__, *command[scripts[0] :]]
+    return command, env | {preload.ADDRESS: preload_server()}
+
+
 class Job:
     """A command in the background. Leaving the `with` ends all that is left of it."""
 
-    def __init__(self, *command, env=CPU, cwd=None):
+    def __init__(self, *command, env=CPU, cwd=None, preloaded=True):
+        if preloaded:
+            command, env = with_libraries_preloaded(command, env)
         self.command, self.log = command, tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = psutil.Popen(
             list(map(str, command)), env=os.environ | env, cwd=cwd, stdout=self.log, stderr=subprocess.STDOUT

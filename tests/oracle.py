@@ -264,7 +264,10 @@ def flatten(tensors):
 def relative_error(actual, expected):
     assert actual.keys() == expected.keys()
     squares = [
-        [(actual[name].to(tensor.device).flatten().double() - tensor.flatten()).square().sum(), tensor.double().square().sum()]
+        [
+            (actual[name].to(tensor.device).flatten().double() - tensor.flatten()).square().sum(),
+            tensor.double().square().sum(),
+        ]
         for name, tensor in expected.items()
     ]
     error, size = torch.tensor(squares).sum(0).sqrt()

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import oracle
@@ -74,6 +75,14 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files if path.name != ".lock"}
 
 
+def lasting(paths):
+    """Those that stay. Another test's job has files in shared memory while its engine starts."""
+    deadline = time.monotonic() + 120
+    while any(path.exists() for path in paths) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return [path for path in paths if path.exists()]
+
+
 def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(train, undisturbed, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -101,7 +110,7 @@ def test_every_request_to_stop_saves_and_any_number_of_ranks_goes_on(train, undi
     segments = set(Path("/dev/shm").glob("*cpushm*"))
     console = train(torchrun(2), tmp_path, "vllm.tensor_parallel_size=2", "checkpoint.time_limit=1s")
     assert "Stopped by checkpoint.time_limit" in console and steps_saved(tmp_path) == [2, 3]
-    assert set(Path("/dev/shm").glob("*cpushm*")) <= segments, "these would block the next job"
+    assert not lasting(set(Path("/dev/shm").glob("*cpushm*")) - segments), "these would block the next job"
     # The first update of step 4 is applied by now, so the step must be completed.
     console = train(ALONE, tmp_path, mishap="SIGINT:update:4:0", code=130)
     assert "Stopped by Ctrl-C" in console and steps_saved(tmp_path) == [3, 4]
@@ -204,7 +213,8 @@ def test_a_checkpoint_is_exported_and_evaluated_as_it_was(train, copy, tmp_path)
 
 
 def test_a_second_job_cannot_write_to_the_folder(train, settings, tmp_path):
-    with Job(sys.executable, TESTS / "saboteur.py", "hang:training:2:0", *settings, f"output_dir={tmp_path}") as first:
+    command = [sys.executable, TESTS / "saboteur.py", "hang:training:2:0", *settings, f"output_dir={tmp_path}"]
+    with Job(*command, preloaded=False) as first:  # so that the process is the one that holds the lock
         first.wait_for(tmp_path / "samples/step_2.jsonl")
         history = (tmp_path / "metrics.jsonl").read_bytes()
         assert f"another job ('process {first.process.pid} on" in train(torchrun(2), tmp_path, code=1)
