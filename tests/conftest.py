@@ -7,6 +7,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",  # tiny models gain nothing from more, and idle threads spin on the other tests' cores
 )
 
 import pytest

@@ -239,7 +239,7 @@ def test_trouble_on_one_node_ends_the_other_with_the_cause(settings, undisturbed
     outcome, run = tmp_path / "outcome.json", tmp_path / "run"
     arguments = [TESTS / "saboteur.py", mishap, *settings, f"output_dir={run}", "checkpoint.save_period=null"]
     arguments += ["guard.hang_timeout=8"] * mishap.startswith("hang")
-    env = CPU | {"TRAIN_GRPO_OUTCOME_FILE": str(outcome), "OMP_NUM_THREADS": "1"}  # to round as the undisturbed run
+    env = CPU | {"TRAIN_GRPO_OUTCOME_FILE": str(outcome)}
     first, second = execute_together(two_nodes(), *arguments, env=env)
     assert first.returncode and second.returncode
     assert json.loads(outcome.read_text())["code"] == code
