@@ -48,6 +48,8 @@ RELEASE_AT_ONCE = [
 @pytest.fixture(scope="module")
 def jobs(model):
     by_architecture = {name: [f"model.name={model(name)}"] for name in ARCHITECTURES}
+    # At the usual epsilon, Adam turns rounding in a gradient near 0 into a change of weights that tips its router.
+    by_architecture["mixtral"] += ["optimizer.eps=1e-6"]
     windows = ("sliding_attention", "full_attention") * 2
     by_architecture |= {  # stages of two layers and one, with a cache so small that requests must wait for it
         "uneven": [f"model.name={model('llama', num_hidden_layers=3)}", "vllm.kv_cache_gib=0.001"],
