@@ -4,6 +4,7 @@ import atexit
 import functools
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -33,9 +34,12 @@ SERVER_ENVIRONMENT = os.environ | preload.ENVIRONMENT  # before any test changes
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, which another test's job could take before the launcher listens."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def torchrun(ranks):
