@@ -56,6 +56,7 @@ import textwrap
 import threading
 import time
 import traceback
+import unicodedata
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -1728,20 +1729,120 @@ _POLL_SECONDS = 0.1  # how often a wait for a reward looks for a reason to give 
 CHECKED_TAIL = 20_000  # characters; a final answer is at the end, and the patterns below stay quick
 
 
+_LATEX_WORD = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_ANSWER_TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)(</answer>|\Z)")
+# In LaTeX's delimiters. A dollar sign before a digit closes nothing: it is a price.
+_FORMULA = r"\$\$[^$]+\$\$|(?<!\\)\$(?:\\.|[^$\\\n])+\$(?!\d)|\\\(.{1,500}?\\\)|\\\[(?s:.{1,2000}?)\\\]"
+_FORMULA_PART = r"\\(?:pi|sqrt|[dt]?frac|infty|times|cdot)|\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?|\{[^{}]*\}|[-+*/^=()×]"
+_BARE_FORMULA = re.compile(rf"{_FORMULA}|(?P<bare>(?<![\w^{{])(?=-?[\d\\(])(?:(?:{_FORMULA_PART}) *)+)")
+# Those that math-verify does not read, or reads only within delimiters.
+_SIGNS = str.maketrans({
+    "−": "-", "–": "-", "⁄": "/", "∕": "/", "∗": "*", "·": r"\cdot ", "⋅": r"\cdot ", "∙": r"\cdot ", "π": r"\pi ",
+    "∞": r"\infty ", "°": r"^{\circ}", "≈": r"\approx ", "⩽": "≤", "⩾": "≥", "∓": r"\mp ", "ℝ": r"\mathbb{R}",
+    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
+})  # fmt: skip
+# Too short to pass for words, so that they would be read as variables.
+_SHORT_UNIT = re.compile(
+    r"(?<=[\d}]) *(([kcm]m|[km]g|m[lLi]|ft|lb|oz|hr|m(?=/))(/[a-z]+)?(\^\{?\d\}?)?|(?<=circ\})[CF])$"
+)
+_ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
+# What tables and spreadsheets hold in place of a value.
+_MISSING = re.compile(
+    r"(?i)[#<]?(n[./]?a\.?|na[nt]|none|null|nil|unknown|missing|tbd|todo)>?|#[a-z/0]+[!?]|\\N|[-–—?]+"
+)
+
+
 def has_prose(text: str) -> bool:
     """Whether there are words, beside others, outside LaTeX commands."""
-    bare = re.sub(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+", " ", text)
-    return bool(re.search(r"[^\W\d_]{3} +\w|\w +[^\W\d_]{3}", bare))
+    return bool(re.search(r"[^\W\d_]{3} +\w|\w +[^\W\d_]{3}", _LATEX_WORD.sub(" ", text)))
+
+
+def _as_latex(text: str) -> str:
+    """Mathematics in Unicode signs or as typed on a keyboard, such as 2√3, x², 1½ and 3 x 10^-4."""
+    plain = functools.partial(unicodedata.normalize, "NFKC")
+    text = re.sub("[⁰¹²³⁴-⁻ⁿ]+", lambda raised: f"^{{{plain(raised[0])}}}", text)
+    text = re.sub("[₀-₋]+", lambda lowered: f"_{{{plain(lowered[0])}}}", text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*plain(part[0]).split("⁄")), text)
+    text = plain(text.translate(_SIGNS)).translate(_SIGNS)  # which may give further signs
+    root = re.compile(r"([√∛∜]) *(\d+(?:\.\d+)?|\\pi|[a-zA-Z]|\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\})")
+    for _ in range(3):  # roots within roots
+        text = root.sub(
+            lambda found: f"{_ROOTS[found[1]]}{{{found[2].strip('{}') if found[2][0] == '{' else found[2]}}}", text
+        )
+    text = re.sub(r"\\mathrm\{([ei])\}", r" \1", text)  # or they would pass for units
+    text = re.sub(r"(?<=\d) ?x ?(?=10\^)", r" \\times ", re.sub(r"(?<=\d)\*\*(?=-?\d)", "^", text))
+    return re.sub(r"\^(-\d+)", r"^{\1}", re.sub(r"(?<![a-zA-Z\\])pi\b", r"\\pi", text))
+
+
+def _delimit_formulas(text: str) -> str:
+    """In a sentence, math-verify would read a bare 7\\pi or 7e-9 as 7."""
+
+    def delimit(found: re.Match[str]) -> str:
+        formula = (found["bare"] or "").rstrip("-+*/=( ")
+        if formula.count(")") > formula.count("("):
+            formula = formula.rpartition(")")[0]
+        if not re.search(r"\\(?!times|cdot)|\^|\d[eE]", formula):
+            return found[0]
+        return rf"\({formula}\){found[0][len(formula) :]}"
+
+    return _BARE_FORMULA.sub(delimit, text)
+
+
+def _joins_a_list(between: str) -> bool:
+    """Whether, typesetting aside, it is only a comma, "and" or "or", perhaps with a name as in "or x = "."""
+    words = re.sub(r"\\(?:text\w*|mbox|q?quad|[^a-zA-Z])|[\s$*&~{}]", "", between)
+    return bool(re.fullmatch(r"(?i)|(?:[,;]|and|or)+(?:[a-z](?:_\w+)?=)?", words))
+
+
+def _last_list(text: str, spans: Iterable[tuple[int, int, str]]) -> list[str]:
+    """Of (start, end, content) from the last one backwards, the contents that form one list."""
+    contents: list[str] = []
+    following = len(text)
+    for start, end, content in spans:
+        if contents and (end > following or not _joins_a_list(text[end:following])):
+            break
+        contents.append(content.strip())
+        following = start
+    return list(dict.fromkeys(reversed(contents)))
+
+
+def _as_one_answer(parts: Sequence[str]) -> str:
+    """Several go into one box, so that none of them counts alone."""
+    if len(parts) == 1:
+        return parts[0]
+    bare = (re.sub(r"(?s)^\\boxed\{(.*)\}$", r"\1", for_math_verify(part)) for part in parts)
+    return rf"\boxed{{{', '.join(bare)}}}"
+
+
+def _boxes_backwards(text: str) -> Iterator[tuple[int, int, str]]:
+    """Ends at one that is not closed."""
+    for opening in reversed([*_BOX.finditer(text)]):
+        depth, rest = 1, text[opening.end() :]
+        for brace in re.finditer(r"\\.|[{}]", rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                yield opening.start(), opening.end() + brace.end(), rest[: brace.start()]
+                break
+        else:
+            return
 
 
 def last_boxed(text: str) -> str | None:
-    opening = [*re.finditer(r"\\(?:boxed|fbox)\s*\{", text)][-1:]
-    depth, start = 1, opening[0].end() if opening else len(text)
-    for brace in re.finditer(r"\\.|[{}]", text[start:]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : start + brace.start()]
-    return None
+    """What is in the last box. Boxes that only commas, "and" or "or" join are one answer."""
+    parts = _last_list(text, _boxes_backwards(text))
+    return _as_one_answer(parts) if parts else None
+
+
+def _without_remarks(line: str) -> str:
+    """A line that begins with its answer, without the words after it."""
+    statement = re.split(r"(?<=\S)\.\** +(?=[A-Z(])|,? +(?:because|since|which|where)\b| \([a-z]{4}\w*[ )]", line)[0]
+    if re.match(r"[\s*]*([AI] )?[^\W\d_]{2}", statement) or re.search(
+        r"\d[^=]{0,20}=", re.sub(_FORMULA, "", statement)
+    ):
+        return line  # a sentence or a calculation, which may go on
+    formula = re.fullmatch(rf"[\s*]*({_FORMULA})\**(,? +(?!and|or)[^\W\d_]{{2}}.*)", _delimit_formulas(statement))
+    return formula[1] if formula and not NOT_A_UNIT.search(formula[2]) else statement
 
 
 def marked_answer(text: str) -> str | None:
@@ -1749,33 +1850,53 @@ def marked_answer(text: str) -> str | None:
     if (boxed := last_boxed(text)) is not None:
         return boxed
     for marker in [*ANSWER_MARKER.finditer(text)][-1:]:
-        line, _, later = re.sub(r"^(\s|\$\$|\\\[)+", "", text[marker.end() :]).partition("\n")
-        is_amount = re.match(r"[\s*$]*(?!\d+[.):] )-?(\d|\\d?frac)[^=]*$", line)
-        if line and (is_amount or not re.search(r"\d", later)):  # else it is a heading, with the working below it
-            return line
+        line, _, later = re.sub(r"^(\s|\$\$|\\\[)+", "", _as_latex(text[marker.end() :])).partition("\n")
+        is_formula = re.match(r"[\s*]*(?!\d+[.):] )[-$(\\\d][^=]*$", line)
+        if line and (is_formula or not re.search(r"\d", later)):  # else it is a heading, with the working below it
+            return _without_remarks(line)
     return None
 
 
 def for_math_verify(answer: str) -> str:
     """A short answer in the form that math-verify reads best: boxed, and without dressing or a unit."""
-    answer = re.sub(r"^(\*\*|\\\(|\s)+|(\*\*|\\[)\]]|[\s.])+$", "", re.sub(r"\\?\$", "", answer[-1000:]))
+    if answer.startswith(r"\boxed{"):
+        return answer
+    written = _as_latex(answer[-1000:])
+    answer = re.sub(r"\\?\$|(?<!\\)\\[][()]", "", written)
+    answer = "".join(sign for sign in answer if unicodedata.category(sign) not in ("Sc", "So"))  # € and ✓
+    answer = re.sub(r"^(\*\*|[\s=`]|[^\W\d_]{3,}\**:)+|(\*\*|[\s.,`\ufe0f])+$", "", answer)
+    answer = _SHORT_UNIT.sub("", answer)
     if amount := AMOUNT.fullmatch(answer):
         if not NOT_A_UNIT.search(amount["words"] or ""):
             number = Decimal(re.sub(r"[,\s]", "", amount["number"]))
             return rf"\boxed{{{number:f}}}"
         if "=" not in answer:
             return rf"\boxed{{{answer}}}"
-    return answer if has_prose(answer) else rf"\boxed{{{answer}}}"
+    is_sentence = has_prose(re.sub(r" (and|or) ", ", ", answer))
+    return _delimit_formulas(written) if is_sentence else rf"\boxed{{{answer}}}"
+
+
+def _may_hold_an_answer(text: str) -> bool:
+    return bool(re.search(r"(?i)[\d\\$]|<answer>|^\W*\w\W*$", _as_latex(text)) or ANSWER_MARKER.search(text))
 
 
 def final_answer(completion: str) -> str:
+    """What math-verify is to read of a completion."""
     text = completion[-CHECKED_TAIL:].strip()
+    if _may_hold_an_answer(conclusion := re.split(r"(?i)</think(?:ing)?>|\[/think\]", text)[-1]):
+        text = conclusion.strip()
+    tags = [tag for tag in _ANSWER_TAG.finditer(text) if tag[2] or _may_hold_an_answer(tag[1])]
+    if tags and not _BOX.search(text, tags[-1].end()):
+        parts = _last_list(text, ((*tag.span(), tag[1]) for tag in reversed(tags)))
+        return _as_one_answer([final_answer(part) for part in parts])
+    text = _as_latex(text.removesuffix("</answer>"))  # which the prompt opened
     if (marked := marked_answer(text)) is not None:
         return for_math_verify(marked)
-    if "\n" not in text and not re.search(r"[^\W\d_]{2}[ ,:]|= *\S+ *=", text) and len(text) < 200:
+    is_working = re.search(r"\n|[^\W\d_]{2}[ ,:]|= *\S+ *=", _LATEX_WORD.sub("#", text))
+    if not is_working and len(text) < 200:
         return for_math_verify(text)
     # math-verify takes the last number or formula, unless the word "answer" draws it to an earlier one.
-    return re.sub("(?i)answer", "", text)
+    return _delimit_formulas(re.sub("(?i)answer", "", text))
 
 
 def as_text(answer: Any) -> str:
@@ -1784,13 +1905,16 @@ def as_text(answer: Any) -> str:
 
 
 def reference_answer(answer: Any) -> str:
-    text = as_text(answer)
+    text = as_text(answer)[-CHECKED_TAIL:]
+    if _ANSWER_TAG.search(text):
+        return final_answer(text)
     marked = text.rpartition("####")[2] if "####" in text else marked_answer(text)
     return for_math_verify(text if marked is None else marked)
 
 
 def serve_math_checks() -> None:
     """The whole program of a checker process, so it imports what it needs: one JSON request and reply a line."""
+    import contextlib
     import json
     import logging
     import re
@@ -1798,8 +1922,36 @@ def serve_math_checks() -> None:
     import signal
     import sys
 
-    from math_verify import parse, verify
+    import sympy
+    from math_verify import grader, parse, verify
 
+    library_equal = grader.sympy_numeric_eq
+
+    def numerically_equal(one: Any, other: Any, *precision: int) -> bool:
+        """math-verify rounds to six decimals and ignores gaps below 1e-15, so that all small numbers are equal."""
+        with contextlib.suppress(Exception):  # such as matrices, whose elements come back here
+            if not any(side.is_Matrix or side.has(sympy.UnevaluatedExpr) for side in (one, other)):  # a percentage
+                decimals = {n: sympy.Rational(str(n)) for side in (one, other) for n in side.atoms(sympy.Float)}
+                exact = [side.xreplace(decimals).doit() for side in (one, other)]
+                gap = exact[0] - exact[1]
+                if not (decimals and one.is_number and other.is_number):
+                    return gap == 0 or (
+                        gap.is_number and gap.is_zero is not False and library_equal(one, other, *precision)
+                    )
+                size = max(abs(side.evalf()) for side in exact)
+                if gap == 0 or size < 1e-3:
+                    return bool(abs(gap.evalf()) <= 5e-6 * size)  # six digits
+        return library_equal(one, other, *precision)
+
+    def read(text: str, fallback: str) -> list[Any]:
+        """2e-1 may be 0.2, or hold Euler's number. Of a box that it cannot read, no part may count."""
+        mode = "first_match" if text.startswith(r"\boxed{") else "any_match"
+        unsigned = re.sub(r"(?<=\d)e(?=\d)", "E", text)
+        readings = dict.fromkeys([re.sub(r"(?<=\d)e(?=[-+]\d)", "E", unsigned), unsigned])
+        options = {"fallback_mode": fallback, "extraction_mode": mode, "parsing_timeout": None}
+        return [found for reading in readings for found in parse(reading, **options)]
+
+    grader.sympy_numeric_eq = numerically_equal
     logging.disable()
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the trainer saves first, and then closes the pipe
         signal.signal(stop, signal.SIG_IGN)
@@ -1812,8 +1964,8 @@ def serve_math_checks() -> None:
         reference, candidate, seconds = json.loads(line)
         # The kernel ends this process at the limit, even inside a C routine. CPU time does not depend on the load.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        expected = parse(reference, fallback_mode="no_fallback", parsing_timeout=None)
-        found = parse(candidate, parsing_timeout=None) if candidate and expected else []
+        expected = read(reference, "no_fallback")
+        found = read(candidate, "first_match") if candidate and expected else []
         if found and getattr(expected[0], "is_Number", False) and calculation.fullmatch(str(found[-1])[:200]):
             found = []
         correct = expected and (candidate is None or verify(expected, found, timeout_seconds=None))
@@ -1827,7 +1979,9 @@ class MathCheckers:
     def __init__(self) -> None:
         self.idle: queue.LifoQueue[subprocess.Popen[str] | None] = queue.LifoQueue()
         # Read now: the file may have been edited by the time that a process is replaced.
-        self.program = inspect.getsource(serve_math_checks) + "\nserve_math_checks()"
+        self.program = (
+            f"from __future__ import annotations\n{inspect.getsource(serve_math_checks)}\nserve_math_checks()"
+        )
         for _ in range(MATH_WORKERS):
             self.idle.put(None)
 
@@ -1865,7 +2019,12 @@ def answer_problem(answer: Any) -> str | None:
 def math_answer_problem(answer: Any) -> str | None:
     if problem := answer_problem(answer):
         return problem
-    for reference in map(reference_answer, accepted(answer)):
+    for text in map(as_text, accepted(answer)):
+        reference = reference_answer(text)
+        if _MISSING.fullmatch(text.rpartition("####")[2].strip("$ ")) or re.search(r"(?i)\{(n/a|nan)\}+$", reference):
+            return f"the reference answer {excerpt(answer, 80)} marks a missing value; write a word as \\text{{...}}"
+        if re.fullmatch(r"""\[\s*(["']).*\1\s*\]""", text):
+            return f"the reference answer {excerpt(answer, 80)} is a list saved as text; parse it with data.map"
         if not parses_as_math(reference):
             return f"the reference answer {excerpt(answer, 80)} is no number or formula, and has no \\boxed{{}} or ####"
     return None

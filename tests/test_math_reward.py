@@ -158,3 +158,166 @@ def test_format_counts_a_think_tag_that_the_template_opened():
     pattern, completions = r"^<think>.*</think>.+$", ["a\nb</think>c", "a\nb</think>c", "<think>a</think>c", "a"]
     prompts = ["Q <think>\n", "Q", "Q", "Q <think>"]
     assert format_reward(completions, pattern, prompt_text=prompts) == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("completion", "right", "wrong"),
+    [
+        ("<think>Add.</think><answer>23</answer>", "23", "2"),
+        ("<think>Maybe the answer is 23.</think><answer>24</answer>", "24", "23"),
+        ("<think>\\boxed{23}</think>\n<answer>\n$24$\n</answer>\nThat took 3 steps.", "24", "23"),
+        (r"<think>It is <answer>23</answer>, or not?</think>So it is 24.", "24", "23"),
+        (r"[THINK]\boxed{23}[/THINK]She has 24 left.", "24", "23"),
+        (r"<think>\boxed{B}</think>C", "C", "B"),
+        (r"First \boxed{23}. <ANSWER>3 boxes of 8 make 24</ANSWER>", "24", "23"),
+        (r"<answer>So it is \boxed{\frac{1}{2}} of 8.</answer>", "0.5", "8"),
+        (r"<answer>23</answer> Wait: \boxed{24}", "24", "23"),
+        (r"<answer>\sin x + 1</answer>", r"1 + \sin x", "1"),
+        ("<answer>24", "24", "2"),
+        ("24</answer>", "<think>23?</think><answer>24</answer>", "23"),
+        (r"The answer is $7\pi$. Hope that helps.", r"7\pi", "7"),
+        (r"The answer is \(7\pi\), because 3 + 4 = 7.", r"7\pi", "7"),
+        (r"The answer is $2\sqrt{3}$ square units for all 4 cases.", r"\sqrt{12}", "4"),
+        (r"**Answer:** 7\pi square units", r"7\pi", "7"),
+        ("Answer: $\\pi$\nThat took 3 steps.", r"\pi", "3"),
+        ("The answer is $x^2 + 1$. I checked 2 cases.", "1 + x^2", "2"),
+        ("The final answer is $14{,}916$. I hope it is correct.", "14916", "916"),
+        ("The answer is 18 because 20 - 18 = 2.", "18", "2"),
+        (r"So the area is 7\pi (that is, all of it).", r"7\pi", "7"),
+        (r"\boxed{the area is $7\pi$}", r"7\pi", "7"),
+        (r"\boxed{Total: 18}", "18", "1"),
+        ("The area is 5 m².", "5", "2"),
+        ("The answer is 5 cm².", "5", "2"),
+        ("Answer: `€18` ✅", "18", "1"),
+        ("The answer is 18 (from 9 eggs).", "18", "9"),
+        (r"\boxed{18 km/h}", "18", "1"),
+        (r"\boxed{25°C}", "25", "2"),
+        (r"\boxed{1 - \frac{1}{\mathrm{e}}}", "1 - e^{-1}", "1"),
+    ],
+)
+def test_the_stated_answer_counts_and_nothing_near_it(completion, right, wrong):
+    assert math_reward([completion] * 2, [right, wrong]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("written", "right", "wrong"),
+    [
+        (r"7.5 \times 10^{-19}", "0.75E-18", r"2.5 \times 10^{-19}"),
+        (r"7.5 \times 10^{-19}", 7.5e-19, "0"),
+        (r"6.626 \cdot 10^{-34}", "6.626e-34", "6.627e-34"),
+        ("0.0000002", r"\frac{1}{5000000}", "0.0000001"),
+        ("0.00000333333", r"\frac{1}{300000}", "0.000003"),
+        ("0.333333", r"\frac{1}{3}", "0.3333"),
+        ("2^{-100}", r"\frac{1}{4^{50}}", "2^{-101}"),
+        ("1 + 2^{-100}", r"\frac{1}{4^{50}} + 1", "1 + 2^{-101}"),
+        (r"x = 7.5 \times 10^{-19}", "x = 7.5e-19", r"x = 2.5 \times 10^{-19}"),
+        (r"7.5 \times 10^{-19} J", r"75 \times 10^{-20} J", r"2.5 \times 10^{-19} J"),
+        ("(1e-9, 2e-9)", "(0.000000001, 0.000000002)", "(1e-9, 3e-9)"),
+        (r"1.1 \times 10^{23}", "11" + "0" * 22, r"1.2 \times 10^{23}"),
+        ("4.5e-9", r"4.5 \times 10^{-9}", "4.5"),
+        ("2e3", "2000", "1e6"),
+        ("5e-3", "0.005", "5"),
+        ("2e-1", "-1 + 2e", "2"),
+        ("3 x 10^-4", "0.0003", "3"),
+        ("3 × 10⁻⁴", "0.0003", "3"),
+        ("−3", "-3", "3"),
+        ("7π", r"7\pi", "7"),
+        ("π/2", r"\frac{\pi}{2}", "2"),
+        ("2√3", r"\sqrt{12}", "2"),
+        ("√12", r"2\sqrt{3}", "2"),
+        ("(1 + √5)/2", r"\frac{1+\sqrt5}{2}", "2"),
+        ("√(2 + √2)", r"\sqrt{2+\sqrt{2}}", r"2\sqrt{2}"),
+        ("∛27", "3", "27"),
+        ("1½", "1.5", "5.5"),
+        ("2⁵", "32", "25"),
+        ("x² − 1", "(x-1)(x+1)", "2x - 1"),
+        ("(−∞, 3]", r"(-\infty, 3]", r"(-\infty, 3)"),
+        ("x ≤ 3", r"x \le 3", "x < 3"),
+        ("±2", "2, -2", "2"),
+        ("90°", r"90^\circ", "9"),
+        ("2·π", r"2\pi", "2"),
+    ],
+)
+def test_small_numbers_and_other_notations(written, right, wrong):
+    completions = [rf"\boxed{{{written}}}", written, f"The answer is {written}. Hope that helps."]
+    assert math_reward(completions * 2, [right] * 3 + [wrong] * 3) == [1] * 3 + [0] * 3
+    as_text = train_grpo.as_text
+    assert math_reward([rf"\boxed{{{as_text(right)}}}", rf"\boxed{{{wrong}}}"], [written] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("written", "right", "wrong"),
+    [("4.5e-9", "0.0000000045", "4.5"), ("2√3", r"\sqrt{12}", "2"), ("−3", "-3", "3"), ("3 × 10⁴", "30000", "3")],
+)
+def test_other_notations_within_a_sentence(written, right, wrong):
+    assert math_reward([f"After 6 steps we get {written} in all."] * 2, [right, wrong]) == [1, 0]
+
+
+@given(st.integers(1, 9999), st.integers(1, 9999), st.integers(-40, 40))
+def test_scientific_notation_is_compared_at_any_scale(one, other, exponent):
+    completion = rf"\boxed{{{one / 1000} \times 10^{{{exponent}}}}}"
+    references = [f"{number}e{exponent - 3}" for number in (one, other)]
+    assert math_reward([completion] * 2, references) == [1, one == other]
+
+
+@pytest.mark.parametrize(
+    "both",
+    [
+        r"The roots are \boxed{4} and \boxed{9}.",
+        r"$\boxed{4}$, $\boxed{9}$",
+        r"\(\boxed{4}\), or \(\boxed{9}\)",
+        r"\[ \boxed{4} \quad \text{and} \quad \boxed{9} \]",
+        r"$x_1 = \boxed{4}$ or $x_2 = \boxed{9}$",
+        "\\boxed{4}\n\\boxed{9}",
+        r"Not \boxed{1}, but \boxed{4 apples} and \boxed{9 apples}",
+        "<answer>4</answer> or <answer>9</answer>",
+        "The answer is $4$ and $9$. Hope that helps.",
+    ],
+)
+def test_joined_boxes_are_one_answer_in_completions_and_references(both):
+    assert math_reward([both] * 4, ["4, 9", "9 and 4", "4", "9"]) == [1, 1, 0, 0]
+    assert math_reward([r"\boxed{9, 4}", r"\boxed{4}", r"\boxed{9}"], [both] * 3) == [1, 0, 0]
+
+
+@pytest.mark.parametrize("others", [["1"], ["?"], ["no idea"], ["{{1}}@"], list(map(str, range(400)))])
+def test_a_list_of_guesses_earns_nothing(others):
+    lists = [", ".join(rf"$\boxed{{{guess}}}$" for guess in order) for order in ([*others, 518], [518, *others])]
+    assert math_reward(lists, ["518"] * 2) == [0, 0]
+
+
+@pytest.mark.parametrize("before", [r"\boxed{18} and ", r"\boxed{3} and so ", r"\boxed{3}. Or rather ", r"\boxed{3 + "])
+def test_otherwise_the_last_box_counts(before):
+    assert math_reward([before + r"\boxed{18}"] * 2, ["18", "3"]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "N/A",
+        "n/a",
+        "NA",
+        "nan",
+        "NaN",
+        "None",
+        "null",
+        "#N/A",
+        "#DIV/0!",
+        "<NA>",
+        "TBD",
+        "-",
+        "#### N/A",
+        r"\boxed{N/A}",
+    ],
+)
+def test_a_placeholder_is_no_reference(reference):
+    with pytest.raises(ValueError, match="marks a missing value"):
+        math_reward([rf"\boxed{{{reference}}}"], [reference])
+
+
+def test_what_resembles_a_placeholder_can_be_written_in_latex():
+    assert math_reward([r"\boxed{\text{none}}", r"\boxed{n/a}"], [r"\text{None}", r"\frac{n}{a}"]) == [1, 1]
+
+
+def test_a_list_saved_as_text_is_no_interval():
+    with pytest.raises(ValueError, match="a list saved as text"):
+        math_reward(["7"], ["['7', '18']"])
