@@ -21,8 +21,11 @@ policy / engine, truncated. Each part is a setting, and configs/algorithms/ comb
 from __future__ import annotations
 
 import argparse
+import ast
 import asyncio
 import bisect
+import bz2
+import contextvars
 import copy
 import csv
 import difflib
@@ -33,12 +36,14 @@ import fractions
 import functools
 import gc
 import glob
+import gzip
 import hashlib
 import importlib.metadata
 import importlib.util
 import inspect
 import itertools
 import json
+import lzma
 import math
 import numbers
 import os
@@ -62,7 +67,7 @@ from collections.abc import Awaitable, Callable, Collection, Container, Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
-from datetime import timedelta
+from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
 from statistics import fmean, median_low, pstdev
@@ -197,6 +202,13 @@ RESERVED_VLLM_KWARGS = {
 # pydantic reports each member of a union such as `bool | "auto"` under a name of its own.
 UNION_MEMBER = r"bool$|str$|list\[|literal\[|constrained-|function-before\["
 
+# LaTeX's commands after their first letter has become an escape. Tabs and line breaks also come before other words.
+_SWALLOWED_COMMAND = re.compile(
+    r"[\a\x08\v][a-zA-Z]+|\f(?:rac|box|orall|lat|rown)|\x1b(?:psilon|xp|ta|ll|quiv|nd|mptyset|xists)"
+    r"|\t(?:imes|heta|riangle|herefore|(?:ext(?:bf|it|rm)?|frac|ilde)\{|(?:an|au|o)\b(?=[^$\n\t]{0,40}\$(?![\w{(])))"
+    r"|\r(?:ight|ho\b|angle|ceil|floor)|\n(?:abla|otin\b|eq\b(?! *[=(:.]))"
+)
+
 
 def _shipped_files() -> Path:
     """The folder of configs/ and launch/: the checkout, or the one that a wheel installs beside this script."""
@@ -269,6 +281,92 @@ def read_template_file(kwargs: dict[str, Any], info: pydantic.ValidationInfo) ->
         raise ValueError(f"chat_template is neither a Jinja template nor a file of one: {error}") from error
 
 
+class _Spelled:
+    """A value of YAML's that remembers how it was typed. As text, 2026.10 is not 2026.1, and no is not false."""
+
+    text: str
+    value: bool | int | float
+
+    def __str__(self) -> str:  # which pydantic asks for where a setting is text
+        return self.text
+
+
+class _SpelledInt(_Spelled, int):
+    """Or a boolean, which has no subclasses."""
+
+
+class _SpelledFloat(_Spelled, float):
+    pass
+
+
+def _map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, dict):
+        return {_unspelled(key): _map_leaves(value, change) for key, value in tree.items()}
+    return [_map_leaves(item, change) for item in tree] if isinstance(tree, list) else change(tree)
+
+
+def _unspelled(value: Any) -> Any:
+    return value.value if isinstance(value, _Spelled) else value
+
+
+def _as_typed(value: Any) -> Any:
+    return (
+        json.dumps(value) if isinstance(value, bool) else str(value) if isinstance(value, int | float | date) else value
+    )
+
+
+class _Arguments(dict[str, Any]):
+    """A free-form mapping, and what was typed for it."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        super().__init__(read_booleans(_map_leaves(given, _unspelled)))
+        self.given = given
+
+    def as_given(self, name: str) -> Any:
+        """Unless a program has changed it since."""
+        is_unchanged = name in self.given and _Arguments({name: self.given[name]})[name] == self[name]
+        return self.given[name] if is_unchanged else self[name]
+
+
+def _dump_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A saved "True" keeps its quotes."""
+    if not isinstance(arguments, _Arguments):
+        return arguments
+    return {name: _map_leaves(arguments.as_given(name), _unspelled) for name in arguments}
+
+
+def _restore_text(arguments: dict[str, Any], function: Callable[..., Any]) -> None:
+    """Give a parameter that is typed as text what was typed for it. The config then saves it as text."""
+
+    def fits(value: Any, annotation: Any) -> bool:
+        with suppress(Exception):  # pydantic does not know every annotation
+            pydantic.TypeAdapter(annotation).validate_python(value, strict=True)
+            return True
+        return False
+
+    with suppress(TypeError, ValueError):  # no signature
+        parameters = inspect.signature(function).parameters
+        with suppress(Exception):  # an annotation may name what only a type checker imports
+            parameters = inspect.signature(function, eval_str=True).parameters
+        for name in arguments.keys() & parameters.keys():
+            given = arguments.as_given(name) if isinstance(arguments, _Arguments) else arguments[name]
+            text, parameter = _map_leaves(given, _as_typed), parameters[name]
+            if parameter.annotation is parameter.empty:
+                is_text = isinstance(parameter.default, str) and isinstance(given, str)
+            else:
+                is_text = fits(text, parameter.annotation) and not fits(arguments[name], parameter.annotation)
+            arguments[name] = text if is_text else arguments[name]
+
+
+def _swallowed_backslash(text: str) -> str | None:
+    """In JSON and in YAML's double quotes, \\boxed is a backspace and "oxed". Says so, if that has happened."""
+    if not (found := _SWALLOWED_COMMAND.search(text)):
+        return None
+    letter = "abtnvfre"["\a\b\t\n\v\f\r\x1b".index(found[0][0])]
+    command = f"\\{letter}{found[0][1:].rstrip('{')}"
+    return f"the \\{letter} of {command} was read as a control character; write \\{command}"
+
+
 def read_booleans(value: Any) -> Any:
     """Free-form mappings have no schema to tell that "False" is false."""
     if isinstance(value, dict):
@@ -306,12 +404,33 @@ def expand(value: Any, key: str) -> Any:
     return {key: value} if isinstance(value, str) else value
 
 
+def _expand_source(value: Any) -> Any:
+    is_files = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return {"path": value} if is_files else expand(value, "path")
+
+
+def _locate_data(path: Any, info: pydantic.ValidationInfo) -> Any:
+    """A path, a pattern such as data/*.jsonl, or a list of those."""
+    if isinstance(path, list):
+        return [_locate_data(item, info) for item in path]
+    if glob.has_magic(path) and not Path(locate(path, info)).exists():
+        for folder in [Path.cwd(), *(info.context or [])]:
+            pattern = os.path.join(glob.escape(str(folder)), os.path.expanduser(path))
+            if glob.glob(pattern, recursive=True):
+                return pattern
+    return locate(path, info)
+
+
 def name_validation_sets(value: Any) -> Any:
-    single = isinstance(value, str) or (isinstance(value, dict) and "path" in value)
+    single = (
+        (value and isinstance(value, list) and isinstance(value[0], str))
+        or isinstance(value, str)
+        or (isinstance(value, dict) and "path" in value)
+    )
     sets = {"default": value} if single else value or {}
     if not isinstance(sets, dict):
         raise ValueError("must be one source, or a mapping from names to sources")
-    return {str(name): expand(source, "path") for name, source in sets.items() if source is not None}
+    return {str(name): _expand_source(source) for name, source in sets.items() if source is not None}
 
 
 def as_list(value: Any) -> list[Any]:
@@ -320,12 +439,12 @@ def as_list(value: Any) -> list[Any]:
 
 def read_scale(value: Any) -> Any:
     """NeMo-RL's setting of this name is true or false, and a typed None arrives as null."""
-    return {"true": "group", "false": "none"}.get(str(value).lower(), str(value).lower())
+    return {"true": "group", "false": "none"}.get(name := str(_unspelled(value)).lower(), name)
 
 
 def read_switch(value: Any) -> Any:
     """A section that is off by default may be given as true or false."""
-    value = {"true": {}, "false": None}.get(str(value).lower(), value)
+    value = {"true": {}, "false": None}.get(str(_unspelled(value)).lower(), value)
     if isinstance(value, str | int | float):
         raise ValueError(f"must be true, false or a mapping such as {{r: 16}}, not {excerpt(value, 60)}")
     return value
@@ -349,7 +468,9 @@ Auto = Literal["auto"]
 Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
 Function = Annotated[str, AfterValidator(locate_function)]
 Template = Annotated[str, AfterValidator(check_template)]
-Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v), AfterValidator(read_booleans)]
+_Mapping = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)]
+Kwargs = Annotated[_Mapping, AfterValidator(lambda given: dict(_Arguments(given)))]
+_UserKwargs = Annotated[_Mapping, AfterValidator(_Arguments), pydantic.PlainSerializer(_dump_arguments)]
 Texts = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], BeforeValidator(as_list)]
 SequenceLevel = bool | Literal["product"]  # true: the geometric mean of a sequence's ratios
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
@@ -365,6 +486,12 @@ class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, validate_default=True, defer_build=True
     )
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _date_as_text(cls, value: Any) -> Any:
+        """Such as output_dir: 2026-12-28."""
+        return value.isoformat() if type(value) is date else value
 
 
 class LoraConfig(Section):
@@ -394,9 +521,11 @@ class ModelConfig(Section):
 
 
 class SourceConfig(Section):
-    path: Location = setting(..., "A JSONL, JSON, CSV or Parquet file, a data set's folder, or a hub id.")
+    path: Annotated[str | list[str], Field(min_length=1), AfterValidator(_locate_data)] = setting(
+        ..., "A JSONL, JSON, CSV or Parquet file, a pattern or list of them, a data set's folder, or a hub id."
+    )
     subset: str | None = setting(None, "The subset of a folder or hub id.")
-    split: str = setting("train", "The split of a folder or hub id.")
+    split: str | None = setting("train", "The split of a folder or hub id.")
     limit: PositiveInt | None = setting(None, "Use only the first so many usable rows.")
     prompt_key: str | None = setting(None, "Overrides data.prompt_key.")
     answer_key: str | None = setting(None, "Overrides data.answer_key.")
@@ -406,7 +535,8 @@ class SourceConfig(Section):
 
 
 class ValidationConfig(SourceConfig):
-    samples: PositiveInt = setting(1, "Completions per prompt: the k of avg@k and pass@k.")
+    split: str | None = setting(None, "Of a folder or hub id. null is validation, or else test, or else its only one.")
+    samples: PositiveInt = setting(1, "Completions per prompt: the k of avg@k, and the largest of pass@k.")
     temperature: float | None = setting(None, "0 is greedy; null is generation.temperature.", ge=0)
     top_p: float = setting(1.0, "Nucleus sampling.", gt=0, le=1)
     top_k: PositiveInt | None = setting(None, "Sample among the k likeliest tokens.")
@@ -414,8 +544,8 @@ class ValidationConfig(SourceConfig):
 
 
 class DataConfig(Section):
-    train: Annotated[SourceConfig, BeforeValidator(lambda value: expand(value, "path"))] = setting(
-        ..., "A source: its path, or a mapping."
+    train: Annotated[SourceConfig | None, BeforeValidator(_expand_source)] = setting(
+        ..., "A source: its path, or a mapping. --eval needs none."
     )
     validation: Annotated[dict[Name, ValidationConfig], BeforeValidator(name_validation_sets)] = setting(
         {}, "One source, or several by name."
@@ -426,6 +556,7 @@ class DataConfig(Section):
     system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
     map: Function | None = setting(None, "FILE.py:FUNCTION, from row to row, applied first. None drops the row.")
     use_chat_template: bool = setting(True, "false sends plain text even if the tokenizer has a template.")
+    continue_final_message: bool = setting(False, "Where a chat ends with the assistant's words, the model goes on.")
     chat_template_kwargs: Annotated[Kwargs, AfterValidator(read_template_file)] = setting(
         {}, "Passed to the chat template, such as enable_thinking. chat_template is another one, or its file."
     )
@@ -438,18 +569,23 @@ class DataConfig(Section):
 
     @pydantic.model_validator(mode="after")
     def fill_sources(self) -> Self:
-        for source in [self.train, *self.validation.values()]:
+        for source in filter(None, [self.train, *self.validation.values()]):
             for key in {"prompt_key", "answer_key", "prompt_template", "system_prompt", "map"}:
                 if key not in source.model_fields_set:
                     object.__setattr__(source, key, getattr(self, key))  # stays unset, so it is not saved
         return self
+
+    @property
+    def _continues(self) -> bool:
+        """TRL's users know the setting as an argument of the template."""
+        return self.continue_final_message or bool(self.chat_template_kwargs.get("continue_final_message"))
 
     @pydantic.field_serializer("train", "validation", mode="wrap")
     def without_inherited_keys(self, value: Any, dump: Callable[[Any], Any]) -> Any:
         """Keep a saved config open to overrides such as data.prompt_key."""
         if isinstance(value, dict):
             return {name: self.without_inherited_keys(source, dump) for name, source in value.items()}
-        return value.model_dump(exclude=set(DataConfig.model_fields) - value.model_fields_set)
+        return value and value.model_dump(exclude=set(DataConfig.model_fields) - value.model_fields_set)
 
 
 class RewardConfig(Section):
@@ -458,11 +594,11 @@ class RewardConfig(Section):
     )
     label: Name | None = setting(None, "Its name in metrics and samples. null is the function's name.")
     weight: float = setting(1.0, "Its factor in the total reward.")
-    kwargs: Kwargs = setting({}, "Further arguments of the function.")
+    kwargs: _UserKwargs = setting({}, "Further arguments of the function.")
     timeout: float = setting(300.0, "Seconds allowed for one call, which scores one group.", gt=0)
     concurrency: PositiveInt = setting(32, "Calls at once on each rank.")
     main_thread: bool | Auto = setting(
-        "auto", "Call it on the main thread, after generation. auto: if its file imports math_verify or signal."
+        "auto", "Call it on the main thread, after generation. auto: once it has tried to set a signal alarm."
     )
     on_error: Literal["stop", "skip"] = setting("stop", "skip leaves a failed sample out of baseline and loss.")
     max_failure_rate: float = setting(0.25, "With skip, stop if more of a step's samples fail.", ge=0, le=1)
@@ -477,7 +613,7 @@ class EnvironmentConfig(Section):
     name: Function | None = setting(
         None, "FILE.py:CLASS. It is made from a data row, and answers the model's messages."
     )
-    kwargs: Kwargs = setting({}, "Further arguments of the class.")
+    kwargs: _UserKwargs = setting({}, "Further arguments of the class.")
     tools: Annotated[list[Annotated[str, AfterValidator(locate_tool)]], BeforeValidator(list_tools)] = setting(
         [], "What the model may call: FILE.py:FUNCTION, MODULE:FUNCTION, or the name of a method of the class."
     )
@@ -674,6 +810,12 @@ class CheckpointConfig(Section):
 
 class LoggerConfig(Section):
     max_samples: int | None = setting(None, "Training samples saved each step. null is all.", ge=0)
+    sample_fields: Annotated[list[Literal["prompt_text", "logprobs"]], BeforeValidator(list_tools)] = setting(
+        [], "Also saved with each sample: prompt_text, as the model saw it, and the engine's logprobs."
+    )
+    sample_columns: Annotated[list[str], BeforeValidator(list_tools)] = setting(
+        [], "The data's columns that are saved with each sample. May be nested."
+    )
     verbose: bool = setting(False, "Leave libraries' and rewards' output on the console instead of in logs/.")
     wandb_enabled: bool = setting(False, "Also send the config and the metrics to Weights & Biases.")
     wandb: Kwargs = setting({}, "Arguments of wandb.init, such as project, entity, name or mode.")
@@ -822,16 +964,24 @@ def explain_unknown_key(key: str) -> str:
         return "unknown key. Choose an algorithm with --preset NAME, or list its file under `defaults`."
     if ":" in key:
         return "unknown key. A colon needs a space after it."
-    known = [name for name, _ in config_keys()]
+    leaves = [name for name, _ in config_keys()]
+    sections = {name[: dot.start()] for name in leaves for dot in re.finditer(r"(?<![A-Z])\.", name)}
+    known = [*leaves, *sorted(sections)]
     general = re.sub(r"^rewards\.\d+", "rewards.N", re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key))
     parent, _, leaf = general.rpartition(".")
+    if general in known:  # so it was written as one key
+        return f"unknown key. In YAML, dots do not nest: put {leaf!r} under {key.rpartition('.')[0]!r}, indented."
     synonyms = {"learning_rate": "lr", "beta": "kl_penalty", "stop": "stop_strings", "rank": "r", "lora_rank": "r"}
     leaf = synonyms.get(leaf, leaf)  # TRL's, vLLM's and verl's
     prefix = f"{parent}." if parent else ""
     siblings = sorted({name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)})
     elsewhere = [name for name in known if name.endswith((f".{leaf}", f"_{leaf}")) or name == leaf]
     if elsewhere and (not difflib.get_close_matches(leaf, siblings, cutoff=0.8) or leaf in siblings):
-        return f"unknown key. Did you mean {min(elsewhere, key=len)!r}?"
+        meant = min(elsewhere, key=lambda name: (name != leaf, len(name)))
+        if meant == leaf and parent:
+            return f"unknown key. {meant!r} belongs at the top level, not under {key.rpartition('.')[0]!r}."
+        home = meant.rpartition(".")[0]
+        return f"unknown key. Did you mean {meant!r}?" + f" It belongs under {home!r}." * (home != parent)
     return "unknown key." + (did_you_mean(leaf.lower(), siblings) or f" The keys here are {', '.join(siblings)}.")
 
 
@@ -864,8 +1014,30 @@ class ConfigLoader(yaml.SafeLoader):
                     value.tag = "tag:yaml.org,2002:str" if ":" in value.value else value.tag
         return super().construct_mapping(node, deep)
 
+    def construct_scalar(self, node: Any) -> Any:
+        if getattr(node, "style", "") == '"' and (problem := _swallowed_backslash(node.value)):
+            raise yaml.MarkedYAMLError(problem=f"{problem}, or use single quotes", problem_mark=node.start_mark)
+        return super().construct_scalar(node)
+
 
 ConfigLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
+
+
+class _SpellingLoader(ConfigLoader):
+    """For Config, which knows where text is wanted."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if type(value) not in (bool, int, float) or node.value == json.dumps(value):
+            return value
+        spelled = _SpelledFloat(value) if isinstance(value, float) else _SpelledInt(value)
+        spelled.text, spelled.value = node.value, value
+        return spelled
+
+
+def _explain_yaml(error: Exception) -> str:
+    advice = "\nIn double quotes a backslash begins an escape. Use single quotes, or write each backslash twice."
+    return str(error) + advice * ("escape" in str(error))
 
 
 def merge(base: Any, over: Any) -> Any:
@@ -875,40 +1047,46 @@ def merge(base: Any, over: Any) -> Any:
     return over
 
 
-def read_config_file(path: Path, folders: list[Path], heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_config_file(
+    path: Path, folders: list[Path], heirs: tuple[Path, ...] = (), _loader: Any = ConfigLoader
+) -> dict[str, Any]:
     """A YAML file merged over its `defaults`. Adds the folder of each file to `folders`."""
     path = path.expanduser().resolve()
     if path in heirs:
         raise ConfigError(f"{path} inherits from itself through `defaults`")
     try:
         with path.open("rb") as file:
-            own = yaml.load(file, ConfigLoader) or {}
+            own = yaml.load(file, _loader) or {}
     except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read the config {path}: {error}") from error
+        raise ConfigError(f"Cannot read the config {path}: {_explain_yaml(error)}") from error
     if not isinstance(own, dict):
         raise ConfigError(f"{path} must hold a mapping of keys to values")
     folders.append(path.parent)
     parents = own.pop("defaults", None) or []
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited = merge(inherited, read_config_file(_or_shipped(str(parent), path.parent), folders, (*heirs, path)))
+        file_above = _or_shipped(str(parent), path.parent)
+        inherited = merge(inherited, read_config_file(file_above, folders, (*heirs, path), _loader))
     # A section whose lines are all commented out reads as null.
     return merge(inherited, {k: v for k, v in own.items() if v is not None or k not in Config.model_fields})
 
 
-def parse_override_value(text: str) -> Any:
+def parse_override_value(text: str, _loader: Any = ConfigLoader) -> Any:
     """YAML for lists, mappings, quoted strings, numbers and null. Other text stays as typed, with its # and :."""
     if re.fullmatch(
         r"(?is)\[.*\]|\{(\s*|.*:.*)\}|\".*\"|'.*'|null|true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", text
     ):
-        with suppress(yaml.YAMLError):
-            return yaml.load(text, ConfigLoader)
+        try:
+            return yaml.load(text, _loader)
+        except yaml.YAMLError as error:
+            if "escape" in str(error) or "control character" in str(error):
+                raise ConfigError(f"Cannot read the value {excerpt(text)}: {_explain_yaml(error)}") from error
     return None if text == "None" else text
 
 
 def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> Any:
     if not keys:
-        is_on_already = within == "lora" and isinstance(tree, dict) and str(value).lower() == "true"
+        is_on_already = within == "lora" and isinstance(tree, dict) and str(_unspelled(value)).lower() == "true"
         return tree if is_on_already else merge(tree, value)
     key, *rest = keys
     if within == "rewards":
@@ -917,7 +1095,7 @@ def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> 
             raise ConfigError(f"rewards.{key}: use a position from 0 to {len(tree) - 1}, or give the whole list")
         tree[int(key)] = apply_override(tree[int(key)], rest, value)
         return tree
-    tree = expand(tree, "name" if within == "environment" else "path")
+    tree = expand(tree, "name") if within == "environment" else _expand_source(tree)
     tree = tree if isinstance(tree, dict) else {}
     return tree | {key: apply_override(tree.get(key), rest, value, key)}
 
@@ -933,11 +1111,11 @@ def locate_preset(preset: str) -> Path:
     return path
 
 
-def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), presets: Iterable[str] = ()) -> Config:
-    folders: list[Path] = []
-    tree = read_config_file(_or_shipped(path), folders) if path else {}
-    for preset in presets:
-        tree = merge(tree, read_config_file(locate_preset(preset), folders))
+def _given_settings(
+    tree: dict[str, Any], files: Iterable[Path], overrides: Iterable[str], folders: list[Path]
+) -> dict[str, Any]:
+    for file in files:
+        tree = merge(tree, read_config_file(file, folders, _loader=_SpellingLoader))
     for override in sorted(overrides, key=lambda text: not text.lstrip("+").startswith("environment")):
         key, equals, text = override.lstrip("+").partition("=")
         if not equals or not key:
@@ -945,11 +1123,51 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), p
         match tree.get("environment"):  # its class decides the default that rewards.0 refers to
             case str() | {"name": str()} if key.startswith("rewards."):
                 tree = {"rewards": ["environment"]} | tree
-        tree = apply_override(tree, key.strip().split("."), parse_override_value(text))
+        tree = apply_override(tree, key.strip().split("."), parse_override_value(text, _SpellingLoader))
+    return tree
+
+
+def _validated(tree: dict[str, Any], folders: list[Path]) -> Config:
     try:
         return Config.model_validate(tree, context=folders)
     except pydantic.ValidationError as error:
         raise ConfigError(explain_invalid_config(error)) from None
+
+
+def _config_files(path: str | Path | None, presets: Iterable[str]) -> list[Path]:
+    return ([_or_shipped(path)] if path else []) + [locate_preset(preset) for preset in presets]
+
+
+def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), presets: Iterable[str] = ()) -> Config:
+    folders: list[Path] = []
+    config = _validated(_given_settings({}, _config_files(path, presets), overrides, folders), folders)
+    if not config.data.train:
+        raise ConfigError("data.train: is required, except with --eval.")
+    return config
+
+
+def _saved_settings(run_or_checkpoint: Path) -> dict[str, Any]:
+    """Those that an evaluation of it needs. The training data may be gone, and the run may have moved."""
+    if not (run_or_checkpoint / "config.yaml").is_file():
+        raise ConfigError(f"checkpoint.resume_from: {run_or_checkpoint} is no run or checkpoint with a config.yaml.")
+    tree, folder = read_config_file(run_or_checkpoint / "config.yaml", []), run_or_checkpoint.resolve()
+    tree = merge(tree, {"data": {"train": None}, "checkpoint": {"resume_from": None, "keep_top_k": 0}})
+    return tree | {"output_dir": str(folder.parents[1] if folder.parent.name == "checkpoints" else folder)}
+
+
+def _load_evaluation_config(path: str | None, overrides: Sequence[str], presets: Iterable[str]) -> Config:
+    """Without a model.name, the settings begin as those of the checkpoint or run that is named."""
+    files, folders = _config_files(path, presets), list[Path]()
+    telling = [text for text in overrides if not text.lstrip("+").startswith("rewards.")]  # positions may come later
+    base: dict[str, Any] = {"data": {"train": None}}
+    match _given_settings({}, files, telling, []):
+        case {"model": {"name": _}}:
+            pass
+        case {"checkpoint": {"resume_from": start}} if start:
+            base = _saved_settings(Path(str(start)).expanduser())
+        case {"output_dir": run} if (Path(str(run)).expanduser() / "config.yaml").is_file():
+            base = _saved_settings(Path(str(run)).expanduser())
+    return _validated(_given_settings(base, files, overrides, folders), folders)
 
 
 def dump_config(config: Config) -> str:
@@ -980,7 +1198,8 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
     for value in (parsed.ranks, parsed.gpu_gib):
         if value is not None and not (parsed.dry_run and 0 < value <= 1 << 16):
             raise ConfigError("--ranks and --gpu-gib go with --dry-run, and take a positive number up to 65536.")
-    return parsed, load_config(parsed.config, parsed.overrides, parsed.preset)
+    load = _load_evaluation_config if parsed.eval else load_config
+    return parsed, load(parsed.config, parsed.overrides, parsed.preset)
 
 
 def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
@@ -1290,6 +1509,12 @@ class Adapter:
 THINK_TAG = re.compile(r"(?i)[<\[]/?think[>\]]")
 CSV_SEPARATORS = ",;\t|"
 CSV_HEADER_LINES = 20  # searched for the header, which a title may precede
+_FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that is not UTF-8 is read
+_MAX_PROMPT_CHARACTERS = 10_000_000
+_TOKENISED_AT_ONCE = 100_000  # characters; a tokenizer needs hundreds of bytes for each
 MATH_WORKERS = min(8, os.cpu_count() or 1)  # answers checked at once on each rank
 
 
@@ -1435,6 +1660,7 @@ class ModelFiles:
         self.adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
         self.adapter = Adapter(config.lora, config.name) if config.lora else None
         self.tool_schemas: list[dict[str, Any]] = []  # that every prompt shows
+        self._embeddings: int = getattr(self.config, "vocab_size", None) or len(self.tokenizer)
 
     def fetch(self, *patterns: str) -> Path:
         return fetch_folder(self.name, *patterns)
@@ -1443,16 +1669,52 @@ class ModelFiles:
         self, content: str | list[dict[str, Any]], system: str | None, data: DataConfig
     ) -> tuple[str, list[int]]:
         """A prompt's text and token ids, with one BOS if the model uses it."""
+        text = self._prompt_text(content, system, data)
+        return text, self.encode(text)
+
+    def _prompt_text(self, content: str | list[Message], system: str | None, data: DataConfig) -> str:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         if self.uses_template(data):
-            text = self.apply_template(messages, data)
-        else:
-            text = "\n\n".join(message["content"] for message in messages)
-            if self.adds_bos and not text.startswith(self.tokenizer.bos_token):
-                text = self.tokenizer.bos_token + text
-        return text, self.encode(text)
+            continues = data._continues and messages[-1]["role"] == "assistant"
+            going_on = {"add_generation_prompt": False, "continue_final_message": True} if continues else {}
+            return self.apply_template(messages, data, **going_on)
+        if any(message.get("tool_calls") for message in messages):
+            raise InvalidRow("the chat has tool calls, which need a chat template")
+        bos = self.tokenizer.bos_token if self.adds_bos else ""
+        return bos + "\n\n".join(message["content"].removeprefix(bos) for message in messages)
+
+    def _template_marks(self, data: DataConfig) -> re.Pattern[str]:
+        """Finds text that has been through this chat template, or through one of the usual kind."""
+        if not self.uses_template(data):
+            return re.compile("(?!)")
+        mark, before, after = "\0", "", ""
+        with suppress(Exception):  # a template may need more than one turn
+            before, _, after = self.apply_template([{"role": "user", "content": mark}], data).partition(mark)
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
+        controls = [text for text in added if text.strip() and text in before + after and not THINK_TAG.match(text)]
+        openings = [r"<\|\w+\|>", *map(re.escape, filter(None, [self.tokenizer.bos_token, *controls]))]
+        marks = [rf"\A\s*({'|'.join(openings)})"]
+        if len(ending := after.strip()) > 3:
+            marks.append(re.escape(ending) + ("" if any(text in ending for text in controls) else r"\s*\Z"))
+        return re.compile("|".join(marks))
+
+    def _encode_prompt(self, text: str, longest: int) -> list[int] | None:
+        """None if it has more tokens than `longest`."""
+        if len(text) > _TOKENISED_AT_ONCE:
+            parts = (text[at : at + _TOKENISED_AT_ONCE] for at in range(0, len(text), _TOKENISED_AT_ONCE))
+            if any(count > 2 * longest for count in itertools.accumulate(len(self.encode(part)) for part in parts)):
+                return None
+        token_ids = self.encode(text)
+        if not token_ids:
+            raise InvalidRow("the prompt has no tokens")
+        if (token := max(token_ids)) >= self._embeddings:
+            raise InvalidRow(
+                f"the token {excerpt(self.tokenizer.convert_ids_to_tokens(token))} has the id {token}, and the "
+                f"model has embeddings only for ids below {self._embeddings}"
+            )
+        return token_ids if len(token_ids) <= longest else None
 
     def uses_template(self, data: DataConfig) -> bool:
         template = data.chat_template_kwargs.get("chat_template") or self.tokenizer.chat_template
@@ -1460,6 +1722,7 @@ class ModelFiles:
 
     def apply_template(self, messages: Sequence[Message], data: DataConfig, **changes: Any) -> str:
         options = {"add_generation_prompt": True, "tools": self.tool_schemas or None} | data.chat_template_kwargs
+        options.pop("continue_final_message", None)  # which depends on the chat
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
 
     def encode(self, text: str) -> list[int]:
@@ -1490,98 +1753,354 @@ def lookup(row: Any, key: str) -> Any:
     return lookup(lookup(row, outer), inner)
 
 
+def _file_kind(path: Path) -> str:
+    """Its suffix, without that of a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
+
+
+def _read_text(path: Path) -> str:
+    """A byte that is not UTF-8 spoils only its own row."""
+    with _DECOMPRESSORS.get(path.suffix.lower(), open)(
+        path, "rt", encoding="utf-8-sig", errors="surrogateescape"
+    ) as file:
+        text: str = file.read()
+    if "\0" in text[:8]:  # UTF-16
+        raise ValueError(_NOT_UTF8)
+    return text
+
+
+def _explain_json(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return excerpt(error)
+    return error.msg.removesuffix(" at") + (", so write each backslash twice" if "escape" in error.msg else "")
+
+
 def read_json_rows(path: Path) -> Iterator[Any]:
     """A list of rows, or one row a line. Not through `datasets`, which turns "007" into 7 and dates into times."""
-    text = path.read_text(encoding="utf-8-sig")
+    text = _read_text(path)
     try:
         whole = json.loads(text)
-    except json.JSONDecodeError as error:
-        if text.lstrip().startswith("[") and path.suffix.lower() == ".json":
-            raise ValueError(f"not valid JSON: {error}") from error
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith("[") and _file_kind(path) == ".json":
+            raise ValueError(f"not valid JSON at line {getattr(error, 'lineno', 1)}: {_explain_json(error)}") from error
         for line in text.split("\n"):
             try:
-                yield json.loads(line) if line.strip() else {}
-            except json.JSONDecodeError as broken:
-                yield InvalidRow(f"not valid JSON ({broken.msg} at column {broken.colno}): {excerpt(line, 80)}")
+                yield InvalidRow(_NOT_UTF8) if _UNDECODED.search(line) else json.loads(line) if line.strip() else {}
+            except (ValueError, RecursionError) as broken:
+                where = f"column {getattr(broken, 'colno', 1)}"
+                yield InvalidRow(f"not valid JSON at {where} ({_explain_json(broken)}): {excerpt(line, 80)}")
     else:
-        yield from whole if isinstance(whole, list) else [whole]
+        is_spoilt = _UNDECODED.search(text)
+        for row in whole if isinstance(whole, list) else [whole]:
+            yield InvalidRow(_NOT_UTF8) if is_spoilt and _UNDECODED.search(json.dumps(row, ensure_ascii=False)) else row
+
+
+def _find_header(lines: Sequence[str], prompt_key: str | None) -> tuple[int, str, list[str]]:
+    """Its line, separator and names. It is the first line that names the prompt's column, or else the widest."""
+    splits = [
+        (at, separator, next(csv.reader([line[:10_000]], delimiter=separator), []))
+        for at, line in enumerate(lines[:CSV_HEADER_LINES])
+        for separator in CSV_SEPARATORS
+    ]
+    headers = [split for split in splits if any(same_name(name, prompt_key) for name in split[2])]
+    return min(headers or splits, key=lambda split: (split[0] if headers else 0, -len(split[2]), split[0]))
+
+
+def _quoted_records(lines: Sequence[str], start: int, separator: str) -> Iterator[list[str] | InvalidRow]:
+    """After a record whose quotes are broken, it goes on at that record's second line."""
+    while start < len(lines):
+        reader = csv.reader(map(lines.__getitem__, range(start, len(lines))), delimiter=separator, strict=True)
+        first = start
+        try:
+            for record in reader:
+                yield record
+                start = first + reader.line_num
+        except csv.Error:
+            yield InvalidRow(
+                f"a quote in line {start + 1} is not closed at the end of its field; put the whole field in quotes, "
+                f"and write each quote within it twice: {excerpt(lines[start], 80)}"
+            )
+            start += 1
+
+
+def _tsv_records(lines: Sequence[str], header: int) -> list[Any]:
+    """Spreadsheets and pandas quote a TSV as they do a CSV. Other programs write each text as it is."""
+    quoted: list[Any] = list(_quoted_records(lines, header + 1, "\t"))
+    literal = [line[:-1].split("\t") for line in lines[header + 1 :]]
+    width = lines[header].count("\t") + 1
+    if '"' in lines[header] or any(len(record) != width for record in literal if "".join(record).strip()):
+        return quoted
+    if any(isinstance(record, InvalidRow) for record in quoted):
+        return literal
+    if len(quoted) < len(literal):
+        line = next(n for n, record in enumerate(quoted, header + 2) if "\n" in "".join(record))
+        raise ValueError(f"the quote in line {line} may be text, or begin a field of several lines; use JSONL or CSV")
+    cells = [pair for records in zip(literal, quoted, strict=True) for pair in zip(*records, strict=False)]
+    # A program that quotes does so for all the cells with one of these signs, and for no others.
+    is_quoted = any(
+        all((raw != cell) == bool(re.search(signs, cell)) for raw, cell in cells) for signs in ('"', '[",]')
+    )
+    return quoted if is_quoted else literal
+
+
+def _cell_reader(cells: Iterable[str]) -> Callable[[str], Any]:
+    """For a column: to numbers or booleans if all its cells are those. 007 is no number."""
+    filled = {cell.strip().lower() for cell in cells} - {""}
+    if filled <= {"true", "false"}:
+        return lambda cell: cell.strip().lower() == "true"
+    if all(re.fullmatch(r"[-+]?(((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?|inf)", cell) for cell in filled):
+        return lambda cell: int(Decimal(cell)) if float(cell).is_integer() else float(cell)
+    return str
 
 
 def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
-    """The header is the first line that names the prompt's column, which also gives the separator."""
-    from datasets import Dataset
-
-    with path.open(encoding="utf-8-sig") as file:
-        top = [line[:10_000] for line in itertools.islice(file, CSV_HEADER_LINES)]
-    splits = [
-        (at, sep, next(csv.reader([line], delimiter=sep), [])) for at, line in enumerate(top) for sep in CSV_SEPARATORS
-    ]
-    headers = [split for split in splits if any(same_name(name, source.prompt_key) for name in split[2])]
-    at, separator, names = min(
-        headers or splits, key=lambda split: (split[0] if headers else 0, -len(split[2]), split[0])
-    )
-    for name, count in Counter(name.strip() for name in names if name.strip()).items():
+    """Not through `datasets`, which turns 007 into 7, and drops a stray quote or merges the rows after it."""
+    csv.field_size_limit(sys.maxsize)
+    lines = [line + "\n" for line in _read_text(path).removesuffix("\n").split("\n")]
+    at, separator, names = _find_header(lines, source.prompt_key)
+    if _UNDECODED.search(lines[at]):
+        raise ValueError(_NOT_UTF8)
+    names = [name.strip() or f"Unnamed: {number}" for number, name in enumerate(names)]
+    for name, count in Counter(names).items():
         if count > 1:
             raise ValueError(f"{count} columns are called {name!r}")
-    if not "".join(top[at + 1 :]).strip() and len(top) < CSV_HEADER_LINES:
+    if not any(map(str.strip, lines[at + 1 :])):
         raise ValueError("there are no rows under the header")
-    # Prompts and answers stay text, or pandas would turn 007 into 7.
-    verbatim = {n: str for n in names if same_name(n, source.prompt_key) or same_name(n, source.answer_key)}
-    table = Dataset.from_csv(
-        glob.escape(str(path)), sep=separator, skiprows=at, encoding="utf-8-sig", converters=verbatim,
-        keep_default_na=False, na_values=[""], skip_blank_lines=False, keep_in_memory=True, chunksize=1 << 30,
-    )  # fmt: skip
-    if any(name.startswith("__index_level_") for name in table.column_names):
-        raise ValueError(f"row 1 has more fields than the header; put text that contains {separator!r} in quotes")
-    for row in table:
-        answer = next((row[name] for name in row if same_name(name, source.answer_key)), None) or ""
+    separator = "\t" if len(names) == 1 and _file_kind(path) == ".tsv" else separator
+    records = _tsv_records(lines, at) if separator == "\t" else _quoted_records(lines, at + 1, separator)
+
+    def as_row(record: list[str] | InvalidRow) -> dict[str, Any] | InvalidRow:
+        if isinstance(record, InvalidRow):
+            return record
+        if any(map(_UNDECODED.search, record)):
+            return InvalidRow(_NOT_UTF8)
+        if "".join(record[len(names) :]).strip():
+            return InvalidRow(f"it has more fields than the header; put text that contains {separator!r} in quotes")
+        row = dict(zip(names, record + [""] * len(names), strict=False))
+        answer = next((row[name] for name in row if same_name(name, source.answer_key)), "")
         if separator == ";" and re.fullmatch(r"\s*-?\d[\d.\s]*,\d+\s*", answer):  # the mark of a decimal-comma locale
-            yield InvalidRow(f"the answer {answer!r} may have a decimal comma; use a point, or ', ' in a list")
-        else:  # one empty cell makes pandas read a whole column of integers as floats
-            yield {n.strip(): int(v) if isinstance(v, float) and v.is_integer() else v for n, v in row.items()}
+            return InvalidRow(f"the answer {answer!r} may have a decimal comma; use a point, or ', ' in a list")
+        return row
+
+    rows = list(map(as_row, records))
+    others = [
+        name for name in names if not same_name(name, source.prompt_key) and not same_name(name, source.answer_key)
+    ]
+    readers = {name: _cell_reader(row[name] for row in rows if isinstance(row, dict)) for name in others}
+    for row in rows:
+        if isinstance(row, dict):
+            row.update({name: read(row[name]) if row[name].strip() else None for name, read in readers.items()})
+        yield row
+
+
+def _dataset_rows(dataset: Any) -> Iterator[Any]:
+    """A row that cannot be decoded does not take the others with it."""
+    for start in range(0, len(dataset), 1000):
+        numbers = range(start, min(start + 1000, len(dataset)))
+        try:
+            yield from list(dataset.select(numbers))
+        except Exception:  # Arrow's, or that of an image's decoder
+            for number in numbers:
+                try:
+                    yield dataset[number]
+                except Exception as error:
+                    yield InvalidRow(f"it cannot be decoded: {excerpt(error)}")
+
+
+def _file_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
+    import datasets
+
+    if (kind := _file_kind(path)) not in _FILE_KINDS:
+        raise ValueError(f"a data file must end in one of {', '.join(_FILE_KINDS)}, or text also in .gz, .bz2 or .xz")
+    if not path.stat().st_size:
+        raise ValueError("the file is empty")
+    if kind == ".parquet":
+        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))))
+    return read_csv_rows(path, source) if kind in (".csv", ".tsv") else read_json_rows(path)
+
+
+@contextmanager
+def _reading(path: str | Path) -> Iterator[None]:
+    import datasets
+
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # datasets and Arrow share no narrower base
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
+        reason = _NOT_UTF8 if isinstance(cause, UnicodeError) else str(cause).strip()
+        raise _loading_error(f"Cannot read {path}: {reason}", error) from error
+
+
+class _Rows:
+    """A source's rows, each with its file and its number there."""
+
+    def __init__(self, source: SourceConfig) -> None:
+        self.source, self.title = source, ", ".join(as_list(source.path))
+        self.chosen_splits: list[str] = []  # where the source names none
+
+    def __iter__(self) -> Iterator[tuple[str, int, Any]]:
+        for name in as_list(self.source.path):
+            for path in self.matches(name):
+                with _reading(path):
+                    yield from self.of_file(path) if Path(path).is_file() else self.of_data_set(path)
+
+    @staticmethod
+    def matches(name: str) -> list[str]:
+        path = Path(name)
+        if not path.exists() and glob.has_magic(name):
+            if not (files := sorted(filter(os.path.isfile, glob.glob(name, recursive=True)))):
+                raise ConfigError(f"data: no file matches {name}.")
+            return files
+        if not path.exists() and _file_kind(path) in _FILE_KINDS:
+            neighbours = map(str, path.parent.glob(f"*{path.suffix}"))
+            raise ConfigError(f"data: there is no file {path}.{did_you_mean(name, neighbours)}")
+        return [name]
+
+    def of_file(self, path: str) -> Iterator[tuple[str, int, Any]]:
+        with _reading(path):
+            yield from ((path, number, row) for number, row in enumerate(_file_rows(Path(path), self.source), 1))
+
+    def of_data_set(self, path: str) -> Iterator[tuple[str, int, Any]]:
+        """`split` may be an expression of `datasets`, such as train[:100]+test."""
+        import datasets
+
+        splits = self.splits(path)
+        if not isinstance(splits, Mapping):  # one that save_to_disk wrote alone
+            yield from ((path, number, row) for number, row in enumerate(_dataset_rows(splits), 1))
+            return
+        expression = self.source.split or self.held_out(path, list(splits))
+        for term in "+".join(splits).split("+") if expression == "all" else re.split(r"\s*\+\s*", expression):
+            if (name := term.partition("[")[0]) not in splits:
+                raise ValueError(f"Unknown split {name!r}. It has {', '.join(splits)}.")
+            rows = self.of_folder(splits[name]) if isinstance(splits[name], list) else splits[name]
+            (part,) = datasets.ReadInstruction.from_spec(term).to_absolute({name: len(rows)})
+            if isinstance(rows, list):
+                yield from rows[part.from_ : part.to]
+            elif part.to > part.from_:
+                for number, row in enumerate(_dataset_rows(rows.select(range(part.from_, part.to))), 1):
+                    yield path, number, row
+
+    def splits(self, path: str) -> Any:
+        """By name: a Dataset, or the text files of a folder, which are read as they would be by their paths."""
+        import datasets
+
+        if any(Path(path, name).is_file() for name in ("state.json", "dataset_dict.json")):
+            return datasets.load_from_disk(path)
+        if Path(path).is_dir():
+            config = datasets.load_dataset_builder(path, self.source.subset).config
+            files = {str(split): list(names) for split, names in (config.data_files or {}).items()}
+            kinds = {_file_kind(Path(name)) for names in files.values() for name in names}
+            has_own_format = any(getattr(config, key, None) for key in ("field", "column_names", "features"))
+            if kinds and kinds <= set(_FILE_KINDS) - {".parquet"} and not has_own_format:
+                return files
+        return datasets.load_dataset(path, self.source.subset)
+
+    def of_folder(self, files: Iterable[str]) -> list[tuple[str, int, Any]]:
+        """As in `datasets`, a column that only some rows have is None in the others."""
+        rows = [placed for file in files for placed in self.of_file(file) if placed[2] != {}]
+        columns = dict.fromkeys(name for _, _, row in rows if isinstance(row, dict) for name in row)
+        return [(file, number, columns | row if isinstance(row, dict) else row) for file, number, row in rows]
+
+    def held_out(self, path: str, names: list[str]) -> str:
+        usual: list[str] = [name for name in ("validation", "test") if name in names]
+        choices = usual or [name for name in names if name != "train"]
+        if len(choices) > 1 and choices[0] != "validation":
+            raise ConfigError(f"data.validation: {path} has the splits {', '.join(names)}. Choose one with `split`.")
+        self.chosen_splits.append((choices or names)[0])
+        return self.chosen_splits[-1]
 
 
 def read_rows(source: SourceConfig) -> Iterator[Any]:
-    import datasets
-
-    path, kind = Path(source.path), Path(source.path).suffix.lower()
-    kinds = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-    if kind in kinds and not path.exists():
-        neighbours = map(str, path.parent.glob(f"*{path.suffix}"))
-        raise ConfigError(f"data: there is no file {path}.{did_you_mean(str(path), neighbours)}")
-    if path.is_file() and kind not in kinds:
-        raise ConfigError(f"{path}: a data file must end in one of {', '.join(kinds)}")
-    try:
-        if not path.is_file():
-            yield from datasets.load_dataset(source.path, source.subset, split=source.split)
-        elif not path.stat().st_size:
-            raise ValueError("the file is empty")
-        elif kind == ".parquet":
-            yield from datasets.Dataset.from_parquet(glob.escape(str(path)))
-        elif kind in (".csv", ".tsv"):
-            yield from read_csv_rows(path, source)
-        else:
-            yield from read_json_rows(path)
-    except Exception as error:  # datasets, pandas and Arrow share no narrower base
-        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
-        reason = "it is not UTF-8 text; save it as UTF-8" if isinstance(cause, UnicodeError) else str(cause).strip()
-        raise _loading_error(f"Cannot read {source.path}: {reason}", error) from error
+    return (row for _, _, row in _Rows(source))
 
 
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def check_chat(messages: list[Any]) -> None:
+def check_chat(messages: list[Any], continues: bool = False) -> None:
     for message in messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidRow(f"a chat message needs a role and a content, not {excerpt(message, 80)}")
         if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
             raise InvalidRow(f"a chat message's content must be text, not {excerpt(message.get('content'), 80)}")
-    if messages[-1]["role"] == "assistant":
-        raise InvalidRow("the chat ends with the assistant's turn; remove that turn with data.map")
-    if is_blank(messages[-1]["content"]):
+    if messages[-1]["role"] == "assistant" and not continues:
+        raise InvalidRow(
+            "the chat ends with the assistant's turn; to have the model go on from there, set "
+            "data.continue_final_message=true, or else remove that turn with data.map"
+        )
+    if is_blank(messages[-1].get("content")):
         raise InvalidRow("the prompt is empty")
+
+
+def _chat_in_text(text: str) -> Any:
+    """A table holds a chat as JSON, or as Python or NumPy prints it. Other text stays as it is."""
+    chat = text.strip()
+    begins_as_one = re.match(r"""\[?\s*\{\s*["']""", chat) and re.search(r"""["'](role|from)["']\s*:""", chat)
+    if not begins_as_one or not re.search(r"""["'](content|value)["']\s*:""", chat):
+        return text
+    if not chat.endswith(("]", "}")) and re.search(r"\}\s*\]|^\{", chat):  # a question about such JSON
+        return text
+    for read in (json.loads, lambda printed: ast.literal_eval(re.sub(r"\}\n +\{", "}, {", printed))):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return as_list(read(chat))
+    raise InvalidRow(
+        f"the prompt looks like a chat saved as text, but cannot be read; save it as JSON: {excerpt(chat, 80)}"
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _text_of_blocks(blocks: list[Any]) -> str:
+    for block in blocks:
+        if not isinstance(block, Mapping) or not isinstance(block.get("text"), str):
+            raise InvalidRow(f"a chat message's content may have only blocks of text, not {excerpt(block, 80)}")
+    return "".join(block["text"] for block in blocks)
+
+
+def _plain_chat(chat: list[Any]) -> list[Any]:
+    """As chat templates take it: text as content, and a call's arguments as a mapping."""
+    if not all(isinstance(message, Mapping) for message in chat):
+        return chat
+    # Arrow gives each message and each call the keys of all the others, which a template would write as null.
+    is_padded = any(turn.get("tool_calls", ()) is None and turn.get("role") != "assistant" for turn in chat)
+    messages = []
+    for given in _without_nulls(chat) if is_padded else copy.deepcopy(chat):
+        message = {
+            key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])
+        }
+        if isinstance(message.get("content"), list):
+            message["content"] = _text_of_blocks(message["content"])
+        for call in message.get("tool_calls", []):
+            message.setdefault("content", "")
+            function = call.get("function", call)
+            if isinstance(function.get("arguments"), str):  # OpenAI's form, which a template would encode again
+                with suppress(ValueError):
+                    function["arguments"] = json.loads(function["arguments"])
+        messages.append(message)
+    return messages
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(item)
+
+
+def _check_text(value: Any, title: str) -> None:
+    for text in _texts_in(value):
+        if problem := _swallowed_backslash(text):
+            raise InvalidRow(f"in {title}, {problem}")
+        if half := re.search("[\ud800-\udfff]", text):
+            raise InvalidRow(f"{title} has {half[0]!a}, which is half of a character, as in text that was cut short")
 
 
 def map_row(row: Any, mapper: Callable[[dict[str, Any]], Any]) -> dict[str, Any] | None:
@@ -1597,7 +2116,9 @@ def map_row(row: Any, mapper: Callable[[dict[str, Any]], Any]) -> dict[str, Any]
         raise InvalidRow(f"data.map failed with {excerpt(error)}") from error
 
 
-def read_prompt(row: dict[str, Any], source: SourceConfig, needs_answer: bool) -> tuple[Any, dict[str, Any]]:
+def read_prompt(
+    row: dict[str, Any], source: SourceConfig, needs_answer: bool, continues: bool = False
+) -> tuple[Any, dict[str, Any]]:
     """A row's prompt, in its template, and the columns that rewards receive."""
 
     def column(key: str | None, setting_name: str) -> Any:
@@ -1609,6 +2130,11 @@ def read_prompt(row: dict[str, Any], source: SourceConfig, needs_answer: bool) -
     content, columns = column(source.prompt_key, "prompt_key"), dict(row)
     if needs_answer or source.answer_key not in (None, "answer") or any(same_name(name, "answer") for name in row):
         columns["answer"] = column(source.answer_key or "answer", "answer_key")
+    if (size := sum(map(len, _texts_in(content)))) > _MAX_PROMPT_CHARACTERS:
+        raise InvalidRow(f"the prompt has {size:,} characters, and the limit is {_MAX_PROMPT_CHARACTERS:,}")
+    content = _chat_in_text(content) if isinstance(content, str) else content
+    _check_text(content, "the prompt")
+    _check_text(columns.get("answer"), "the answer")
     if is_blank(content) or content == []:
         raise InvalidRow("the prompt is empty")
     template = source.prompt_template or "{prompt}"
@@ -1616,11 +2142,34 @@ def read_prompt(row: dict[str, Any], source: SourceConfig, needs_answer: bool) -
         return template.replace("{prompt}", content), columns
     if not isinstance(content, list):
         raise InvalidRow(f"the prompt must be text or a list of messages, not {excerpt(content, 80)}")
-    check_chat(content)
-    messages = [{key: value for key, value in message.items() if value is not None} for message in content]
+    check_chat(messages := _plain_chat(content), continues)
     for message in [message for message in messages if message["role"] == "user"][-1:]:
         message["content"] = template.replace("{prompt}", message["content"])
     return messages, columns
+
+
+def _user_texts(content: str | list[Message]) -> list[str]:
+    return [content] if isinstance(content, str) else [turn["content"] for turn in content if turn["role"] == "user"]
+
+
+def _row_problem(error: Exception) -> str:
+    """A template or a tokenizer may raise anything."""
+    from jinja2 import TemplateError
+
+    return (
+        str(error) if isinstance(error, InvalidRow | TemplateError) else f"it cannot be made a prompt: {excerpt(error)}"
+    )
+
+
+def _answer_problems(prompts: Sequence[Prompt], check_answer: Callable[[Any], str | None]) -> list[str | None]:
+    def problem(prompt: Prompt) -> str | None:
+        try:
+            return check_answer(prompt.columns["answer"])
+        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+            return f"the reference answer {excerpt(prompt.columns['answer'], 80)} cannot be read: {excerpt(error)}"
+
+    with ThreadPoolExecutor(MATH_WORKERS) as pool:
+        return list(pool.map(problem, prompts))
 
 
 def load_prompts(
@@ -1630,54 +2179,58 @@ def load_prompts(
     max_new_tokens: int,
     check_answer: Callable[[Any], str | None] | None = None,
     whole_rows: bool = False,
+    reward_columns: Collection[str] = (),
 ) -> tuple[list[Prompt], str]:
     """A source's usable prompts, and a line that counts the rest. `check_answer` says what is wrong with one.
 
     With `whole_rows`, any column tells two rows apart, as it does for an environment.
     """
-    from jinja2 import TemplateError
-
     if max_new_tokens >= model.context:
         raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
     longest = min(data.max_prompt_tokens or model.context, model.context - max_new_tokens)
     prompts: list[Prompt] = []
-    invalid: list[tuple[int, str]] = []
+    invalid: list[tuple[str, int, str]] = []
     seen: set[int] = set()
     too_long = repeated = filtered = 0
-    mapper = load_function(source.map) if source.map else dict
-    for number, row in enumerate(read_rows(source), start=1):
+    mapper, template_marks = load_function(source.map) if source.map else dict, model._template_marks(data)
+    for file, number, row in (rows := _Rows(source)):
         if isinstance(row, Mapping) and all(map(is_blank, row.values())):
             continue
         try:
             if (mapped := map_row(row, mapper)) is None:
                 filtered += 1
                 continue
-            content, columns = read_prompt(mapped, source, needs_answer=check_answer is not None)
+            content, columns = read_prompt(mapped, source, check_answer is not None, data._continues)
+            for name in columns.keys() & reward_columns:
+                _check_text(columns[name], f"the column {name!r}")
+            if any(map(template_marks.search, _user_texts(content))):
+                raise InvalidRow(
+                    "the prompt has been through a chat template already; set data.use_chat_template=false"
+                )
             identity = stable_hash(content, sorted(columns.items()) if whole_rows else columns.get("answer"))
             repeated += identity in seen
             if identity in seen and data.drop_duplicates:
                 continue
             seen.add(identity)
-            text, token_ids = model.render(content, source.system_prompt, data)
-        except (InvalidRow, TemplateError) as error:
-            invalid.append((number, str(error)))
+            token_ids = model._encode_prompt(text := model._prompt_text(content, source.system_prompt, data), longest)
+        except Exception as error:
+            invalid.append((file, number, _row_problem(error)))
             if len(invalid) >= 100 and not data.drop_invalid_rows:
                 break
             continue
-        if len(token_ids) > longest:
+        if token_ids is None:
             too_long += 1
             continue
-        prompts.append(Prompt(source.path, number, content, text, np.array(token_ids, np.int32), columns))
+        prompts.append(Prompt(file, number, content, text, np.array(token_ids, np.int32), columns))
         if len(prompts) == source.limit and not data.drop_invalid_rows:
             break
     if check_answer:
-        with ThreadPoolExecutor(MATH_WORKERS) as pool:
-            problems = list(pool.map(check_answer, (prompt.columns["answer"] for prompt in prompts)))
-        invalid += [(prompt.row, problem) for prompt, problem in zip(prompts, problems, strict=True) if problem]
-        prompts = [prompt for prompt, problem in zip(prompts, problems, strict=True) if not problem]
+        checked = list(zip(prompts, _answer_problems(prompts, check_answer), strict=True))
+        invalid += [(prompt.source, prompt.row, problem) for prompt, problem in checked if problem]
+        prompts = [prompt for prompt, problem in checked if not problem]
     first_reports: dict[str, str] = {}  # one for each kind of problem
-    for number, problem in sorted(invalid):
-        first_reports.setdefault(problem, f"{source.path}, row {number}: {problem}")
+    for file, number, problem in sorted(invalid):
+        first_reports.setdefault(problem, f"{file}, row {number}: {problem}")
     examples = list(first_reports.values())[:5]
     if invalid and not data.drop_invalid_rows:
         advice = ["To drop such rows instead, set data.drop_invalid_rows=true."] if prompts else []
@@ -1689,10 +2242,19 @@ def load_prompts(
         "dropped by data.map": filtered,
         "dropped as repeats" if data.drop_duplicates else "are repeats (see data.drop_duplicates)": repeated,
     }
-    summary = ", ".join([f"{len(prompts):,} prompts", *(f"{n:,} {what}" for what, n in counts.items() if n)])
+    usable = f"{len(prompts):,} prompts" + "".join(f" from the split {name!r}" for name in rows.chosen_splits[:1])
+    summary = ", ".join([usable, *(f"{n:,} {what}" for what, n in counts.items() if n)])
     if not prompts:
-        raise ConfigError("\n".join([f"{source.path} has no usable row: {summary}", *examples]))
+        raise ConfigError("\n".join([f"{rows.title} has no usable row: {summary}", *examples]))
     return prompts, "\n  ".join([summary, *examples])
+
+
+def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
+    """Of what each asks, whatever its source's template, system prompt and spacing."""
+    before, _, after = (source.prompt_template or "").partition("{prompt}")
+    for prompt in prompts:
+        texts = [text.removeprefix(before).removesuffix(after).split() for text in _user_texts(prompt.content)]
+        yield stable_hash(sorted(prompt.columns.items()) if whole_rows else texts)
 
 
 def _check_picklable(prompts: Iterable[Prompt]) -> None:
@@ -2249,6 +2811,81 @@ def call_on_main_thread(
         returned.set_result(None)
 
 
+class _NeedsMainThread(RewardError):
+    """The call is to be made again, from the main thread."""
+
+
+# Within a reward's call, and the tasks that it starts: is set when that tries to use an alarm off the main thread.
+_ALARM_ATTEMPT = contextvars.ContextVar[threading.Event | None]("alarm_attempt", default=None)
+
+
+@functools.cache
+def _notice_alarms() -> None:
+    """Off the main thread, a handler raises an error that a reward may swallow, and an alarm would hit the trainer."""
+    alarms = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+
+    def watch(module: ModuleType, name: str) -> None:
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def watched(*arguments: Any) -> Any:
+            attempt, is_alarm = _ALARM_ATTEMPT.get(), name != "signal" or arguments[0] in alarms
+            if attempt and is_alarm and threading.current_thread() is not threading.main_thread():
+                attempt.set()
+                raise _Abandoned
+            return original(*arguments)
+
+        setattr(module, name, watched)
+
+    watch(sys.modules["_signal"], "signal")  # which signal.signal calls, under whatever name it was imported
+    watch(signal, "alarm")
+    watch(signal, "setitimer")
+
+
+_main_thread_loop = functools.cache(asyncio.new_event_loop)
+
+
+def _resolved_here(call: Callable[[], Any]) -> Any:
+    """The result of a sync or async call, on the calling thread."""
+    if not inspect.isawaitable(result := call()):
+        return result
+    loop = _main_thread_loop()
+    task = asyncio.ensure_future(result, loop=loop)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        task.cancel()  # after a time-out
+
+
+class _CopiedOnUse(list[Any]):
+    """A column's value for each sample. Those that a reward reads are its own copies; the others cost nothing."""
+
+    is_shared = True
+
+    def own(self) -> list[Any]:
+        if self.is_shared:
+            self.is_shared, self[:] = False, [copy.deepcopy(value) for value in super().__iter__()]
+        return super().copy()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.own()[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.own())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.own())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.own(),)
+
+    def pop(self, index: Any = -1) -> Any:
+        self.own()
+        return super().pop(index)
+
+    copy = own
+
+
 def describe_failure(error: Exception, timeout: float) -> str:
     if isinstance(error, TimedOut):
         return f"timed out after {timeout:g} s"
@@ -2279,15 +2916,17 @@ class Reward:
         self.config, self.title = config, config.title
         built_in: dict[str, Any] = {"math": math_reward, "exact_match": exact_match_reward, "format": format_reward}
         built_in["environment"] = environment_reward
+        _notice_alarms()  # before the reward's file imports the functions that this replaces
         self.function = built_in.get(config.name) or load_function(config.name)
+        _restore_text(config.kwargs, self.function)
         parameters = inspect.signature(self.function).parameters.values()
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         required = {name for name, p in self.named.items() if p.default is p.empty}
         self.needed_columns = required - self.SUPPLIED - config.kwargs.keys() - {"heartbeat"}
         self.check_kwargs(strict=config.name in built_in or not self.takes_any)
-        self.on_main_thread = self.uses_signals() if config.main_thread == "auto" else config.main_thread
-        self.on_main_thread &= not inspect.iscoroutinefunction(self.function)
+        self._sets_alarms = False
+        self.on_main_thread = config.main_thread is True and not inspect.iscoroutinefunction(self.function)
         self.pool = ThreadPoolExecutor(config.concurrency)
         # A run sets these two.
         self._on_heartbeat: Callable[[str], None] = lambda news: None
@@ -2308,10 +2947,8 @@ class Reward:
                 ) from error
 
     def uses_signals(self) -> bool:
-        file = getattr(inspect.getmodule(self.function), "__file__", None)
-        if not file or self.function.__module__ in (__name__, "train_grpo"):
-            return False
-        return bool(re.search(rb"(?m)^\s*(from|import) .*\b(math_verify|signal)\b", Path(file).read_bytes()))
+        """Whether a call has tried to set an alarm so far."""
+        return self._sets_alarms
 
     def columns(self, prompt: Prompt) -> dict[str, Any]:
         """The row, and its columns again under the letter case in which the function names them."""
@@ -2330,8 +2967,10 @@ class Reward:
                 )
 
     def call(self, samples: Sequence[Sample], state: Any, logged: bool = True) -> list[float | None]:
+        metrics: list[tuple[str, float]] = []
+
         def log_metric(name: str, value: float) -> None:
-            samples[0].logged_metrics += [(name, float(value))] if logged else []
+            metrics.append((name, float(value)))
 
         def log_extra(name: str, values: Iterable[Any]) -> None:
             for sample, value in zip(samples if logged else [], values, strict=False):
@@ -2344,7 +2983,7 @@ class Reward:
         prompt = samples[0].prompt
         chat = not isinstance(prompt.content, str)
         shared = self.columns(prompt) | {"prompts": prompt.content, "prompt_text": prompt.text}
-        arguments = {name: [copy.deepcopy(value) for _ in samples] for name, value in shared.items()} | {
+        arguments = {name: self._column(name, value, len(samples)) for name, value in shared.items()} | {
             "completions": [messages(sample) if chat else sample.completion for sample in samples],
             "completion_ids": [sample.completion_ids for sample in samples],
             "finish_reason": [sample.finish_reason for sample in samples],
@@ -2358,12 +2997,27 @@ class Reward:
             known = self.SUPPLIED | self.OF_DIALOGUES | {"answer"}
             arguments = {name: value for name, value in arguments.items() if name in known}
         arguments = {name: value for name, value in arguments.items() if self.takes_any or name in self.named}
-        scores = self._call_in_time(arguments | self.config.kwargs)
+        try:
+            scores = self._call_in_time(arguments | self.config.kwargs)
+        except _NeedsMainThread:
+            metrics.clear()
+            if threading.current_thread() is not threading.main_thread():
+                raise
+            return self.call(samples, state, logged)
+        finally:
+            samples[0].logged_metrics += metrics if logged else []
         if not isinstance(scores, list | tuple | np.ndarray | Tensor) or len(scores) != len(samples):
             raise WrongCount(
                 f"returned {excerpt(scores, 80)} for {len(samples)} completions; it must return one score each"
             )
         return [None if score is None else float(score) for score in scores]
+
+    def _column(self, name: str, value: Any, count: int) -> list[Any]:
+        """A reward that changes it must change neither the data nor another sample's."""
+        values = [value] * count
+        if isinstance(value, str | numbers.Number | None):
+            return values
+        return _CopiedOnUse(values).own() if name in self.named else _CopiedOnUse(values)
 
     def _call_in_time(self, arguments: dict[str, Any]) -> Any:
         deadline = _Deadline(self.config.timeout)
@@ -2375,9 +3029,25 @@ class Reward:
         if "heartbeat" in self.named:  # only by name: a function with **columns would take it for a column
             arguments = {"heartbeat": heartbeat} | arguments
         call = functools.partial(self.function, **arguments)
-        if self.on_main_thread:
-            return call_on_main_thread(call, deadline, self._is_stopping)
-        return call_in_thread(call, deadline)
+        if not self.on_main_thread:
+            return self._call_beside_the_engine(call, deadline)
+        if threading.current_thread() is not threading.main_thread():  # it was submitted before that was known
+            raise _NeedsMainThread(f"The reward {self.title!r} must be called on the main thread.")
+        return call_on_main_thread(functools.partial(_resolved_here, call), deadline, self._is_stopping)
+
+    def _call_beside_the_engine(self, call: Callable[[], Any], deadline: _Deadline) -> Any:
+        attempt = threading.Event()
+
+        def watched_call() -> Any:
+            _ALARM_ATTEMPT.set(None if self.config.main_thread is False else attempt)
+            return call()
+
+        try:
+            return call_in_thread(watched_call, deadline)
+        finally:
+            if attempt.is_set():  # whatever it has made of the interruption
+                self.on_main_thread = self._sets_alarms = True
+                raise _NeedsMainThread(f"The reward {self.title!r} sets an alarm, and so needs the main thread.")
 
     def describe(self, error: Exception) -> str:
         return describe_failure(error, self.config.timeout)
@@ -2388,6 +3058,8 @@ class Reward:
         for sample in group:
             try:
                 self.call([sample], state, logged=False)
+            except _NeedsMainThread:
+                raise
             except Exception as error:
                 if self._is_stopping():
                     return
@@ -2400,6 +3072,10 @@ class Reward:
         """Give each sample an entry in `rewards` or in `failures`."""
         try:
             scores = self.call(group, state)
+        except _NeedsMainThread:
+            for sample in group:
+                sample.failures.pop(self.title, None)
+            raise
         except Exception as error:
             if self._is_stopping():
                 return
@@ -2455,13 +3131,13 @@ class Scorer:
         for reward in self.rewards if group else []:
             job = functools.partial(reward.score, group, state)
             if not reward.on_main_thread:
-                job = functools.partial(self._wait_for, reward.pool.submit(job))
+                job = functools.partial(self._wait_for, reward.pool.submit(job), job)
             self.pending.append(job)
 
-    def _wait_for(self, job: Future[None]) -> None:
+    def _wait_for(self, job: Future[None], repeat_here: Callable[[], None]) -> None:
         while not self._is_stopping():
             if wait([job], _POLL_SECONDS).done:
-                return job.result()
+                return repeat_here() if isinstance(job.exception(), _NeedsMainThread) else job.result()
 
     def finish(self, samples: Iterable[Sample], on_progress: Callable[[], None] = lambda: None) -> None:
         """Wait for every submitted group, and total each sample's rewards."""
@@ -2520,7 +3196,8 @@ class TurnTemplate:
         self.files, self.data, self.mark = files, data, os.urandom(8).hex()
         self.is_plain = not files.uses_template(data)
         added = files.tokenizer.added_tokens_decoder
-        ends, controls = ([added[n].content for n in ids if n in added] for ids in (files.stop_ids, files.hidden_ids))
+        unsafe = files.hidden_ids | {number for number in added if number >= files._embeddings}
+        ends, controls = ([added[n].content for n in ids if n in added] for ids in (files.stop_ids, unsafe))
         self.end, self.control = (re.compile("|".join(map(re.escape, texts)) or "(?!)") for texts in (ends, controls))
 
     def render(self, *messages: Message, **options: Any) -> str:
@@ -2655,6 +3332,7 @@ class Dialogues:
 
     def load_environment(self, spec: str) -> Any:
         environment: Any = load_function(spec)
+        _restore_text(self.config.kwargs, environment)
         wanted = "__init__(self, row) that also takes environment.kwargs"
         try:
             inspect.signature(environment).bind({}, **self.config.kwargs)
@@ -4371,6 +5049,23 @@ def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
         raise _loading_error(message, error) from error
 
 
+def _check_ties(outline: nn.Module, files: ModelFiles) -> None:
+    """Only one of two tied tensors is read, so another that is stored must be the same."""
+    stored, first_names = open_checkpoint(files), dict[int, str]()
+    for name, parameter in outline.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(parameter), name)
+        if first == name or first not in stored or name not in stored:
+            continue
+        for start in range(0, len(parameter), 8192):
+            one, other = (stored[key].get_tensor(key, slice(start, start + 8192)) for key in (first, name))
+            dtype = min(one.dtype, other.dtype, key=lambda kind: kind.itemsize)
+            if not torch.equal(one.to(dtype), other.to(dtype)):
+                raise ConfigError(
+                    f"model.name: the config of {files.name} says tie_word_embeddings, but its {name} differs from "
+                    f"its {first}, and would be lost. To keep it, set tie_word_embeddings to false in config.json."
+                )
+
+
 def fill_tensor(tensor: Tensor, name: str, model: Any, files: ModelFiles, stored: Mapping[str, StoredFile]) -> None:
     """Read what `model` calls `name` from its checkpoint."""
     from transformers.core_model_loading import revert_weight_conversion
@@ -5652,13 +6347,25 @@ def staleness_metrics(samples: Sequence[Sample], version: int) -> Metrics:
     }
 
 
+def _pass_sizes(samples: int) -> list[int]:
+    return sorted({samples, *(1 << power for power in range(samples.bit_length()))})
+
+
+def _pass_at(k: int, passed: int, samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    k = min(k, samples)
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
 def validation_metrics(samples: Sequence[Sample], rewards: Iterable[RewardConfig]) -> Metrics:
     groups, series = by_group(samples), {}
     k = len(groups[0])
     for reward in rewards:
         scores = [[score for s in group if (score := s.rewards[reward.title]) is not None] for group in groups]
         series[f"{reward.title}/avg@{k}"] = [fmean(group) for group in scores if group]
-        series[f"{reward.title}/pass@{k}"] = [float(max(group) >= reward.pass_threshold) for group in scores if group]
+        passes = [(sum(score >= reward.pass_threshold for score in group), len(group)) for group in scores if group]
+        for size in _pass_sizes(k):
+            series[f"{reward.title}/pass@{size}"] = [_pass_at(size, passed, scored) for passed, scored in passes]
     return sample_metrics(samples) | mean_metrics(series)
 
 
@@ -5698,6 +6405,35 @@ def sample_record(sample: Sample) -> dict[str, Any]:
         **({"failures": sample.failures} if sample.failures else {}),
         **({"extra": sample.logged_columns} if sample.logged_columns else {}),
     }
+
+
+def _column_or(missing: T, prompt: Prompt, key: str) -> Any | T:
+    try:
+        return lookup(prompt.columns, key)
+    except (KeyError, InvalidRow):
+        return missing
+
+
+def _check_sample_columns(keys: Iterable[str], prompts: Sequence[Prompt]) -> None:
+    for key in keys:
+        if all(_column_or(KeyError, prompt, key) is KeyError for prompt in prompts):
+            raise ConfigError(
+                f"logger.sample_columns: no row has {key!r}. The first has {excerpt(list(prompts[0].columns))}."
+            )
+
+
+def _optional_fields(sample: Sample, logger: LoggerConfig, source: SourceConfig | None) -> dict[str, Any]:
+    prompt, fields = sample.prompt, dict[str, Any]()
+    if source and prompt.source != source.path:  # one of several, in each of which rows count from 1
+        fields["file"] = prompt.source
+    if "prompt_text" in logger.sample_fields:
+        fields["prompt_text"] = prompt.text
+    if "logprobs" in logger.sample_fields:
+        drawn = (values[len(prompt.token_ids) :].tolist() for values in (sample.logprobs, sample.chosen))
+        fields["logprobs"] = [logprob if is_chosen else None for logprob, is_chosen in zip(*drawn, strict=True)]
+    if logger.sample_columns:
+        fields["columns"] = {key: _column_or(None, prompt, key) for key in logger.sample_columns}
+    return fields
 
 
 def logprob_settings(config: Config) -> dict[str, Any]:
@@ -5771,6 +6507,12 @@ def write_line(text: str, console: TextIO) -> None:
     with suppress(OSError):  # a save must outlive the console: Ctrl-C also ends a `| tee`
         tqdm.write(text, file=console)
         console.flush()
+
+
+def _append_line(text: str, log: Path | None) -> None:
+    if log:
+        with suppress(OSError), log.open("a", encoding="utf-8", errors="backslashreplace") as file:  # a full disk
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
 
 def lock_folder(folder: Path) -> TextIO:
@@ -5850,6 +6592,7 @@ class Run:
         ("prob_error", "train/token_mult_prob_error", ".4f"), ("tok/s", "performance/tokens_per_second", ",.0f"),
         ("secs", "time/step", ".1f"),
     )  # fmt: skip
+    _latest_log: Path | None = None  # for the job's last message, which any thread may write
 
     def __init__(self, config: Config, evaluating: bool = False) -> None:
         """An evaluation gets a folder of its own inside the run's, and so may go on beside the training."""
@@ -5871,6 +6614,7 @@ class Run:
                 f"output_dir: {self.folder} already holds a run, and no checkpoint of it. Choose another folder."
             )
         self.purge_from: int | None = None
+        self._log = Run._latest_log = self.folder / "logs" / "console.log"
         self.console = sys.stdout if config.logger.verbose else divert_output(self.folder / "logs" / f"rank_{rank}.log")
         self.wandb = start_wandb(config, self.folder) if self.first and config.logger.wandb_enabled else None
         self.bar = tqdm(
@@ -5951,6 +6695,7 @@ class Run:
     def say(self, text: str) -> None:
         if self.first:
             write_line(text, self.console)
+            _append_line(text, self._log)
 
     def save_settings(self, plan: MemoryPlan) -> None:
         self.say(f"Memory: {plan}")
@@ -5989,7 +6734,8 @@ class Run:
             self.say("  ".join([title, *figures]))
         for name, source in self.config.data.validation.items():
             main = self.config.rewards[0].title
-            keys = ["reward", f"{main}/avg@{source.samples}"] + [f"{main}/pass@{source.samples}"] * (source.samples > 1)
+            keys = ["reward", f"{main}/avg@{source.samples}"]
+            keys += [f"{main}/pass@{k}" for k in _pass_sizes(source.samples) if source.samples > 1]
             if scores := [f"{key} {metrics[full]:.4f}" for key in keys if (full := f"val/{name}/{key}") in metrics]:
                 self.say("  ".join([title, f"validation {name}", *scores]))
         self.check_metric_name(metrics)
@@ -5998,7 +6744,9 @@ class Run:
         if not self.first or not samples:
             return
         prefix = f"val_{validation_set}_" if validation_set else ""
-        write_jsonl(self.folder / "samples" / f"{prefix}step_{step}.jsonl", map(sample_record, samples))
+        source = self.config.data.validation.get(validation_set or "", self.config.data.train)
+        records = (sample_record(sample) | _optional_fields(sample, self.config.logger, source) for sample in samples)
+        write_jsonl(self.folder / "samples" / f"{prefix}step_{step}.jsonl", records)
         shown = "\n\n".join(f"[row {s.prompt.row}, reward {s.reward}]\n{transcript(s)}" for s in samples[:4])
         as_code_block = textwrap.indent(shown, "    ")  # TensorBoard reads Markdown
         self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
@@ -6113,6 +6861,8 @@ def end_with(
     if first["rank"] == rank or (local_rank == 0 and first["node"] != own["node"]):
         with suppress(OSError):
             print("\r\033[K" * console.isatty() + first["message"], file=console, flush=True)
+    if first["rank"] == rank:
+        _append_line(first["message"], Run._latest_log)
     with suppress(OSError):  # the disk may be full
         report_outcome(first)
         if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this last of all
@@ -6493,10 +7243,13 @@ class Inputs:
         if self.dialogues and self.dialogues.calls:
             say(f"Tools: {', '.join(self.dialogues.tools)}, read with vLLM's parser {self.dialogues.calls.name}")
         self.sampling = Sampling.of(generation)
-        for source in [config.data.train] * trains + list(config.data.validation.values()):
+        train = config.data.train if trains else None
+        if trains and not train:
+            raise ConfigError("data.train: is required, except with --eval.")
+        for source in filter(None, [train, *config.data.validation.values()]):
             if source.map:  # on every rank, since a row may hold objects of that file's classes
                 load_function(source.map)
-        self.prompts = once(lambda: self.load_source("train", config.data.train, self.sampling)) if trains else []
+        self.prompts = once(lambda: self.load_source("train", train, self.sampling)) if train else []
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
         for name, source in config.data.validation.items():
             temperature = generation.temperature if source.temperature is None else source.temperature
@@ -6506,11 +7259,26 @@ class Inputs:
             self.validation_sets[name] = prompts, sampling
         sources = [(self.prompts, self.sampling), *self.validation_sets.values()]
         self.max_length = max(len(p.token_ids) + how.max_new_tokens for prompts, how in sources for p in prompts)
+        _check_sample_columns(config.logger.sample_columns, [prompt for prompts, _ in sources for prompt in prompts])
+        if train and self.validation_sets:
+            once(lambda: self._warn_of_overlap(train))
+
+    def _warn_of_overlap(self, train: SourceConfig) -> None:
+        whole_rows = bool(self.config.environment.name)
+        trained = set(_question_hashes(self.prompts, train, whole_rows))
+        for name, (prompts, _) in self.validation_sets.items():
+            hashes = _question_hashes(prompts, self.config.data.validation[name], whole_rows)
+            if shared := [prompt for prompt, number in zip(prompts, hashes, strict=True) if number in trained]:
+                self.say(
+                    f"Warning: validation {name} overlaps the training data: {len(shared):,} of its "
+                    f"{len(prompts):,} prompts are also trained on, such as {shared[0].place}."
+                )
 
     def load_source(self, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
         config, check_answer = self.config, self.scorer.check_answer
+        whole_rows, named = bool(config.environment.name), {name for r in self.scorer.rewards for name in r.named}
         prompts, summary = load_prompts(
-            source, config.data, self.files, sampling.max_new_tokens, check_answer, bool(config.environment.name)
+            source, config.data, self.files, sampling.max_new_tokens, check_answer, whole_rows, named
         )
         for reward in self.scorer.rewards:
             reward.check_columns(prompts, config.environment.is_used)
@@ -6535,6 +7303,8 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
         if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
             print(f"Start: {start.folder}")
             start.check_lora(lora_scales(outline), saved_shapes(outline))
+        elif any(Path(config.model.name).glob("model*.safetensors")):
+            _check_ties(outline, inputs.files)
     except ConfigError as error:  # an earlier stage may not have run yet
         print(f"Warning: the run could not start now. {error}")
     print(f"Model: {config.model.name}, {budget.shape.parameters / 1e9:.2f}B parameters in {outline.dtype}")
@@ -6586,6 +7356,8 @@ class Trainer(Inputs):
             check_fp8_support(ranks.gpu)
         self.identity = ranks.from_first(lambda: identify_model(self.files))
         start = self.check_start()
+        if not start:  # a run that began tied goes on so
+            ranks.from_first(lambda: _check_ties(outline, self.files))
         self.first_step = start.step + 1 if start else 1
         self.first_draw: int = start.facts["draws"] if start else 0
         self.extra_draws = 0  # that dynamic sampling has used since
@@ -6637,7 +7409,8 @@ class Trainer(Inputs):
             new = self.config.model_dump(mode="json")
             old["version"], new["version"] = start.facts.get("versions", {}).get("train_grpo", "0.1.0"), __version__
             for change in changed_settings(old, new | {"ranks": ranks.size}):
-                run.say(f"  changed {change}")
+                if not (run.evaluating and change.startswith(("data.train", "checkpoint.", "output_dir"))):
+                    run.say(f"  changed {change}")
             run.warn_of_pruning()
         elif run.evaluating:
             state = "with model.lora.adapter" if self.files.adapter and self.files.adapter.source else "as it is"

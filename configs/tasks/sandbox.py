@@ -33,11 +33,8 @@ CODE_BLOCK = re.compile(r"^[^`\n]*```[^`\n]*\n(.*?)```[ \t\r]*$", re.MULTILINE |
 # solution can read this source. Other output is dropped, since the service cuts a long one short.
 # The program ends itself once it has had its CPU time, which also comes by stdin: a busy machine cannot cause that.
 # Only the main thread's time counts, since a library's threads can together use more than the clock shows.
-# An import statement for `signal` anywhere in this file would make the trainer call the reward on its main thread.
 PROGRAM = """\
-import os, sys, time, types
-
-signal = __import__("signal")
+import os, signal, sys, time, types
 
 def limit_cpu(seconds, clock=time.thread_time, leave=os._exit):
     def check(*_):

@@ -62,6 +62,8 @@ def read_saved(path: Path) -> Saved:
 
 
 def first_prompts(config: Config, files: ModelFiles) -> list[Prompt]:
+    if not config.data.train:
+        raise ConfigError("data.train: is required.")
     source, new_tokens = config.data.train.model_copy(update={"limit": PROMPTS}), config.generation.max_new_tokens
     try:
         return load_prompts(source, config.data, files, new_tokens)[0]
