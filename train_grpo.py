@@ -491,6 +491,8 @@ class Section(pydantic.BaseModel):
     @classmethod
     def _date_as_text(cls, value: Any) -> Any:
         """Such as output_dir: 2026-12-28."""
+        if isinstance(value, list):
+            return [cls._date_as_text(item) for item in value]
         return value.isoformat() if type(value) is date else value
 
 
@@ -2875,6 +2877,15 @@ class _CopiedOnUse(list[Any]):
 
     def __reversed__(self) -> Iterator[Any]:
         return reversed(self.own())
+
+    def __add__(self, other: Any) -> Any:
+        return self.own() + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.own()
+
+    def __mul__(self, times: Any) -> Any:
+        return self.own() * times
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.own(),)

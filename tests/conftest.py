@@ -33,3 +33,17 @@ def model(tmp_path_factory):
         return make_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
 
     return folder
+
+
+@pytest.fixture
+def load(model):
+    """The prompts of a source, and the line that counts them."""
+    import train_grpo
+
+    def load(path, *overrides, **model_changes):
+        settings = [f"model.name={model(**model_changes)}", f"data.train={path}", *overrides]
+        config = train_grpo.load_config(None, settings)
+        files, check = train_grpo.ModelFiles(config.model), train_grpo.Scorer(config.rewards).check_answer
+        return train_grpo.load_prompts(config.data.train, config.data, files, 56, check)
+
+    return load

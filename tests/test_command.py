@@ -8,10 +8,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+import oracle
 import pytest
+import torch
 from launching import BIN, CPU, ROOT, SCRIPT, TESTS, base_config, deepspeed, execute, torchrun
 from sites import STAND_INS, Site, finish
-from tiny import read_jsonl, write_jsonl
+from tiny import make_tokenizer, read_jsonl, write_jsonl
 
 HEAVY = ("vllm", "deepspeed", "transformers", "datasets")
 
@@ -32,6 +34,7 @@ def test_a_bad_row_ends_the_run_before_the_model_loads(model, tmp_path):
     result = execute(sys.executable, SCRIPT, *settings, cwd=tmp_path)
     assert result.returncode == 2
     assert f"{rows}, row 2: the prompt is empty" in result.stdout
+    assert f"{rows}, row 2: the prompt is empty" in next(tmp_path.rglob("logs/console.log")).read_text()
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +77,7 @@ def finished(model, installed):
         folder,
         *["--config", base_config(folder), f"model.name={model('qwen2')}", "output_dir=my run", "grpo.val_period=2"],
         *[f"data.validation={json.dumps(sets)}", f"rewards={json.dumps(rewards)}", "rewards.2.weight=0.5"],
+        *["logger.sample_fields=[prompt_text, logprobs]", "logger.sample_columns=answer"],
         CC="false",  # set-up asks for no compiler on a CPU
         CXX="false",
     )
@@ -195,9 +199,24 @@ def test_the_installed_slurm_script_needs_no_checkout(site):
 @pytest.mark.slow
 def test_the_console_has_a_line_a_step_and_no_chatter(finished):
     folder, console = finished
-    starts = ["Training", *["Data,"] * 3, "Memory:", "Loading", *["step"] * 9, "Saved", "Saved"]
+    starts = ["Training", *["Data,"] * 3, *["Warning:"] * 2, "Memory:", "Loading", *["step"] * 9, "Saved", "Saved"]
     assert [line.split()[0] for line in console.splitlines()] == starts
     assert "a reward's own chatter" in (folder / "logs/rank_0.log").read_text()
+    assert "validation greedy overlaps the training data: 3 of its 3 prompts" in console
+    assert re.search(r"validation sampled .*math/pass@1 .*math/pass@2 .*math/pass@4 ", console)
+    assert re.sub(r"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", "", (folder / "logs/console.log").read_text()) == console
+
+
+@pytest.mark.slow
+def test_samples_can_hold_the_prompts_text_columns_and_logprobs(finished, model):
+    policy, tokenizer = oracle.load_model(model("qwen2")), make_tokenizer()
+    for sample in read_jsonl(finished[0] / "samples/step_1.jsonl"):
+        assert sample["prompt_text"] == f"<bos>user: {sample['prompt']}<end>assistant: "
+        assert sample["columns"] == {"answer": sample["answer"]}
+        drawn = torch.tensor(sample["completion_ids"])
+        ids = torch.cat([torch.tensor(tokenizer.encode(sample["prompt_text"], add_special_tokens=False)), drawn])
+        logprobs = (policy(ids[None]).logits[0, -len(drawn) - 1 : -1] / 0.6).log_softmax(-1)
+        assert sample["logprobs"] == pytest.approx(logprobs[range(len(drawn)), drawn].tolist(), abs=1e-3)
 
 
 @pytest.mark.slow
@@ -270,7 +289,8 @@ def test_the_saved_config_reruns_the_job_but_never_over_it(finished, tmp_path):
     again = execute(*deepspeed(2), SCRIPT, "--config", folder / "config.yaml", "output_dir=again", cwd=tmp_path)
     assert again.returncode == 0, again.stdout
     for name in ("step_3", "val_sampled_step_3"):
-        assert read_jsonl(tmp_path / f"again/samples/{name}.jsonl") == read_jsonl(folder / f"samples/{name}.jsonl")
+        repeated, first = (read_jsonl(run / f"samples/{name}.jsonl") for run in (tmp_path / "again", folder))
+        assert repeated == [sample | {"logprobs": pytest.approx(sample["logprobs"], abs=1e-3)} for sample in first]
 
 
 @pytest.mark.slow

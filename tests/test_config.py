@@ -46,6 +46,60 @@ def test_text_in_an_override_stays_as_typed(text):
     assert configured(f"data.prompt_template={text}").data.prompt_template == text
 
 
+@pytest.mark.parametrize("text", ["2026.10", "1e5", "007", "1_000", "0x1F", "2026-12-28", "no", "12:30"])
+def test_a_setting_that_is_text_keeps_its_spelling(text, tmp_path):
+    (tmp_path / "run.yaml").write_text(f"output_dir: {text}\ngeneration:\n  stop_strings:\n    - {text}")
+    config = load_config(tmp_path / "run.yaml", REQUIRED)
+    assert (config.output_dir, config.generation.stop_strings) == (text, [text])
+    assert configured(f"output_dir={text}").output_dir == text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (r"{prompt} Put it in \boxed{}", r"the \\b of \\boxed was read as a control character.*single quotes"),
+        (r"{prompt} as \frac{a}{b}", r"the \\f of \\frac"),
+        (r"{prompt} in \text{}", r"the \\t of \\text"),
+        (r"{prompt} as \sqrt{a}", "a backslash begins an escape"),
+    ],
+)
+def test_latex_in_double_quotes_is_explained(text, message, tmp_path):
+    (tmp_path / "run.yaml").write_text(f'data:\n  prompt_template: "{text}"')
+    with pytest.raises(ConfigError, match=message):
+        load_config(tmp_path / "run.yaml", REQUIRED)
+    with pytest.raises(ConfigError, match=message):
+        configured(f'data.prompt_template="{text}"')
+    (tmp_path / "run.yaml").write_text(f"data:\n  prompt_template: '{text}'")
+    assert load_config(tmp_path / "run.yaml", REQUIRED).data.prompt_template == text
+
+
+def test_line_breaks_and_tabs_in_double_quotes_are_meant():
+    assert configured(r'data.system_prompt="A:\n\ttext\nnext\r\n"').data.system_prompt == "A:\n\ttext\nnext\r\n"
+
+
+def evaluation(*overrides):
+    return train_grpo.parse_arguments(["--eval", *overrides])
+
+
+def test_an_evaluation_needs_no_training_data():
+    assert evaluation("model.name=a/b", "data.validation=c/d").data.train is None
+    with pytest.raises(ConfigError, match="data.train: is required"):
+        load_config(None, ["model.name=a/b", "data.validation=c/d", "data.train=null"])
+
+
+def test_an_evaluation_begins_with_the_settings_of_its_checkpoint(tmp_path):
+    (checkpoint := tmp_path / "moved/checkpoints/step_3").mkdir(parents=True)
+    trained = configured("data.validation=c/d", "model.lora.r=4", "rewards=[math, exact_match]", "output_dir=gone")
+    for folder in (checkpoint, tmp_path / "moved"):
+        (folder / "config.yaml").write_text(train_grpo.dump_config(trained))
+    for named in (f"checkpoint.resume_from={checkpoint}", f"output_dir={tmp_path}/moved"):
+        config = evaluation(named, "rewards.1.weight=3", "data.validation.default.samples=8")
+        assert (config.model, config.output_dir) == (trained.model, str(tmp_path / "moved"))
+        assert (config.rewards[1].weight, config.data.validation["default"].samples) == (3, 8)
+    with pytest.raises(ConfigError, match="no run or checkpoint with a config.yaml"):
+        evaluation(f"checkpoint.resume_from={tmp_path}")
+
+
 @given(st.floats(min_value=0, allow_infinity=False))
 def test_any_number_survives_an_override(lr):
     assert configured(f"optimizer.lr={lr!r}").optimizer.lr == lr
@@ -124,6 +178,9 @@ def test_sources_inherit_from_data_unless_they_say_otherwise():
         ("loss.kl_penalty=1", "Did you mean 'loss.reference_policy_kl_penalty'"),
         ("learning_rate=1", "Did you mean 'optimizer.lr'"),
         ("optimiser.lr=1", "Did you mean 'optimizer'"),
+        ("grpo.rewards=math", "'rewards' belongs at the top level, not under 'grpo'"),
+        ("data.seed=1", "'seed' belongs at the top level, not under 'data'"),
+        ("lora=true", "Did you mean 'model.lora'. It belongs under 'model'"),
         ("lr=1", "Did you mean 'optimizer.lr'"),
         ("grpo.temperature=1", "Did you mean 'generation.temperature'"),
         ("optimizer.step_size=1", "The keys here are .*lr"),
@@ -177,6 +234,7 @@ def test_a_mistake_is_named(override, message):
         ("defaults: run.yaml", "inherits from itself"),
         ("defaults: gone.yaml", "gone.yaml"),
         ("seed: 1\nseed: 2", "'seed' appears twice"),
+        ("optimizer.lr: 1", "dots do not nest: put 'lr' under 'optimizer'"),
         ("a: [", "line 1"),
         ("- 1", "must hold a mapping"),
     ],

@@ -1,77 +1,17 @@
+"""From rows to prompts. test_data_files.py has the file formats."""
+
 import json
+import shutil
 
 import pytest
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import TESTS
-from tiny import BOS, write_jsonl
+from tiny import BOS, make_tokenizer, write_jsonl
 
 import train_grpo
 from train_grpo import ConfigError
-
-ROWS = [
-    {"prompt": 'Add 3, 4; say "it"\nplease', "answer": "007", "level": 1},
-    {"prompt": "Größe in €?", "answer": "1/2", "level": 2},
-]
-EXPECTED = [(row["prompt"], row["answer"], row["level"]) for row in ROWS]
-CSV = 'prompt{0}answer{0}level\n"Add 3, 4; say ""it""\nplease"{0}007{0}1\nGröße in €?{0}1/2{0}2\n'
-
-
-@pytest.fixture
-def load(model):
-    def load(path, *overrides, **model_changes):
-        config = train_grpo.load_config(
-            None, [f"model.name={model(**model_changes)}", f"data.train={path}", *overrides]
-        )
-        files, check = train_grpo.ModelFiles(config.model), train_grpo.Scorer(config.rewards).check_answer
-        return train_grpo.load_prompts(config.data.train, config.data, files, 56, check)
-
-    return load
-
-
-def essentials(prompts):
-    return [(prompt.content, prompt.columns["answer"], prompt.columns["level"]) for prompt in prompts]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.jsonl", "\n".join(map(json.dumps, ROWS))),
-        ("a.JSONL", "\ufeff\r\n" + "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
-        ("a.json", json.dumps(ROWS, indent=2)),
-        ("a.json", "\n".join(map(json.dumps, ROWS))),
-        ("a.csv", CSV.format(",")),
-        ("a.csv", "\ufeff" + CSV.format(";")),
-        ("a.tsv", CSV.format("\t")),
-        ("a.csv", "My questions, 2026\n\n" + CSV.format(";") + ";;\n\n"),
-        ("a.csv", CSV.format(",").replace("prompt,answer", "Prompt, ANSWER ")),
-        ("a [1].csv", CSV.format(",")),
-    ],
-)
-def test_files_as_people_save_them(load, tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert repr(essentials(load(tmp_path / name)[0])) == repr(EXPECTED)
-
-
-def test_parquet_and_a_data_set_with_subsets_and_splits(load, tmp_path):
-    Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
-    Dataset.from_list(ROWS[:1]).to_parquet(tmp_path / "b.parquet")
-    assert essentials(load(tmp_path / "a.parquet")[0]) == EXPECTED
-    (tmp_path / "README.md").write_text(
-        "---\nconfigs:\n- {config_name: main, data_files: [{split: test, path: a.parquet}]}"
-        "\n- {config_name: other, data_files: [{split: train, path: b.parquet}]}\n---\n"
-    )
-    assert essentials(load(tmp_path, "data.train.subset=main", "data.train.split=test")[0]) == EXPECTED
-    with pytest.raises(ConfigError, match="Unknown split"):
-        load(tmp_path, "data.train.subset=other", "data.train.split=test")
-
-
-def test_json_values_keep_their_type(load, tmp_path):
-    answers = [18, "007", "2024-01-02", 1.5]
-    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": answer} for answer in answers])
-    assert [prompt.columns["answer"] for prompt in load(path, "rewards=exact_match")[0]] == answers
-
 
 VERL_ROW = {
     "data_source": "made-up",
@@ -80,6 +20,7 @@ VERL_ROW = {
     "extra_info": {"index": 0},
 }
 NESTED = "data.answer_key=reward_model.ground_truth"
+OPENED = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "So"}]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +63,16 @@ def test_well_known_layouts_need_config_alone(load, tmp_path, rows, overrides):
         ),
         ("Q", ["data.use_chat_template=false"], True, "<bos>Q"),
         ("Q", [], False, "<bos>Q"),
+        ("<bos>user: Q<end>assistant: ", ["data.use_chat_template=false"], True, "<bos>user: Q<end>assistant: "),
+        (OPENED, ["data.continue_final_message=true"], True, "<bos>user: Q<end>assistant: So"),
+        (OPENED, ["data.chat_template_kwargs.continue_final_message=true"], True, "<bos>user: Q<end>assistant: So"),
+        (OPENED[:1], ["data.continue_final_message=true"], True, "<bos>user: Q<end>assistant: "),
+        (
+            [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "text", "text": "R"}]}],
+            ["data.prompt_template=<{prompt}>"],
+            True,
+            "<bos>user: <QR><end>assistant: ",
+        ),
         ("<bos>Q", [], False, "<bos>Q"),
         ([{"role": "user", "content": "Q"}], ["data.system_prompt=S"], False, "<bos>S\n\nQ"),
     ],
@@ -146,6 +97,20 @@ def test_rendering_has_one_bos(load, tmp_path, content, overrides, template, tex
         ('{"prompt": "Q", "answer": "see the appendix"}', "the reference answer 'see the appendix' is no number"),
         ('{"prompt": "Q", "answer": ', "not valid JSON"),
         ("7", "a row must be an object"),
+        ('{"prompt": "Q", "answer": "N/A"}', "the reference answer 'N/A' marks a missing value"),
+        (r'{"prompt": "Q", "answer": "\frac{1}{2}"}', r"in the answer, the \\f of \\frac was read as a control"),
+        (r'{"prompt": "Use \boxed{}", "answer": 1}', r"in the prompt, the \\b of \\boxed .* write \\\\boxed"),
+        (r'{"prompt": "$2 \times 3$", "answer": 1}', r"in the prompt, the \\t of \\times"),
+        (r'{"prompt": [{"role": "user", "content": "a \neq b"}], "answer": 1}', r"in the prompt, the \\n of \\neq"),
+        (r'{"prompt": "\sqrt{4}", "answer": 2}', "not valid JSON .*write each backslash twice"),
+        (r'{"prompt": "Cut \ud83d", "answer": 2}', "the prompt has .* half of a character"),
+        ('{"prompt": "<bos>user: Q<end>assistant: ", "answer": 1}', "the prompt has been through a chat template"),
+        ('{"prompt": "user: Q<end>assistant: ", "answer": 1}', "the prompt has been through a chat template"),
+        ('{"prompt": "<|im_start|>user Q<|im_end|>", "answer": 1}', "the prompt has been through a chat template"),
+        ("""{"prompt": "[{'role': 'user', 'content': 'Q", "answer": 1}""", "the prompt looks like a chat saved as"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": 1}', ".* only blocks of text"),
+        ('{"prompt": [{"role": "user", "content": "Q", "tool_calls": 3}], "answer": 1}', "it cannot be made a prompt"),
+        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
     ],
 )
 def test_a_bad_row_is_named_or_dropped_and_counted(load, tmp_path, line, message):
@@ -159,24 +124,50 @@ def test_a_bad_row_is_named_or_dropped_and_counted(load, tmp_path, line, message
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    "text",
     [
-        ("a.csv", CSV.format(",").encode("cp1252"), "not UTF-8"),
-        ("a.csv", b"prompt,answer\nAdd 3, 4,7\n", "more fields than the header"),
-        ("a.csv", b"prompt,answer,answer\nQ,1,2\n", "2 columns are called 'answer'"),
-        ("a.csv", b"question;answer\nQ;1\n", r"no column 'prompt' among \['question', 'answer'\]"),
-        ("a.csv", b"prompt;answer\nQ;2,5\n", "row 1: the answer '2,5' may have a decimal comma"),
-        ("a.csv", b"prompt,answer\n", "no rows under the header"),
-        ("a.jsonl", b"", "empty"),
-        ("a.json", b'[{"prompt": "Q",]', "not valid JSON"),
-        ("a.parquet", b"text", "Cannot read"),
-        ("a.xlsx", b"PK", "must end in"),
+        "Columns:\tan apple\tto go\nequal parts\r\nnext",
+        r"Put $\frac{1}{2} \times 3$ in \boxed{}",
+        "What does <end> mean?",
+        '[{"role": "user", "content": "Hi"}] has how many keys?',
+        '[{"name": "Ada"}]',
     ],
 )
-def test_an_unreadable_file_is_explained(load, tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ConfigError, match=message):
-        load(tmp_path / name)
+def test_text_that_only_resembles_a_mistake_is_kept(load, tmp_path, text):
+    (prompt,), _ = load(write_jsonl(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1}]))
+    assert prompt.content == text
+
+
+@pytest.mark.parametrize("failure", ["raise_exception('No B')", "1 // 0", "m.content + 1"])
+def test_a_template_that_fails_on_a_row_makes_it_a_bad_row(load, tmp_path, failure):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1} for text in "ABC"])
+    template = "{% for m in messages %}{{ " + failure + " if m.content == 'B' else m.content }}{% endfor %}"
+    chosen = f"data.chat_template_kwargs.chat_template={json.dumps(template)}"
+    with pytest.raises(ConfigError, match="a.jsonl, row 2: "):
+        load(path, chosen)
+    assert [prompt.text for prompt in load(path, chosen, "data.drop_invalid_rows=true")[0]] == ["A", "C"]
+
+
+def test_a_token_without_an_embedding_makes_a_bad_row(load, model, tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(261, 301)])
+    tokenizer.save_pretrained(folder := shutil.copytree(model(), tmp_path / "model"))
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"Q <extra{number}>", "answer": 1} for number in (299, 300)])
+    with pytest.raises(ConfigError, match="row 2: the token '<extra300>' has the id 300"):
+        load(path, f"model.name={folder}")
+    (prompt,), _ = load(path, f"model.name={folder}", "data.drop_invalid_rows=true")
+    assert max(prompt.token_ids) == 299
+
+
+def test_a_huge_prompt_never_reaches_the_tokenizer_whole(load, tmp_path, monkeypatch):
+    sizes, encode = [], train_grpo.ModelFiles.encode
+    monkeypatch.setattr(train_grpo.ModelFiles, "encode", lambda me, text: sizes.append(len(text)) or encode(me, text))
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x " * n, "answer": 1} for n in (1, 6_000_000, 2_000_000)])
+    with pytest.raises(ConfigError, match="row 2: the prompt has 12,000,000 characters, and the limit is 10,000,000"):
+        load(path)
+    summary = load(path, "data.drop_invalid_rows=true")[1]
+    assert summary.startswith("1 prompts, 1 dropped as longer than 200 tokens, 1 dropped as invalid")
+    assert max(sizes) == 100_000
 
 
 def test_long_prompts_are_dropped_and_counted(load, tmp_path):
@@ -227,3 +218,54 @@ def test_a_column_that_cannot_reach_other_ranks_is_refused_with_its_row(model, t
     assert len(train_grpo.Inputs(config, train_grpo.Layout(1), print, lambda make: make()).prompts) == 1
     with pytest.raises(train_grpo.ConfigError, match="row 1: the column 'check' from data.map cannot be sent"):
         train_grpo.Inputs(config, train_grpo.Layout(2), print, lambda make: make())
+
+
+@pytest.fixture
+def inputs(model):
+    """What a run reads at its start, and what it says."""
+
+    def read(*overrides):
+        config = train_grpo.load_config(None, [f"model.name={model()}", "generation.max_new_tokens=8", *overrides])
+        said = []
+        return train_grpo.Inputs(config, train_grpo.Layout(1), said.append, lambda make: make()), "\n".join(said)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("splits", "chosen"),
+    [("train test", "test"), ("train validation test", "validation"), ("train", "train"), ("test", "test")],
+)
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_validation_takes_a_held_out_split_and_names_it(inputs, tmp_path, splits, chosen, is_saved):
+    rows = {split: [{"prompt": f"From {split}", "answer": 1}] for split in splits.split()}
+    (folder := tmp_path / "set").mkdir()
+    if is_saved:
+        DatasetDict({split: Dataset.from_list(rows[split]) for split in rows}).save_to_disk(folder)
+    for split in [] if is_saved else rows:
+        write_jsonl(folder / f"{split}.jsonl", rows[split])
+    train = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "From train", "answer": 1}])
+    read, said = inputs(f"data.train={train}", f"data.validation={folder}")
+    assert [prompt.content for prompt in read.validation_sets["default"][0]] == [f"From {chosen}"]
+    assert f"from the split {chosen!r}" in said and ("overlaps the training data" in said) == (chosen == "train")
+
+
+def test_validation_does_not_guess_among_unusual_splits(inputs, tmp_path):
+    rows = Dataset.from_list([{"prompt": "Q", "answer": 1}])
+    DatasetDict(train=rows, easy=rows, hard=rows).save_to_disk(tmp_path)
+    with pytest.raises(ConfigError, match="has the splits train, easy, hard. Choose one with `split`"):
+        inputs(f"data.train={tmp_path}", f"data.validation={tmp_path}")
+
+
+def test_an_overlap_is_found_through_other_templates_and_spacing(inputs, tmp_path):
+    train = write_jsonl(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1} for text in ("A b", "C")])
+    rows = [{"prompt": [{"role": "user", "content": text}], "answer": "1"} for text in ("D", " A  b", "E")]
+    validation = {"path": str(write_jsonl(tmp_path / "b.jsonl", rows)), "prompt_template": "Solve: {prompt}"}
+    said = inputs(f"data.train={train}", f"data.validation={json.dumps(validation)}")[1]
+    assert f"1 of its 3 prompts are also trained on, such as {tmp_path}/b.jsonl, row 2." in said
+
+
+def test_a_sample_column_that_no_row_has_is_refused(inputs, tmp_path):
+    train = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": 1, "meta": {"level": 2}}])
+    with pytest.raises(ConfigError, match="logger.sample_columns: no row has 'levl'"):
+        inputs(f"data.train={train}", "logger.sample_columns=[meta.level, levl]")

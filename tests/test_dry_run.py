@@ -1,10 +1,12 @@
 """--dry-run, on the recipes and on models of their sizes, without weights."""
 
 import re
+import shutil
 import sys
 
 import pytest
 from launching import ROOT, SCRIPT, execute
+from safetensors.torch import load_file, save_file
 from shapes import SHAPES, make_shape
 from tiny import write_jsonl
 
@@ -57,6 +59,22 @@ def test_the_longest_context_is_the_edge_of_what_passes(arguments, capsys):
     dry_run([*local, f"generation.max_new_tokens={8192 + longest - needed}"])
     with pytest.raises(train_grpo.ConfigError, match="may not fit|does not fit"):
         dry_run([*local, f"generation.max_new_tokens={8192 + longest - needed + 1}"])
+
+
+@pytest.mark.parametrize("change", [0, pytest.param(0.01, marks=pytest.mark.slow)])
+def test_a_tied_config_with_another_head_is_pointed_out(model, tmp_path, capsys, change):
+    folder = shutil.copytree(model("llama-tied"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"][-1, -1] += change
+    save_file(weights, folder / "model.safetensors")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Q", "answer": 1}])
+    settings = [f"model.name={folder}", f"data.train={data}", "generation.max_new_tokens=8", f"output_dir={tmp_path}/a"]
+    dry_run([*settings, "--gpu-gib=80"])
+    assert ("lm_head.weight differs" in capsys.readouterr().out) == bool(change)
+    if change:
+        refused = execute(sys.executable, SCRIPT, *settings)
+        assert refused.returncode == 2 and "set tie_word_embeddings to false" in refused.stdout
 
 
 @pytest.mark.slow

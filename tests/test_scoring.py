@@ -1,10 +1,14 @@
 """Calling users' rewards."""
 
+import itertools
 import textwrap
 import threading
+from statistics import fmean
 from unittest.mock import Mock
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from samples import make_group
 
 import train_grpo
@@ -62,6 +66,118 @@ def test_a_reward_that_calls_math_verify_itself_works_unchanged(scorer):
     assert [sample.reward for sample in scored(scorer(source), answer="2")] == [0, 0, 1, 0]
 
 
+GRADER = """
+from math_verify import parse, verify
+def grade(completions, answer, scale=1):
+    try:
+        return [scale * verify(parse(a), parse(c)) for c, a in zip(completions, answer)]
+    except BaseException:
+        return [0] * len(completions)
+"""
+IMPORTS = {
+    "a partial": "import functools, {helper}\nscore = functools.partial({helper}.grade, scale=1)",
+    "a helper file": "import {helper}\ndef score(completions, answer): return {helper}.grade(completions, answer)",
+    "an import in the call": "def score(completions, answer): return __import__('{helper}').grade(completions, answer)",
+    "a coroutine": "import {helper}\nasync def score(completions, answer): return {helper}.grade(completions, answer)",
+    "an object": (
+        "import {helper}\nclass Score:\n"
+        "    def __call__(self, completions, answer): return {helper}.grade(completions, answer)\nscore = Score()"
+    ),
+}
+
+
+@pytest.mark.parametrize("way", IMPORTS)
+def test_a_reward_that_sets_an_alarm_works_however_it_was_imported(scorer, tmp_path, monkeypatch, way):
+    helper = f"grader_{list(IMPORTS).index(way)}"
+    (tmp_path / f"{helper}.py").write_text(GRADER)
+    monkeypatch.syspath_prepend(tmp_path)
+    grading, groups = (
+        scorer(IMPORTS[way].format(helper=helper)),
+        [make_group(n, 5, [1] * 4, answer=str(n)) for n in range(4)],
+    )
+    for group in groups:
+        grading.submit(group, state=None)
+    grading.finish([sample for group in groups for sample in group])
+    assert [[sample.reward for sample in group] for group in groups] == [[n == m for m in range(4)] for n in range(4)]
+
+
+@pytest.mark.parametrize("start", ["alarm(1)", "setitimer(ITIMER_REAL, 0.01)"])
+def test_a_rewards_own_alarm_rings_even_if_an_earlier_call_set_none(scorer, start):
+    source = f"""
+    import time
+    from signal import ITIMER_REAL, SIGALRM, alarm, setitimer, signal
+    def score(is_hard, log_metric):
+        log_metric("calls", 1)
+        try:
+            if is_hard[0]:
+                before = signal(SIGALRM, lambda *_: 1 / 0)
+                {start}
+                time.sleep(20)
+        except ZeroDivisionError:
+            signal(SIGALRM, before)
+            return [2] * 4
+        return [1] * 4
+    """
+    timed = scorer(source)
+    assert scored(timed, is_hard=False)[0].reward == 1 and not timed.rewards[0].on_main_thread
+    group = scored(timed, is_hard=True)
+    assert [sample.reward for sample in group] == [2] * 4 and group[0].logged_metrics == [("calls", 1)]
+
+
+def test_imports_alone_keep_a_reward_beside_the_engine(scorer):
+    source = "import signal, threading\ndef score(): return [threading.current_thread() is threading.main_thread()] * 4"
+    assert [scored(scorer(source, main_thread=where))[0].reward for where in ("auto", True)] == [0, 1]
+
+
+class Counted:
+    copies = 0
+
+    def __deepcopy__(self, memo):
+        self.copies += 1
+        return Counted()
+
+
+@pytest.mark.parametrize("parameters", ["completions", "completions, **columns"])
+def test_a_column_that_a_reward_does_not_read_is_not_copied(scorer, parameters):
+    scored(scorer(f"def score({parameters}): return [1] * 4"), tests=(tests := Counted()))
+    assert tests.copies == 0
+
+
+@pytest.mark.parametrize(
+    ("parameters", "column"),
+    [
+        ("tests", "tests"),
+        ("**more", "more['tests']"),
+        ("**more", "more['tests'][:]"),
+        ("**more", "reversed(more['tests'])"),
+        ("**more", "[more['tests'][n] for n in range(4)]"),
+        ("**more", "list(more['tests'])"),
+        ("**more", "more['tests'] + []"),
+        ("**more", "[] + more['tests']"),
+        ("**more", "more['tests'] * 1"),
+        ("**more", "sorted(more['tests'])"),
+    ],
+)
+def test_a_reward_may_change_what_it_is_given(scorer, parameters, column):
+    group = scored(scorer(f"def score({parameters}): return [own.pop() for own in {column}]"), tests=(tests := [1, 2]))
+    assert [sample.reward for sample in group] == [2] * 4 and tests == [1, 2]
+
+
+def test_a_parameter_that_is_typed_as_text_gets_what_was_typed(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def score(log_extra, a: str, b: str, c: 'str | None', d: list[str], e: bool, f: float, g, h='yes'):\n"
+        "    return log_extra('got', [(a, b, c, d, e, f, g, h)] * 4) or [1] * 4"
+    )
+    kwargs = '{a: "True", b: 1.10, c: no, d: [007, "false"], e: "True", f: 1.10, g: "False", h: "True"}'
+    settings = ["model.name=a/b", "data.train=c/d", f"rewards={tmp_path}/mine.py:score", f"rewards.0.kwargs={kwargs}"]
+    config = train_grpo.load_config(None, settings)
+    for _ in range(2):  # and again from the saved config
+        got = scored(train_grpo.Scorer(config.rewards))[0].logged_columns["got"]
+        assert repr(got) == repr(("True", "1.10", "no", ["007", "false"], True, 1.1, False, "True"))
+        (tmp_path / "saved.yaml").write_text(train_grpo.dump_config(config))
+        config = train_grpo.load_config(tmp_path / "saved.yaml")
+
+
 HANG = "import time\ndef score(completions): return [time.sleep(30) if c == 'text 2' else 1 for c in completions]"
 FAILURES = {
     "raises": (
@@ -72,7 +188,10 @@ FAILURES = {
     "nan": ("def score(completions): return [1, 1, float('nan'), 1]", "returned nan"),
     "text": ("def score(completions): return [c if c == 'text 2' else 1 for c in completions]", "to float"),
     "hangs": (HANG, "timed out after 1 s"),
-    "hangs on the main thread": ("import signal\n" + HANG, "timed out after 1 s"),
+    "hangs on the main thread": (
+        "import signal\n" + HANG.replace("[time", "signal.signal(signal.SIGVTALRM, signal.SIG_DFL) or [time"),
+        "timed out after 1 s",
+    ),
     "hangs in a coroutine": (
         "import asyncio\nasync def score(completions):\n"
         "    await asyncio.sleep(30 * ('text 2' in completions))\n    return [1] * len(completions)",
@@ -103,15 +222,16 @@ import {library}
 
 
 @pytest.mark.parametrize(
-    ("library", "kind", "pause"),
+    ("library", "kind", "pause", "main_thread"),
     [
-        ("time", "def", "time.sleep"),
-        ("time, signal", "def", "time.sleep"),
-        ("asyncio", "async def", "await asyncio.sleep"),
+        ("time", "def", "time.sleep", False),
+        ("time", "def", "time.sleep", True),
+        ("asyncio", "async def", "await asyncio.sleep", False),
     ],
 )
-def test_a_heartbeat_restarts_the_timeout_and_counts_as_progress(scorer, library, kind, pause):
-    patient, ranks = scorer(PATIENT.format(library=library, kind=kind, pause=pause), timeout=1), Mock(stop_reason="")
+def test_a_heartbeat_restarts_the_timeout_and_counts_as_progress(scorer, library, kind, pause, main_thread):
+    source, ranks = PATIENT.format(library=library, kind=kind, pause=pause), Mock(stop_reason="")
+    patient = scorer(source, timeout=1, main_thread=main_thread)
     patient._connect(ranks, print)
     patient.rewards[0].check_columns([make_group(0, 2, [2])[0].prompt])
     assert [sample.reward for sample in scored(patient)] == [1] * 4 and ranks.advance.call_count == 15
@@ -199,3 +319,14 @@ def test_avg_and_pass_at_k():
         sample.rewards, sample.reward = {"math": score}, score
     metrics = train_grpo.validation_metrics(samples, [train_grpo.RewardConfig(name="math")])
     assert (metrics["math/avg@4"], metrics["math/pass@4"]) == (0.375, 0.5)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=9))
+def test_pass_at_k_is_the_mean_over_all_choices_of_k_samples(passed):
+    samples = make_group(0, 2, [1] * len(passed))
+    for sample, score in zip(samples, map(float, passed), strict=True):
+        sample.rewards, sample.reward = {"math": score}, score
+    metrics = train_grpo.validation_metrics(samples, [train_grpo.RewardConfig(name="math")])
+    sizes = {k for k in (1, 2, 4, 8, len(passed)) if k <= len(passed)}
+    expected = {f"math/pass@{k}": fmean(map(any, itertools.combinations(passed, k))) for k in sizes}
+    assert {name: value for name, value in metrics.items() if "pass@" in name} == pytest.approx(expected)

@@ -203,7 +203,8 @@ def test_a_checkpoint_is_exported_and_evaluated_as_it_was(train, copy, tmp_path)
     again = execute(sys.executable, ROOT / "launch/export.py", copy, tmp_path / "model")
     assert again.returncode == 2 and "exists already" in again.stdout
     before = contents(copy)
-    train(ALONE, copy, "--eval", f"checkpoint.resume_from={copy}/checkpoints/step_4")
+    evaluated = execute(*ALONE, SCRIPT, "--eval", f"checkpoint.resume_from={copy}/checkpoints/step_4")
+    assert evaluated.returncode == 0, evaluated.stdout[-6000:]
     assert contents(copy / "eval/samples") == {
         name: data for name, data in contents(copy / "samples").items() if name.name == "val_default_step_4.jsonl"
     }
