@@ -204,9 +204,11 @@ UNION_MEMBER = r"bool$|str$|list\[|literal\[|constrained-|function-before\["
 
 # LaTeX's commands after their first letter has become an escape. Tabs and line breaks also come before other words.
 _SWALLOWED_COMMAND = re.compile(
-    r"[\a\x08\v][a-zA-Z]+|\f(?:rac|box|orall|lat|rown)|\x1b(?:psilon|xp|ta|ll|quiv|nd|mptyset|xists)"
-    r"|\t(?:imes|heta|riangle|herefore|(?:ext(?:bf|it|rm)?|frac|ilde)\{|(?:an|au|o)\b(?=[^$\n\t]{0,40}\$(?![\w{(])))"
-    r"|\r(?:ight|ho\b|angle|ceil|floor)|\n(?:abla|otin\b|eq\b(?! *[=(:.]))"
+    r"[\a\x08\v][a-zA-Z]+|\f(?:ra[ck]|box|orall|lat|rown)|\x1b(?:psilon|xp|ta|ll|quiv|nd|mp[ht]|xists)"
+    r"|\t(?:imes|heta|riangle|herefore|frac|extstyle|(?:ext(?:bf|it|rm)?|ilde) ?\{)"
+    r"|\r(?:ight|ho\b|angle|ceil|floor|vert)|\n(?:abla|otin\b|eq\b(?! *[=(:.]))"
+    r"|\u2028(?:eft|ambda|ong)|\u2029[hs]?i\b"
+    r"|(?:\t(?:an|au|o)|(?<=[ $])\n(?:e|u|mid)|\rm)\b(?=[^$\n\t]{0,40}\$(?![\w{(]))"  # short ones, within a formula
 )
 
 
@@ -328,6 +330,10 @@ class _Arguments(dict[str, Any]):
         return self.given[name] if is_unchanged else self[name]
 
 
+for _dumper in (yaml.SafeDumper, yaml.Dumper):
+    _dumper.add_representer(_Arguments, yaml.SafeDumper.represent_dict)
+
+
 def _dump_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """A saved "True" keeps its quotes."""
     if not isinstance(arguments, _Arguments):
@@ -339,9 +345,10 @@ def _restore_text(arguments: dict[str, Any], function: Callable[..., Any]) -> No
     """Give a parameter that is typed as text what was typed for it. The config then saves it as text."""
 
     def fits(value: Any, annotation: Any) -> bool:
-        with suppress(Exception):  # pydantic does not know every annotation
-            pydantic.TypeAdapter(annotation).validate_python(value, strict=True)
-            return True
+        for form in (value, tuple(value)) if isinstance(value, list) else (value,):
+            with suppress(Exception):  # pydantic does not know every annotation
+                pydantic.TypeAdapter(annotation).validate_python(form, strict=True)
+                return True
         return False
 
     with suppress(TypeError, ValueError):  # no signature
@@ -362,7 +369,7 @@ def _swallowed_backslash(text: str) -> str | None:
     """In JSON and in YAML's double quotes, \\boxed is a backspace and "oxed". Says so, if that has happened."""
     if not (found := _SWALLOWED_COMMAND.search(text)):
         return None
-    letter = "abtnvfre"["\a\b\t\n\v\f\r\x1b".index(found[0][0])]
+    letter = "abtnvfreLP"["\a\b\t\n\v\f\r\x1b\u2028\u2029".index(found[0][0])]
     command = f"\\{letter}{found[0][1:].rstrip('{')}"
     return f"the \\{letter} of {command} was read as a control character; write \\{command}"
 
@@ -406,7 +413,8 @@ def expand(value: Any, key: str) -> Any:
 
 def _expand_source(value: Any) -> Any:
     is_files = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    return {"path": value} if is_files else expand(value, "path")
+    is_name = isinstance(value, float | date)  # a folder such as 2026.10
+    return {"path": _as_typed(value)} if is_name else {"path": value} if is_files else expand(value, "path")
 
 
 def _locate_data(path: Any, info: pydantic.ValidationInfo) -> Any:
@@ -421,13 +429,12 @@ def _locate_data(path: Any, info: pydantic.ValidationInfo) -> Any:
     return locate(path, info)
 
 
+def _is_one_source(value: Any) -> bool:
+    return isinstance(source := _expand_source(value), dict) and "path" in source
+
+
 def name_validation_sets(value: Any) -> Any:
-    single = (
-        (value and isinstance(value, list) and isinstance(value[0], str))
-        or isinstance(value, str)
-        or (isinstance(value, dict) and "path" in value)
-    )
-    sets = {"default": value} if single else value or {}
+    sets = {"default": value} if value and _is_one_source(value) else value or {}
     if not isinstance(sets, dict):
         raise ValueError("must be one source, or a mapping from names to sources")
     return {str(name): _expand_source(source) for name, source in sets.items() if source is not None}
@@ -820,7 +827,7 @@ class LoggerConfig(Section):
     )
     verbose: bool = setting(False, "Leave libraries' and rewards' output on the console instead of in logs/.")
     wandb_enabled: bool = setting(False, "Also send the config and the metrics to Weights & Biases.")
-    wandb: Kwargs = setting({}, "Arguments of wandb.init, such as project, entity, name or mode.")
+    wandb: _UserKwargs = setting({}, "Arguments of wandb.init, such as project, entity, name or mode.")
 
 
 class Config(Section):
@@ -1017,7 +1024,9 @@ class ConfigLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_scalar(self, node: Any) -> Any:
-        if getattr(node, "style", "") == '"' and (problem := _swallowed_backslash(node.value)):
+        text = node.value if getattr(node, "style", "") == '"' else ""
+        backspace = "\\b was read as a control character; write \\\\b" * ("\b" in text)  # as in a regular expression
+        if problem := _swallowed_backslash(text) or backspace:
             raise yaml.MarkedYAMLError(problem=f"{problem}, or use single quotes", problem_mark=node.start_mark)
         return super().construct_scalar(node)
 
@@ -1089,8 +1098,12 @@ def parse_override_value(text: str, _loader: Any = ConfigLoader) -> Any:
 def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> Any:
     if not keys:
         is_on_already = within == "lora" and isinstance(tree, dict) and str(_unspelled(value)).lower() == "true"
-        return tree if is_on_already else merge(tree, value)
+        replaces_sets = within == "validation" and _is_one_source(value) and not _is_one_source(tree)
+        return tree if is_on_already else value if replaces_sets else merge(tree, value)
     key, *rest = keys
+    is_saved_form = within == "validation" and isinstance(tree, dict) and list(tree) == ["default"]
+    if is_saved_form and key in ValidationConfig.model_fields and not rest:  # of a single source without a name
+        key, rest = "default", keys
     if within == "rewards":
         tree = list_rewards(tree or Config.model_fields["rewards"].default)
         if not key.isdigit() or int(key) >= len(tree):
@@ -1158,12 +1171,12 @@ def _saved_settings(run_or_checkpoint: Path) -> dict[str, Any]:
 
 
 def _load_evaluation_config(path: str | None, overrides: Sequence[str], presets: Iterable[str]) -> Config:
-    """Without a model.name, the settings begin as those of the checkpoint or run that is named."""
+    """Unless model and data are given, the settings begin as those of the checkpoint or run that is named."""
     files, folders = _config_files(path, presets), list[Path]()
     telling = [text for text in overrides if not text.lstrip("+").startswith("rewards.")]  # positions may come later
     base: dict[str, Any] = {"data": {"train": None}}
     match _given_settings({}, files, telling, []):
-        case {"model": {"name": _}}:
+        case {"model": {"name": _}, "data": {"validation": _}}:
             pass
         case {"checkpoint": {"resume_from": start}} if start:
             base = _saved_settings(Path(str(start)).expanduser())
@@ -1516,7 +1529,7 @@ _DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.o
 _NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"
 _UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that is not UTF-8 is read
 _MAX_PROMPT_CHARACTERS = 10_000_000
-_TOKENISED_AT_ONCE = 100_000  # characters; a tokenizer needs hundreds of bytes for each
+_PIECE_CHARACTERS = 100_000  # tokenised at once, since a tokenizer needs hundreds of bytes for each
 MATH_WORKERS = min(8, os.cpu_count() or 1)  # answers checked at once on each rank
 
 
@@ -1696,7 +1709,8 @@ class ModelFiles:
             before, _, after = self.apply_template([{"role": "user", "content": mark}], data).partition(mark)
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
         controls = [text for text in added if text.strip() and text in before + after and not THINK_TAG.match(text)]
-        openings = [r"<\|\w+\|>", *map(re.escape, filter(None, [self.tokenizer.bos_token, *controls]))]
+        usual = r"<[|｜]\w[\w▁]*[|｜]>|(<s>\s*)?\[INST\]|(<bos>)?<start_of_turn>"
+        openings = [usual, *map(re.escape, filter(None, [self.tokenizer.bos_token, *controls]))]
         marks = [rf"\A\s*({'|'.join(openings)})"]
         if len(ending := after.strip()) > 3:
             marks.append(re.escape(ending) + ("" if any(text in ending for text in controls) else r"\s*\Z"))
@@ -1704,8 +1718,8 @@ class ModelFiles:
 
     def _encode_prompt(self, text: str, longest: int) -> list[int] | None:
         """None if it has more tokens than `longest`."""
-        if len(text) > _TOKENISED_AT_ONCE:
-            parts = (text[at : at + _TOKENISED_AT_ONCE] for at in range(0, len(text), _TOKENISED_AT_ONCE))
+        if len(text) > _PIECE_CHARACTERS:
+            parts = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
             if any(count > 2 * longest for count in itertools.accumulate(len(self.encode(part)) for part in parts)):
                 return None
         token_ids = self.encode(text)
@@ -1785,7 +1799,8 @@ def read_json_rows(path: Path) -> Iterator[Any]:
     except (ValueError, RecursionError) as error:
         if text.lstrip().startswith("[") and _file_kind(path) == ".json":
             raise ValueError(f"not valid JSON at line {getattr(error, 'lineno', 1)}: {_explain_json(error)}") from error
-        for line in text.split("\n"):
+        is_indented = re.match(r"\s*\{\n\s", text)  # one object after another, as jq prints them
+        for line in re.split(r"(?<=\n\})\n", text) if is_indented else text.split("\n"):
             try:
                 yield InvalidRow(_NOT_UTF8) if _UNDECODED.search(line) else json.loads(line) if line.strip() else {}
             except (ValueError, RecursionError) as broken:
@@ -1825,12 +1840,15 @@ def _quoted_records(lines: Sequence[str], start: int, separator: str) -> Iterato
             start += 1
 
 
-def _tsv_records(lines: Sequence[str], header: int) -> list[Any]:
+def _tsv_records(lines: Sequence[str], header: int, width: int) -> list[Any]:
     """Spreadsheets and pandas quote a TSV as they do a CSV. Other programs write each text as it is."""
     quoted: list[Any] = list(_quoted_records(lines, header + 1, "\t"))
     literal = [line[:-1].split("\t") for line in lines[header + 1 :]]
-    width = lines[header].count("\t") + 1
-    if '"' in lines[header] or any(len(record) != width for record in literal if "".join(record).strip()):
+
+    def misfits(records: list[Any]) -> int:
+        return sum(isinstance(row, InvalidRow) or (len(row) != width and any(map(str.strip, row))) for row in records)
+
+    if '"' in lines[header] or misfits(quoted) < misfits(literal):
         return quoted
     if any(isinstance(record, InvalidRow) for record in quoted):
         return literal
@@ -1838,11 +1856,10 @@ def _tsv_records(lines: Sequence[str], header: int) -> list[Any]:
         line = next(n for n, record in enumerate(quoted, header + 2) if "\n" in "".join(record))
         raise ValueError(f"the quote in line {line} may be text, or begin a field of several lines; use JSONL or CSV")
     cells = [pair for records in zip(literal, quoted, strict=True) for pair in zip(*records, strict=False)]
-    # A program that quotes does so for all the cells with one of these signs, and for no others.
-    is_quoted = any(
-        all((raw != cell) == bool(re.search(signs, cell)) for raw, cell in cells) for signs in ('"', '[",]')
-    )
-    return quoted if is_quoted else literal
+    in_quotes, bare = ([cell for raw, cell in cells if (raw != cell) == was] for was in (True, False))
+    # Such a program quotes every cell that has a quote in it. Excel also quotes every cell with a comma.
+    by_comma = len(in_quotes) > 2 and all("," in cell for cell in in_quotes) and "," not in "".join(bare)
+    return quoted if '"' not in "".join(bare) and ('"' in "".join(in_quotes) or by_comma) else literal
 
 
 def _cell_reader(cells: Iterable[str]) -> Callable[[str], Any]:
@@ -1860,7 +1877,11 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
     csv.field_size_limit(sys.maxsize)
     lines = [line + "\n" for line in _read_text(path).removesuffix("\n").split("\n")]
     at, separator, names = _find_header(lines, source.prompt_key)
-    if _UNDECODED.search(lines[at]):
+    with suppress(csv.Error):  # a name may have a line break
+        header = csv.reader(itertools.islice(lines, at, CSV_HEADER_LINES), delimiter=separator, strict=True)
+        names = next(header)
+        at += header.line_num - 1
+    if any(map(_UNDECODED.search, names)):
         raise ValueError(_NOT_UTF8)
     names = [name.strip() or f"Unnamed: {number}" for number, name in enumerate(names)]
     for name, count in Counter(names).items():
@@ -1869,7 +1890,7 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
     if not any(map(str.strip, lines[at + 1 :])):
         raise ValueError("there are no rows under the header")
     separator = "\t" if len(names) == 1 and _file_kind(path) == ".tsv" else separator
-    records = _tsv_records(lines, at) if separator == "\t" else _quoted_records(lines, at + 1, separator)
+    records = _tsv_records(lines, at, len(names)) if separator == "\t" else _quoted_records(lines, at + 1, separator)
 
     def as_row(record: list[str] | InvalidRow) -> dict[str, Any] | InvalidRow:
         if isinstance(record, InvalidRow):
@@ -1970,8 +1991,10 @@ class _Rows:
 
         splits = self.splits(path)
         if not isinstance(splits, Mapping):  # one that save_to_disk wrote alone
-            yield from ((path, number, row) for number, row in enumerate(_dataset_rows(splits), 1))
-            return
+            if self.source.split in (None, "train", str(splits.split)):
+                yield from ((path, number, row) for number, row in enumerate(_dataset_rows(splits), 1))
+                return
+            splits = {"train": splits}
         expression = self.source.split or self.held_out(path, list(splits))
         for term in "+".join(splits).split("+") if expression == "all" else re.split(r"\s*\+\s*", expression):
             if (name := term.partition("[")[0]) not in splits:
@@ -1989,12 +2012,13 @@ class _Rows:
         import datasets
 
         if any(Path(path, name).is_file() for name in ("state.json", "dataset_dict.json")):
-            return datasets.load_from_disk(path)
+            return datasets.load_from_disk(path).with_format(None)
         if Path(path).is_dir():
             config = datasets.load_dataset_builder(path, self.source.subset).config
             files = {str(split): list(names) for split, names in (config.data_files or {}).items()}
             kinds = {_file_kind(Path(name)) for names in files.values() for name in names}
             has_own_format = any(getattr(config, key, None) for key in ("field", "column_names", "features"))
+            has_own_format |= getattr(config, "encoding", None) not in (None, "utf-8")
             if kinds and kinds <= set(_FILE_KINDS) - {".parquet"} and not has_own_format:
                 return files
         return datasets.load_dataset(path, self.source.subset)
@@ -2040,8 +2064,11 @@ def check_chat(messages: list[Any], continues: bool = False) -> None:
 def _chat_in_text(text: str) -> Any:
     """A table holds a chat as JSON, or as Python or NumPy prints it. Other text stays as it is."""
     chat = text.strip()
-    begins_as_one = re.match(r"""\[?\s*\{\s*["']""", chat) and re.search(r"""["'](role|from)["']\s*:""", chat)
-    if not begins_as_one or not re.search(r"""["'](content|value)["']\s*:""", chat):
+    if re.match(r'"\[\s*\{\s*\\"', chat):  # encoded twice
+        with suppress(ValueError):
+            chat = json.loads(chat)
+    has_speaker = re.search(r"""["'](role|from)["']\s*:\s*["'](?i:system|developer|user|human)["']""", chat)
+    if not (re.match(r"""\[?\s*\{\s*["']""", chat) and has_speaker and re.search(r"""(content|value)["']\s*:""", chat)):
         return text
     if not chat.endswith(("]", "}")) and re.search(r"\}\s*\]|^\{", chat):  # a question about such JSON
         return text
@@ -2154,6 +2181,12 @@ def _user_texts(content: str | list[Message]) -> list[str]:
     return [content] if isinstance(content, str) else [turn["content"] for turn in content if turn["role"] == "user"]
 
 
+def _questions(content: str | list[Message], source: SourceConfig) -> list[str]:
+    """What the user says, without the source's prompt_template."""
+    before, _, after = (source.prompt_template or "").partition("{prompt}")
+    return [text.removeprefix(before).removesuffix(after) for text in _user_texts(content)]
+
+
 def _row_problem(error: Exception) -> str:
     """A template or a tokenizer may raise anything."""
     from jinja2 import TemplateError
@@ -2205,7 +2238,8 @@ def load_prompts(
             content, columns = read_prompt(mapped, source, check_answer is not None, data._continues)
             for name in columns.keys() & reward_columns:
                 _check_text(columns[name], f"the column {name!r}")
-            if any(map(template_marks.search, _user_texts(content))):
+            texts = [*_user_texts(content), *_questions(content, source)]
+            if any(map(template_marks.search, texts)):
                 raise InvalidRow(
                     "the prompt has been through a chat template already; set data.use_chat_template=false"
                 )
@@ -2253,9 +2287,8 @@ def load_prompts(
 
 def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
     """Of what each asks, whatever its source's template, system prompt and spacing."""
-    before, _, after = (source.prompt_template or "").partition("{prompt}")
     for prompt in prompts:
-        texts = [text.removeprefix(before).removesuffix(after).split() for text in _user_texts(prompt.content)]
+        texts = [text.split() for text in _questions(prompt.content, source)]
         yield stable_hash(sorted(prompt.columns.items()) if whole_rows else texts)
 
 
@@ -2306,14 +2339,25 @@ _SIGNS = str.maketrans({
     "∞": r"\infty ", "°": r"^{\circ}", "≈": r"\approx ", "⩽": "≤", "⩾": "≥", "∓": r"\mp ", "ℝ": r"\mathbb{R}",
     "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
 })  # fmt: skip
-# Too short to pass for words, so that they would be read as variables.
+# Too short to pass for words, so that they would be read as variables. Without a space, 2mg is a product.
 _SHORT_UNIT = re.compile(
-    r"(?<=[\d}]) *(([kcm]m|[km]g|m[lLi]|ft|lb|oz|hr|m(?=/))(/[a-z]+)?(\^\{?\d\}?)?|(?<=circ\})[CF])$"
+    r"((?<=[\d}]) *([kcm]m|kg|mi|ft|lb|oz|hr|m(?=/))|(?<=\d) +(m[glL]|m(?=\^)))(/[a-z]+)?(\^\{?\d\}?)?$"
+    r"|(?<=circ\}) *[CF]$"
+)
+_REMARK = re.compile(
+    r"(?<=\S)\.\** +(?=[A-Z(])|(?:, +so|,? +(?:because|since|which|where|for (?:all|any|every)))\b"
+    r"| \((?:[a-z]{4}\w*[ )]|[^()]*(?:=|\d x \d))"
+)
+_ANSWER_IN_WORDS = re.compile(
+    r"(?i)\b(no (real )?(solution|answer)|none|impossible|undefined|zero|two|three|four|five|six|seven|eight|nine|ten"
+    r"|eleven|twelve|\w+teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|(don.t|not) know)"
+    r"s?\b"
 )
 _ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
 # What tables and spreadsheets hold in place of a value.
 _MISSING = re.compile(
-    r"(?i)[#<]?(n[./]?a\.?|na[nt]|none|null|nil|unknown|missing|tbd|todo)>?|#[a-z/0]+[!?]|\\N|[-–—?]+"
+    r"(?i)[#<(]?(n[./]?a|na[nt]|none|null|nil|unknown|missing|blank|empty|error|tbd|todo)[>).]?"
+    r"|#[a-z/0]+[!?]|\\N|[-–—?]+"
 )
 
 
@@ -2329,6 +2373,9 @@ def _as_latex(text: str) -> str:
     text = re.sub("[₀-₋]+", lambda lowered: f"_{{{plain(lowered[0])}}}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*plain(part[0]).split("⁄")), text)
     text = plain(text.translate(_SIGNS)).translate(_SIGNS)  # which may give further signs
+    text = re.sub(r"(?<![a-zA-Z\\])sqrt(?=\()", "√", re.sub(r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", "", text))
+    text = re.sub(r"\\boxed +(-?\w+(\.\d+)?)", r"\\boxed{\1}", re.sub(r"\\boxed\{\s*\}", "a box", text))
+    text = re.sub(r"(?<![\w/.^])(\d+) ([1-9]\d?)/([1-9]\d?)\b(?![/.]\d)", r"\1\\frac{\2}{\3}", text)  # 1 1/2
     root = re.compile(r"([√∛∜]) *(\d+(?:\.\d+)?|\\pi|[a-zA-Z]|\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\})")
     for _ in range(3):  # roots within roots
         text = root.sub(
@@ -2400,7 +2447,7 @@ def last_boxed(text: str) -> str | None:
 
 def _without_remarks(line: str) -> str:
     """A line that begins with its answer, without the words after it."""
-    statement = re.split(r"(?<=\S)\.\** +(?=[A-Z(])|,? +(?:because|since|which|where)\b| \([a-z]{4}\w*[ )]", line)[0]
+    statement = _REMARK.split(line)[0]
     if re.match(r"[\s*]*([AI] )?[^\W\d_]{2}", statement) or re.search(
         r"\d[^=]{0,20}=", re.sub(_FORMULA, "", statement)
     ):
@@ -2415,6 +2462,8 @@ def marked_answer(text: str) -> str | None:
         return boxed
     for marker in [*ANSWER_MARKER.finditer(text)][-1:]:
         line, _, later = re.sub(r"^(\s|\$\$|\\\[)+", "", _as_latex(text[marker.end() :])).partition("\n")
+        if re.search(r"(?i)\. +(or|wait|actually|maybe|no,|alternatively)(?!\w).*\d", line):  # a second thought
+            return None
         is_formula = re.match(r"[\s*]*(?!\d+[.):] )[-$(\\\d][^=]*$", line)
         if line and (is_formula or not re.search(r"\d", later)):  # else it is a heading, with the working below it
             return _without_remarks(line)
@@ -2428,7 +2477,7 @@ def for_math_verify(answer: str) -> str:
     written = _as_latex(answer[-1000:])
     answer = re.sub(r"\\?\$|(?<!\\)\\[][()]", "", written)
     answer = "".join(sign for sign in answer if unicodedata.category(sign) not in ("Sc", "So"))  # € and ✓
-    answer = re.sub(r"^(\*\*|[\s=`]|[^\W\d_]{3,}\**:)+|(\*\*|[\s.,`\ufe0f])+$", "", answer)
+    answer = re.sub(r"^(\*\*|[\s=`]|\\approx|[^\W\d_]{3,}\**:)+|(\*\*|[\s.,`\ufe0f])+$", "", answer)
     answer = _SHORT_UNIT.sub("", answer)
     if amount := AMOUNT.fullmatch(answer):
         if not NOT_A_UNIT.search(amount["words"] or ""):
@@ -2447,13 +2496,14 @@ def _may_hold_an_answer(text: str) -> bool:
 def final_answer(completion: str) -> str:
     """What math-verify is to read of a completion."""
     text = completion[-CHECKED_TAIL:].strip()
-    if _may_hold_an_answer(conclusion := re.split(r"(?i)</think(?:ing)?>|\[/think\]", text)[-1]):
+    conclusion = re.split(r"(?i)</think(?:ing)?>|\[/think\]", text)[-1]
+    if _may_hold_an_answer(conclusion) or _ANSWER_IN_WORDS.search(conclusion):
         text = conclusion.strip()
     tags = [tag for tag in _ANSWER_TAG.finditer(text) if tag[2] or _may_hold_an_answer(tag[1])]
     if tags and not _BOX.search(text, tags[-1].end()):
         parts = _last_list(text, ((*tag.span(), tag[1]) for tag in reversed(tags)))
         return _as_one_answer([final_answer(part) for part in parts])
-    text = _as_latex(text.removesuffix("</answer>"))  # which the prompt opened
+    text = _as_latex(re.sub(r"</?[a-zA-Z_]{3,}>", "\n", text).strip())  # other tags, or one that the prompt opened
     if (marked := marked_answer(text)) is not None:
         return for_math_verify(marked)
     is_working = re.search(r"\n|[^\W\d_]{2}[ ,:]|= *\S+ *=", _LATEX_WORD.sub("#", text))
@@ -2531,6 +2581,9 @@ def serve_math_checks() -> None:
         expected = read(reference, "no_fallback")
         found = read(candidate, "first_match") if candidate and expected else []
         if found and getattr(expected[0], "is_Number", False) and calculation.fullmatch(str(found[-1])[:200]):
+            found = []
+        bases = [set(re.findall(r"\d_\{?(\d+)", text or "")) for text in (reference, candidate)]  # which it drops
+        if all(bases) and bases[0] != bases[1]:
             found = []
         correct = expected and (candidate is None or verify(expected, found, timeout_seconds=None))
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -2819,6 +2872,7 @@ class _NeedsMainThread(RewardError):
 
 # Within a reward's call, and the tasks that it starts: is set when that tries to use an alarm off the main thread.
 _ALARM_ATTEMPT = contextvars.ContextVar[threading.Event | None]("alarm_attempt", default=None)
+_FAILED_HANDLERS: dict[str, bool] = {}  # where a signal's handler could not be set, and whether that was reported
 
 
 @functools.cache
@@ -2832,9 +2886,13 @@ def _notice_alarms() -> None:
         @functools.wraps(original)
         def watched(*arguments: Any) -> Any:
             attempt, is_alarm = _ALARM_ATTEMPT.get(), name != "signal" or arguments[0] in alarms
-            if attempt and is_alarm and threading.current_thread() is not threading.main_thread():
-                attempt.set()
-                raise _Abandoned
+            if threading.current_thread() is not threading.main_thread():
+                if attempt and is_alarm:
+                    attempt.set()
+                    raise ValueError("An alarm works only on the main thread.")
+                if name == "signal" and (attempt or is_alarm):
+                    caller = traceback.extract_stack(limit=3)[0]
+                    _FAILED_HANDLERS.setdefault(f"{caller.filename}:{caller.lineno}", False)
             return original(*arguments)
 
         setattr(module, name, watched)
@@ -3172,6 +3230,12 @@ class Scorer:
                 if len(failed) > reward.config.max_failure_rate * len(samples):
                     raise RewardError(f"{summary}, more than its max_failure_rate of {reward.config.max_failure_rate}.")
                 warnings.append(f"{summary}, which are left out.")
+        for place in [place for place, is_reported in _FAILED_HANDLERS.copy().items() if not is_reported]:
+            _FAILED_HANDLERS[place] = True
+            warnings.append(
+                f"{place} could not set a signal handler, since it ran in a thread. If a reward or tool catches that "
+                "error, its result may be wrong. Call such code directly from a reward with main_thread: true."
+            )
         return warnings
 
 
@@ -6479,6 +6543,7 @@ def start_wandb(config: Config, folder: Path) -> Any:
         import wandb
     except ImportError as error:
         raise ConfigError("logger.wandb_enabled: needs the wandb package. Run: pip install wandb") from error
+    _restore_text(config.logger.wandb, wandb.init)
     if not (identity := folder / "wandb_id").exists():
         replace_text(identity, os.urandom(8).hex())
     name = f"{folder.parent.name}/eval" if folder.name == "eval" else folder.name

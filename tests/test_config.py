@@ -54,12 +54,22 @@ def test_a_setting_that_is_text_keeps_its_spelling(text, tmp_path):
     assert configured(f"output_dir={text}").output_dir == text
 
 
+def test_a_data_folder_may_be_named_like_a_number():
+    assert configured("data.train=2026.10", "data.validation=2026.20").data.train.path == "2026.10"
+
+
+def test_kwargs_are_a_plain_mapping_to_yaml():
+    assert yaml.safe_dump(configured("rewards.0.kwargs.time_limit=1.50").rewards[0].kwargs) == "time_limit: 1.5\n"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         (r"{prompt} Put it in \boxed{}", r"the \\b of \\boxed was read as a control character.*single quotes"),
         (r"{prompt} as \frac{a}{b}", r"the \\f of \\frac"),
         (r"{prompt} in \text{}", r"the \\t of \\text"),
+        (r"{prompt} as \Lambda", r"the \\L of \\Lambda"),
+        (r"{prompt} like \b42\b", r"\\b was read as a control character"),
         (r"{prompt} as \sqrt{a}", "a backslash begins an escape"),
     ],
 )
@@ -96,6 +106,15 @@ def test_an_evaluation_begins_with_the_settings_of_its_checkpoint(tmp_path):
         config = evaluation(named, "rewards.1.weight=3", "data.validation.default.samples=8")
         assert (config.model, config.output_dir) == (trained.model, str(tmp_path / "moved"))
         assert (config.rewards[1].weight, config.data.validation["default"].samples) == (3, 8)
+    resume = f"checkpoint.resume_from={checkpoint}"
+    for overrides in (
+        ["data.validation={path: e/f, samples: 2}"],
+        ["data.validation.path=e/f", "data.validation.samples=2"],
+    ):
+        ((name, source),) = evaluation(resume, *overrides).data.validation.items()
+        assert (name, source.path, source.samples) == ("default", "e/f", 2)
+    assert list(evaluation(resume, "data.validation.more=e/f").data.validation) == ["default", "more"]
+    assert evaluation(resume, "model.name=moved/base").model.lora.r == 4
     with pytest.raises(ConfigError, match="no run or checkpoint with a config.yaml"):
         evaluation(f"checkpoint.resume_from={tmp_path}")
 

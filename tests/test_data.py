@@ -102,6 +102,10 @@ def test_rendering_has_one_bos(load, tmp_path, content, overrides, template, tex
         (r'{"prompt": "Use \boxed{}", "answer": 1}', r"in the prompt, the \\b of \\boxed .* write \\\\boxed"),
         (r'{"prompt": "$2 \times 3$", "answer": 1}', r"in the prompt, the \\t of \\times"),
         (r'{"prompt": [{"role": "user", "content": "a \neq b"}], "answer": 1}', r"in the prompt, the \\n of \\neq"),
+        (r'{"prompt": "If $x \ne y$", "answer": 1}', r"in the prompt, the \\n of \\ne "),
+        (r'{"prompt": "Q", "answer": "5 \text {cm}"}', r"in the answer, the \\t of \\text "),
+        ('{"prompt": "Q", "answer": "None."}', "the reference answer 'None.' marks a missing value"),
+        ('{"prompt": "<s>[INST] Q [/INST]", "answer": 1}', "the prompt has been through a chat template"),
         (r'{"prompt": "\sqrt{4}", "answer": 2}', "not valid JSON .*write each backslash twice"),
         (r'{"prompt": "Cut \ud83d", "answer": 2}', "the prompt has .* half of a character"),
         ('{"prompt": "<bos>user: Q<end>assistant: ", "answer": 1}', "the prompt has been through a chat template"),
@@ -131,11 +135,20 @@ def test_a_bad_row_is_named_or_dropped_and_counted(load, tmp_path, line, message
         "What does <end> mean?",
         '[{"role": "user", "content": "Hi"}] has how many keys?',
         '[{"name": "Ada"}]',
+        '{"role": "engineer", "content": "Build"}',
+        '{"from": "USD", "to": "EUR", "value": 100}',
+        "It costs $5 \ne.g. at $6 each",
     ],
 )
 def test_text_that_only_resembles_a_mistake_is_kept(load, tmp_path, text):
     (prompt,), _ = load(write_jsonl(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1}]))
     assert prompt.content == text
+
+
+def test_a_templated_prompt_is_found_inside_the_prompt_template(load, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "<bos>user: Q<end>", "answer": 1}])
+    with pytest.raises(ConfigError, match="through a chat template already"):
+        load(path, "data.prompt_template=Solve {prompt}")
 
 
 @pytest.mark.parametrize("failure", ["raise_exception('No B')", "1 // 0", "m.content + 1"])

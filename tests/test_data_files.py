@@ -35,7 +35,9 @@ def essentials(prompts):
         ("a.JSONL", "\ufeff\r\n" + "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.json", "\n".join(map(json.dumps, ROWS))),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("a.csv", CSV.format(",")),
+        ("a.csv", CSV.format(",").replace("level", 'level,"long\nnote"')),
         ("a.csv", "\ufeff" + CSV.format(";")),
         ("a.tsv", CSV.format("\t")),
         ("a.csv", "My questions, 2026\n\n" + CSV.format(";") + ";;\n\n"),
@@ -115,10 +117,13 @@ def test_a_folder_of_numbers_keeps_leading_zeros(load, tmp_path):
 
 
 def test_what_save_to_disk_wrote(load, tmp_path):
-    Dataset.from_list(ROWS).save_to_disk(tmp_path / "one")
+    Dataset.from_list(ROWS).with_format("torch", columns=["level"]).save_to_disk(tmp_path / "one")
     DatasetDict(test=Dataset.from_list(ROWS[:1]), train=Dataset.from_list(ROWS)).save_to_disk(tmp_path / "two")
     assert essentials(load(tmp_path / "one")[0]) == essentials(load(tmp_path / "two")[0]) == EXPECTED
     assert essentials(load(tmp_path / "two", "data.train.split=train[1:]+test")[0]) == EXPECTED[::-1]
+    assert essentials(load(tmp_path / "one", "data.train.split=train[:1]")[0]) == EXPECTED[:1]
+    with pytest.raises(ConfigError, match="Unknown split 'test'"):
+        load(tmp_path / "one", "data.train.split=test")
 
 
 def test_a_pattern_or_a_list_of_files(load, tmp_path, monkeypatch):
@@ -135,10 +140,29 @@ def test_a_pattern_or_a_list_of_files(load, tmp_path, monkeypatch):
         load("[part1.jsonl, other*.jsonl]")
 
 
-@pytest.mark.parametrize("text", ['"To be" is from which play?', '"To be, or not', '"Hamlet"', 'A 5" nail'])
-def test_quotes_in_a_plain_tsv_are_text(load, tmp_path, text):
-    (tmp_path / "a.tsv").write_text(f"prompt\tanswer\n{text}\t1\nNext\t2\n")
+@pytest.mark.parametrize(
+    "text", ['"To be" is from which play?', '"To be, or not"', '"To be, or not', '"Hamlet"', 'A 5" nail']
+)
+@pytest.mark.parametrize("ending", ["\n", "\t\n"])
+def test_quotes_in_a_plain_tsv_are_text(load, tmp_path, text, ending):
+    (tmp_path / "a.tsv").write_text(f"prompt\tanswer\n{text}\t1\nNext\t2{ending}")
     assert [prompt.content for prompt in load(tmp_path / "a.tsv")[0]] == [text, "Next"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "texts"),
+    [(['"a, b"', '"c, d"', "e", '"f, g"'], ["a, b", "c, d", "e", "f, g"]), (['"say ""a"""', '"b"'], ['say "a"', "b"])],
+)
+def test_a_tsv_that_a_program_quoted_loses_those_quotes(load, tmp_path, cells, texts):
+    (tmp_path / "a.tsv").write_text("prompt\tanswer\n" + "".join(f"{cell}\t1\n" for cell in cells))
+    assert [prompt.content for prompt in load(tmp_path / "a.tsv")[0]] == texts
+
+
+def test_a_folders_card_may_name_another_encoding(load, tmp_path):
+    (tmp_path / "a.csv").write_bytes("prompt,answer\nGröße,1\n".encode("latin-1"))
+    card = "---\nconfigs:\n- {config_name: default, data_files: a.csv, encoding: latin-1}\n---\n"
+    (tmp_path / "README.md").write_text(card)
+    assert load(tmp_path)[0][0].content == "Größe"
 
 
 @pytest.mark.parametrize("later", ["C,3", '"C, quoted",3'])
@@ -213,6 +237,7 @@ SAVERS = {
     "a.jsonl": write_jsonl,
     "openai.jsonl": lambda path, rows: write_jsonl(path, with_arguments_as_text(rows)),
     "text.jsonl": lambda path, rows: write_jsonl(path, with_chats_as(json.dumps, rows)),
+    "twice.jsonl": lambda path, rows: write_jsonl(path, with_chats_as(json.dumps, with_chats_as(json.dumps, rows))),
     "a.parquet": lambda path, rows: Dataset.from_list(rows).to_parquet(path),
     "saved": lambda path, rows: Dataset.from_list(rows).save_to_disk(path),
     "json.csv": lambda path, rows: Dataset.from_list(with_chats_as(json.dumps, rows)).to_csv(path),

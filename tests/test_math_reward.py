@@ -127,6 +127,11 @@ def test_an_unfinished_thought_scores_zero():
     assert math_reward(completions, ["18"] * 3) == [1, 1, 1]
 
 
+@pytest.mark.parametrize("conclusion", ["No solution exists.", "The result is twenty-four", "I don't know."])
+def test_a_conclusion_in_words_outranks_the_thought(conclusion):
+    assert math_reward([rf"<think>\boxed{{23}}</think>{conclusion}"], ["23"]) == [0]
+
+
 def test_a_tower_of_powers_scores_zero_off_the_main_thread_and_checking_goes_on():
     logged = []
     completions = [r"\boxed{9^{9^{9^{9}}}!}", r"\boxed{36/2}"]
@@ -192,6 +197,22 @@ def test_format_counts_a_think_tag_that_the_template_opened():
         ("The answer is 18 (from 9 eggs).", "18", "9"),
         (r"\boxed{18 km/h}", "18", "1"),
         (r"\boxed{25°C}", "25", "2"),
+        ("The answer is 25 m^2.", "25", "2"),
+        (r"\boxed{250 mg}", "250", "25"),
+        (r"\boxed{\frac{1}{2}mg}", r"\frac{mg}{2}", "0.5"),
+        (r"\boxed{\frac{mL^2}{3}}", r"\frac{1}{3}mL^2", r"\frac{1}{3}mL"),
+        ("The answer is 5. Wait, no, it is 6.", "6", "5"),
+        ("The answer is 5. Or 6. Or 7.", "7", "5"),
+        ("The answer is 2x + 1 for all x.", "2x+1", "1"),
+        ("The answer is 42, so 3 boxes remain.", "42", "3"),
+        ("The answer is 42 (6 * 7 = 42).", "42", "7"),
+        ("The answer is ≈ 3.14", "3.14", "3"),
+        ("So we get 2*sqrt(3).", r"\sqrt{12}", "2"),
+        (r"\boxed{52_8}", "52_{8}", "52_9"),
+        (r"\boxed{10\,000}", "10000", "0"),
+        (r"Of 3 it is \boxed 5", "5", "3"),
+        (r"It is \boxed{5}. I put it in \boxed{} as in step 2.", "5", "2"),
+        ("<think>3</think><final_answer>23</final_answer>", "23", "3"),
         (r"\boxed{1 - \frac{1}{\mathrm{e}}}", "1 - e^{-1}", "1"),
     ],
 )
@@ -229,6 +250,7 @@ def test_the_stated_answer_counts_and_nothing_near_it(completion, right, wrong):
         ("√(2 + √2)", r"\sqrt{2+\sqrt{2}}", r"2\sqrt{2}"),
         ("∛27", "3", "27"),
         ("1½", "1.5", "5.5"),
+        ("1 1/2", "1.5", "0.5"),
         ("2⁵", "32", "25"),
         ("x² − 1", "(x-1)(x+1)", "2x - 1"),
         ("(−∞, 3]", r"(-\infty, 3]", r"(-\infty, 3)"),

@@ -124,6 +124,31 @@ def test_a_rewards_own_alarm_rings_even_if_an_earlier_call_set_none(scorer, star
     assert [sample.reward for sample in group] == [2] * 4 and group[0].logged_metrics == [("calls", 1)]
 
 
+def test_a_reward_that_catches_the_alarms_error_finishes_its_first_call(scorer):
+    source = """
+    import contextlib, signal, threading
+    lock = threading.Lock()
+    def score():
+        lock.acquire()
+        with contextlib.suppress(ValueError):
+            signal.alarm(0)
+        lock.release()
+        return [threading.current_thread() is threading.main_thread()] * 4
+    """
+    assert scored(scorer(source, timeout=2))[0].reward == 1
+
+
+def test_a_handler_that_fails_in_a_rewards_own_thread_is_reported_once(scorer, monkeypatch):
+    monkeypatch.setattr(train_grpo, "_FAILED_HANDLERS", {})
+    threaded = scorer(
+        GRADER + "import asyncio\nasync def score(completions, answer):\n"
+        "    return await asyncio.to_thread(grade, completions, answer)"
+    )
+    (warning,) = threaded.check_failures(scored(threaded, answer="2"))
+    assert "math_verify" in warning and "could not set a signal handler" in warning
+    assert threaded.check_failures(scored(threaded, answer="2")) == []
+
+
 def test_imports_alone_keep_a_reward_beside_the_engine(scorer):
     source = "import signal, threading\ndef score(): return [threading.current_thread() is threading.main_thread()] * 4"
     assert [scored(scorer(source, main_thread=where))[0].reward for where in ("auto", True)] == [0, 1]
@@ -165,7 +190,7 @@ def test_a_reward_may_change_what_it_is_given(scorer, parameters, column):
 
 def test_a_parameter_that_is_typed_as_text_gets_what_was_typed(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "def score(log_extra, a: str, b: str, c: 'str | None', d: list[str], e: bool, f: float, g, h='yes'):\n"
+        "def score(log_extra, a: str, b: str, c: 'str | None', d: tuple[str, ...], e: bool, f: float, g, h='yes'):\n"
         "    return log_extra('got', [(a, b, c, d, e, f, g, h)] * 4) or [1] * 4"
     )
     kwargs = '{a: "True", b: 1.10, c: no, d: [007, "false"], e: "True", f: 1.10, g: "False", h: "True"}'

@@ -10,7 +10,7 @@ from tiny import read_jsonl
 
 import train_grpo
 
-OFFLINE = ["logger.wandb_enabled=true", "logger.wandb={mode: offline, project: sums}"]
+OFFLINE = ["logger.wandb_enabled=true", "logger.wandb={mode: offline, project: 2026.10}"]
 
 
 def records(path):
@@ -42,7 +42,7 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run_and_a_failure_is_marked(mod
         assert result.returncode == code, result.stdout
     first, second = (list(records(path)) for path in sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb")))
     runs = [record.run for record in first + second if record.HasField("run")]
-    assert {(run.run_id, run.project) for run in runs} == {((tmp_path / "run/wandb_id").read_text(), "sums")}
+    assert {(run.run_id, run.project) for run in runs} == {((tmp_path / "run/wandb_id").read_text(), "2026.10")}
     assert values(runs[0].config.update)["generation"]["temperature"] == 0.6
     history = [values(record.history.item) for record in first if record.HasField("history")]
     logged = [{name: value for name, value in line.items() if not name.startswith("_")} for line in history]
