@@ -2373,6 +2373,7 @@ def _as_latex(text: str) -> str:
     text = re.sub("[₀-₋]+", lambda lowered: f"_{{{plain(lowered[0])}}}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*plain(part[0]).split("⁄")), text)
     text = plain(text.translate(_SIGNS)).translate(_SIGNS)  # which may give further signs
+    text = re.sub(" {3,}", "  ", text)  # a long run would make later patterns slow
     text = re.sub(r"(?<![a-zA-Z\\])sqrt(?=\()", "√", re.sub(r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", "", text))
     text = re.sub(r"\\boxed +(-?\w+(\.\d+)?)", r"\\boxed{\1}", re.sub(r"\\boxed\{\s*\}", "a box", text))
     text = re.sub(r"(?<![\w/.^])(\d+) ([1-9]\d?)/([1-9]\d?)\b(?![/.]\d)", r"\1\\frac{\2}{\3}", text)  # 1 1/2
