@@ -13,7 +13,11 @@ def local_experts_only(forward):
     def mapped(self, layer, hidden, weights, experts, activation, _, *rest):
         local = layer.expert_map[experts.long()]
         weights, count = weights * (local >= 0), int(layer.expert_map.max()) + 1
-        return forward(self, layer, hidden, weights, local.clamp(min=0).int(), activation, count, *rest)
+        # One choice at a time, since it cannot count an expert that a token names twice.
+        choices = zip(weights.split(1, dim=1), local.clamp(min=0).int().split(1, dim=1), strict=True)
+        return sum(
+            forward(self, layer, hidden, weight, ids.contiguous(), activation, count, *rest) for weight, ids in choices
+        )
 
     return mapped
 
@@ -43,9 +47,9 @@ def supplied(needed):
 
     kernel = cpu_fused_moe.CPUFusedMOE
     with (
-        patch.object(kernel, "check_grouped_gemm", lambda *_: (True, "vec")),  # the same kernel on every x86 CPU
+        patch.object(kernel, "check_grouped_gemm", lambda *_: (False, "none")),  # the grouped kernel needs AVX-512
         patch.multiple(CpuCommunicator, all_gatherv=all_gatherv, reduce_scatterv=reduce_scatterv, create=True),
-        patch.object(kernel, "forward_grouped_gemm", local_experts_only(kernel.forward_grouped_gemm)),
+        patch.object(kernel, "forward_torch", local_experts_only(kernel.forward_torch)),
         # The GPU's version of this function, which keeps the loader that turns other ranks' experts away.
         patch.object(cpu_fused_moe, "replace_parameter", replace_parameter),
     ):
