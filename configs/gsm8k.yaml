@@ -23,7 +23,7 @@ optimizer:
   decay: linear
 checks:
   - median(train/token_mult_prob_error) < 1.03  # measured: 1.012
-  - max(train/token_mult_prob_error) < 1.1  # measured: 1.020
-  - val/reward[-1] > 0.125  # measured: 0.156, with a standard error of 0.01
-  - val/reward[-1] > val/reward[0] + 0.03  # measured: from 0.089
-  - val/gsm8k/truncation_rate[-1] < 0.1  # measured: from 0.20 to 0.03
+  - max(train/token_mult_prob_error) < 1.1  # measured: 1.021
+  - val/reward[-1] > 0.125  # measured: 0.166, with a standard error of 0.01
+  - val/reward[-1] > val/reward[0] + 0.03  # measured: from 0.091
+  - val/gsm8k/truncation_rate[-1] < 0.1  # measured: from 0.20 to 0.01
