@@ -170,6 +170,10 @@ def test_a_token_without_an_embedding_makes_a_bad_row(load, model, tmp_path):
         load(path, f"model.name={folder}")
     (prompt,), _ = load(path, f"model.name={folder}", "data.drop_invalid_rows=true")
     assert max(prompt.token_ids) == 299
+    config = train_grpo.load_config(None, [f"model.name={folder}", f"data.train={path}"])
+    files = train_grpo.ModelFiles(config.model)
+    tools_reply = train_grpo.TurnTemplate(files, config.data).as_text("<extra299><extra300>")
+    assert max(files.encode(tools_reply)) == 299
 
 
 def test_a_huge_prompt_never_reaches_the_tokenizer_whole(load, tmp_path, monkeypatch):
