@@ -584,6 +584,11 @@ class DataConfig(Section):
                     object.__setattr__(source, key, getattr(self, key))  # stays unset, so it is not saved
         return self
 
+    def _required_train(self) -> SourceConfig:
+        if not self.train:
+            raise ConfigError("data.train: is required, except with --eval.")
+        return self.train
+
     @property
     def _continues(self) -> bool:
         """TRL's users know the setting as an argument of the template."""
@@ -1156,8 +1161,7 @@ def _config_files(path: str | Path | None, presets: Iterable[str]) -> list[Path]
 def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), presets: Iterable[str] = ()) -> Config:
     folders: list[Path] = []
     config = _validated(_given_settings({}, _config_files(path, presets), overrides, folders), folders)
-    if not config.data.train:
-        raise ConfigError("data.train: is required, except with --eval.")
+    config.data._required_train()
     return config
 
 
@@ -1956,6 +1960,10 @@ def _reading(path: str | Path) -> Iterator[None]:
         raise _loading_error(f"Cannot read {path}: {reason}", error) from error
 
 
+def _numbered(path: str, rows: Iterable[Any]) -> Iterator[tuple[str, int, Any]]:
+    return ((path, number, row) for number, row in enumerate(rows, 1))
+
+
 class _Rows:
     """A source's rows, each with its file and its number there."""
 
@@ -1983,7 +1991,7 @@ class _Rows:
 
     def of_file(self, path: str) -> Iterator[tuple[str, int, Any]]:
         with _reading(path):
-            yield from ((path, number, row) for number, row in enumerate(_file_rows(Path(path), self.source), 1))
+            yield from _numbered(path, _file_rows(Path(path), self.source))
 
     def of_data_set(self, path: str) -> Iterator[tuple[str, int, Any]]:
         """`split` may be an expression of `datasets`, such as train[:100]+test."""
@@ -1992,11 +2000,11 @@ class _Rows:
         splits = self.splits(path)
         if not isinstance(splits, Mapping):  # one that save_to_disk wrote alone
             if self.source.split in (None, "train", str(splits.split)):
-                yield from ((path, number, row) for number, row in enumerate(_dataset_rows(splits), 1))
+                yield from _numbered(path, _dataset_rows(splits))
                 return
             splits = {"train": splits}
         expression = self.source.split or self.held_out(path, list(splits))
-        for term in "+".join(splits).split("+") if expression == "all" else re.split(r"\s*\+\s*", expression):
+        for term in list(splits) if expression == "all" else re.split(r"\s*\+\s*", expression):
             if (name := term.partition("[")[0]) not in splits:
                 raise ValueError(f"Unknown split {name!r}. It has {', '.join(splits)}.")
             rows = self.of_folder(splits[name]) if isinstance(splits[name], list) else splits[name]
@@ -2004,8 +2012,7 @@ class _Rows:
             if isinstance(rows, list):
                 yield from rows[part.from_ : part.to]
             elif part.to > part.from_:
-                for number, row in enumerate(_dataset_rows(rows.select(range(part.from_, part.to))), 1):
-                    yield path, number, row
+                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to))))
 
     def splits(self, path: str) -> Any:
         """By name: a Dataset, or the text files of a folder, which are read as they would be by their paths."""
@@ -2067,8 +2074,10 @@ def _chat_in_text(text: str) -> Any:
     if re.match(r'"\[\s*\{\s*\\"', chat):  # encoded twice
         with suppress(ValueError):
             chat = json.loads(chat)
+    if not re.match(r"""\[?\s*\{\s*["']""", chat):
+        return text
     has_speaker = re.search(r"""["'](role|from)["']\s*:\s*["'](?i:system|developer|user|human)["']""", chat)
-    if not (re.match(r"""\[?\s*\{\s*["']""", chat) and has_speaker and re.search(r"""(content|value)["']\s*:""", chat)):
+    if not (has_speaker and re.search(r"""(content|value)["']\s*:""", chat)):
         return text
     if not chat.endswith(("]", "}")) and re.search(r"\}\s*\]|^\{", chat):  # a question about such JSON
         return text
@@ -2236,7 +2245,7 @@ def load_prompts(
                 filtered += 1
                 continue
             content, columns = read_prompt(mapped, source, check_answer is not None, data._continues)
-            for name in columns.keys() & reward_columns:
+            for name in (columns.keys() & reward_columns) - {"answer"}:  # which read_prompt has checked
                 _check_text(columns[name], f"the column {name!r}")
             texts = [*_user_texts(content), *_questions(content, source)]
             if any(map(template_marks.search, texts)):
@@ -2288,8 +2297,10 @@ def load_prompts(
 def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
     """Of what each asks, whatever its source's template, system prompt and spacing."""
     for prompt in prompts:
-        texts = [text.split() for text in _questions(prompt.content, source)]
-        yield stable_hash(sorted(prompt.columns.items()) if whole_rows else texts)
+        if whole_rows:
+            yield stable_hash(sorted(prompt.columns.items()))
+        else:
+            yield stable_hash([text.split() for text in _questions(prompt.content, source)])
 
 
 def _check_picklable(prompts: Iterable[Prompt]) -> None:
@@ -2498,7 +2509,7 @@ def final_answer(completion: str) -> str:
     """What math-verify is to read of a completion."""
     text = completion[-CHECKED_TAIL:].strip()
     conclusion = re.split(r"(?i)</think(?:ing)?>|\[/think\]", text)[-1]
-    if _may_hold_an_answer(conclusion) or _ANSWER_IN_WORDS.search(conclusion):
+    if conclusion != text and (_may_hold_an_answer(conclusion) or _ANSWER_IN_WORDS.search(conclusion)):
         text = conclusion.strip()
     tags = [tag for tag in _ANSWER_TAG.finditer(text) if tag[2] or _may_hold_an_answer(tag[1])]
     if tags and not _BOX.search(text, tags[-1].end()):
@@ -7320,9 +7331,7 @@ class Inputs:
         if self.dialogues and self.dialogues.calls:
             say(f"Tools: {', '.join(self.dialogues.tools)}, read with vLLM's parser {self.dialogues.calls.name}")
         self.sampling = Sampling.of(generation)
-        train = config.data.train if trains else None
-        if trains and not train:
-            raise ConfigError("data.train: is required, except with --eval.")
+        train = config.data._required_train() if trains else None
         for source in filter(None, [train, *config.data.validation.values()]):
             if source.map:  # on every rank, since a row may hold objects of that file's classes
                 load_function(source.map)

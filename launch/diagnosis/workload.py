@@ -62,9 +62,8 @@ def read_saved(path: Path) -> Saved:
 
 
 def first_prompts(config: Config, files: ModelFiles) -> list[Prompt]:
-    if not config.data.train:
-        raise ConfigError("data.train: is required.")
-    source, new_tokens = config.data.train.model_copy(update={"limit": PROMPTS}), config.generation.max_new_tokens
+    source = config.data._required_train().model_copy(update={"limit": PROMPTS})
+    new_tokens = config.generation.max_new_tokens
     try:
         return load_prompts(source, config.data, files, new_tokens)[0]
     except ConfigError:  # if max_new_tokens leaves no room for any prompt, that is for the verdict to say
