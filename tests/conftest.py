@@ -17,6 +17,13 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
+MARKERS_BY_FOLDER = {"integration": ["slow"], "gpu": ["slow", "gpu"]}
+
+
+def pytest_itemcollected(item):
+    for marker in MARKERS_BY_FOLDER.get(item.path.parent.name, []):
+        item.add_marker(marker)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

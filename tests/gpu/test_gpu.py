@@ -1,0 +1,208 @@
+"""The paths that only a GPU takes: flash attention, compiled layers, bfloat16, CUDA graphs and sleep."""
+
+import json
+from types import SimpleNamespace
+
+import oracle
+import pytest
+import torch
+from gpu_checks import GENTLE, SHAPE, check_against_the_oracle
+from launching import SUPPORT, drive, torchrun
+from samples import make_group
+from tiny import read_jsonl
+
+import train_grpo
+
+CASES = {
+    "windows_and_sleep": ("gemma3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
+    "reference_and_checkpointing": (
+        "qwen3",
+        ["loss.reference_policy_kl_penalty=0.1", "model.activation_checkpointing=true", "vllm.sleep=true"],
+    ),
+    "plain_path": ("gemma2", ["model.compile=false", "vllm.use_inductor=false"]),
+    "experts": ("qwen3-moe", ["vllm.sleep=true"]),
+    "offloaded_granite_experts": (
+        "granite-moe",
+        ["optimizer.offload=true", "model.offload=true", "loss.reference_policy_kl_penalty=0.1"],
+    ),
+    "float32_head_and_sequence_ratios": (
+        "qwen3",
+        ["--preset=gspo", "model.float32_head=true", "loss.entropy_bonus=0.01", "vllm.use_inductor=false"],
+    ),
+    "truncation_and_stop_strings": (
+        "qwen3",
+        ["--preset=dapo", "generation={top_p: 0.9, top_k: 20, stop_strings: [a, b, c]}", *GENTLE],
+    ),
+    "nucleus": ("qwen3", ["--preset=grpo", "generation.top_p=0.9", *GENTLE]),
+    "lora_and_its_reference": (
+        "qwen3",
+        ["model.lora={r: 8, lora_alpha: 16}", "loss.reference_policy_kl_penalty=0.1", "vllm.sleep=true"]
+        + ["model.activation_checkpointing=true", "vllm.use_inductor=false"],
+    ),
+    "dialogues": (
+        "qwen3",
+        [f"environment={SUPPORT}/example_environments.py:Chat", "rewards=environment", "environment.max_turn_tokens=12"]
+        + ["generation.max_new_tokens=150", *GENTLE],
+    ),
+    "latent_attention": ("deepseek-v3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
+}
+WIDER = {"hidden_size": 256}  # for architectures whose head size vLLM takes from the hidden size
+# vLLM's kernels for latent attention take DeepSeek-V3's own sizes.
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+CLOSE_CALLS = {"n_routed_experts": 64, "num_experts_per_tok": 8, "n_group": 4, "topk_group": 2}
+
+
+@pytest.mark.parametrize(("window", "compiled"), [(None, False), (100, False), (None, True)])
+def test_flash_attention_over_shared_prompts_equals_attention_over_each_sample(window, compiled):
+    bundles = [make_group(0, 270, [1, 500, 33, 140]), make_group(1, 40, [300]), make_group(2, 129, [2, 700])]
+    pack = train_grpo.Pack.build(bundles, torch.device("cuda"), 256)
+    torch.manual_seed(0)
+    shapes = [(1, len(pack.token_ids), heads, 128) for heads in (12, 2, 2, 12)]
+    *states, upstream = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
+    segments = {name: getattr(pack, name) for name in ("query_bounds", "key_bounds", "key_tokens")}
+
+    def flash(*inputs, **segments):
+        heads_first = (x.transpose(1, 2) for x in inputs)
+        return train_grpo.packed_attention(None, *heads_first, None, longest=1024, sliding_window=window, **segments)[0]
+
+    def dense(query, key, value, **_):
+        visible = torch.zeros(len(pack.token_ids), len(pack.token_ids), dtype=torch.bool, device="cuda")
+        for n in range(len(pack.query_bounds) - 1):
+            queries, keys = (slice(*bounds[n : n + 2].tolist()) for bounds in (pack.query_bounds, pack.key_bounds))
+            visible[queries, pack.key_tokens[keys]] = True
+        distance = pack.positions[:, None] - pack.positions
+        visible &= (distance >= 0) & (distance < (window or 1024))
+        scores = torch.einsum("bqhd,bkhd->bhqk", query, key.repeat_interleave(6, 2)) / 128**0.5
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("bhqk,bkhd->bqhd", weights, value.repeat_interleave(6, 2))
+
+    def output_and_gradients(attention, dtype):
+        inputs = [x.to(dtype).detach().requires_grad_() for x in states]
+        output = attention(*inputs, **segments)
+        return [output, *torch.autograd.grad(output, inputs, upstream.to(dtype))]
+
+    ours = output_and_gradients(train_grpo.compile_for_any_length(flash, 1) if compiled else flash, torch.bfloat16)
+    for actual, expected in zip(ours, output_and_gradients(dense, torch.float32), strict=True):
+        assert (actual - expected).norm() / expected.norm() < 0.01
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
+    architecture, overrides = CASES[case]
+    shape = SHAPE | {"deepseek-v3": LATENT, "granite-moe": WIDER}.get(architecture, {})
+    jobs = {case: [f"model.name={model(architecture, **shape)}", "packing.tokens=256", *overrides]}
+    check_against_the_oracle(drive(torchrun(1), tmp_path, jobs, env={})[case])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape", "overrides"),
+    [
+        ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, ["model.activation_checkpointing=true"]),
+        ("deepseek-v3", LATENT | CLOSE_CALLS, ["vllm.use_inductor=false", "vllm.sleep=true"]),
+        ("granite-moe", WIDER | {"num_local_experts": 16}, ["vllm.use_inductor=false"]),
+    ],
+)
+def test_with_routing_replay_both_sides_use_the_same_experts(architecture, shape, overrides, model, tmp_path):
+    overrides = [f"model.name={model(architecture, **SHAPE | shape)}", "model.routing_replay=true", *overrides]
+    run = drive(torchrun(1), tmp_path, {"run": [*overrides, "grpo.num_prompts_per_step=12"]}, env={})["run"]
+    routes, lines = json.loads((run / "routes.json").read_text()), read_jsonl(run / "metrics.jsonl")
+    overruled = [line["train/routing_overruled_fraction"] for line in lines]
+    print(architecture, routes, overruled, errors := [line["train/token_mult_prob_error"] for line in lines])
+    assert routes["compared"] > 1000 and routes["different"] == 0
+    assert 0 < max(overruled) < 0.2, "rounding changes some choices, and experts of other tokens would change most"
+    assert max(errors) < 1.05
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3-moe"])  # one for each of vLLM's model runners
+def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, model, tmp_path):
+    overrides = [f"model.name={model(architecture, **SHAPE)}", "model.compile=false", "vllm.sleep=true", *GENTLE]
+    overrides += ["grpo.carry_over_steps=1", "grpo.num_prompts_per_step=40", "generation.max_new_tokens=150"]
+    overrides += ["packing.tokens=4096", "generation.stop_strings=[a]", "vllm.kv_cache_gib=0.002"]
+    run = drive(torchrun(1), tmp_path, {"run": overrides}, env={})["run"]
+    print(passes := json.loads((run / "passes.json").read_text()))
+    assert passes["extra decode steps"] > 20 and passes["preemptions"]
+    check_against_the_oracle(run)
+    assert read_jsonl(run / "metrics.jsonl")[1]["train/max_staleness"] == 1
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, model, tmp_path):
+    shape = SHAPE | {"vocab_size": 1000}  # fewer of its tokens end a sample
+    overrides = [f"model.name={model(architecture, **shape)}", "model.compile=false", *GENTLE, "packing.tokens=4096"]
+    overrides += ["grpo={carry_over_steps: 2, carry_over_kv_cache: true, num_prompts_per_step: 40}"]
+    run = drive(torchrun(1), tmp_path, {"run": [*overrides, "generation.max_new_tokens=150"]}, env={})["run"]
+    readings, versions = (json.loads((run / f"{name}.json").read_text()) for name in ("readings", "versions"))
+    print(kept := sum(len(set(versions[name])) > len(readings[name]) for name in versions), "kept")
+    assert kept > 5
+    check_against_the_oracle(run)
+
+
+@pytest.mark.parametrize("flash_version", ["null", "2"])  # the card's own, and that of A100, L40S and RTX cards
+def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, model, tmp_path):
+    overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
+    overrides += ["grpo.num_prompts_per_step=12", f"vllm.kwargs.attention_config.flash_attn_version={flash_version}"]
+    run = drive(torchrun(1), tmp_path, {"host": [*overrides, *GENTLE]}, env={})["host"]
+    print(passes := json.loads((run / "passes.json").read_text()))
+    check_against_the_oracle(run)
+    assert flash_version == "null" or passes["FlashAttention 2"] == 2
+    on_the_gpu, by_the_runner = json.loads((run / "bursts.json").read_text())
+    assert passes["graph steps"] == passes["extra decode steps"] > 100
+    assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]
+    assert on_the_gpu == by_the_runner, "the logprobs differ"
+    assert passes["first packs"] > 1 and passes["later packs"] >= passes["opening packs"] == 2
+    assert passes["first compiled"] and not passes["opening compiled"] and not passes["later compiled"]
+    # A sync leaves the weights sharded, and ZeRO-3 waits once as it takes them back, while the GPU is still idle.
+    assert sum(count for name, count in passes.items() if name.startswith("opening wait")) <= passes["opening packs"]
+    assert [name for name in passes if name.startswith("later wait")] == []
+
+
+def test_with_carry_over_the_host_does_not_wait_to_compare_a_pack():
+    group = make_group(0, 20, [30, 9000])
+    group[1].versions[-8500:] = 7
+    pack, agreement = train_grpo.Pack.build([group], torch.device("cuda")), train_grpo.Agreement(7)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        agreement.compare(pack, train_grpo.Scores(pack.sampled, pack.sampled), SimpleNamespace(routers={}))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(agreement.seen[0][1], pack.sampled[-8500:])
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_an_fp8_engine_is_requantised_and_checked_at_each_sync(architecture, model, tmp_path):
+    name = "faults" if architecture == "qwen3" else "run"
+    overrides = [f"model.name={model(architecture, **SHAPE | WIDER)}", "vllm.quantization=fp8", "vllm.sleep=true"]
+    run = drive(torchrun(1), tmp_path, {name: [*overrides, "model.compile=false", "optimizer.lr=1e-3"]}, env={})[name]
+    print(errors := [line["train/token_mult_prob_error"] for line in read_jsonl(run / "metrics.jsonl")])
+    assert errors[0] > 1.02 and max(errors) < 1.2
+    print(outcomes := json.loads((run / "faults.json").read_text()))
+    if name == "faults":
+        assert outcomes.pop("healthy") == {"error": None, "moved": True}
+        assert all(outcome["error"] and not outcome["moved"] for outcome in outcomes.values())
+
+
+def test_planted_faults_are_caught(model, tmp_path):
+    jobs = {"faults": [f"model.name={model('qwen2', head_dim=32)}", "vllm.use_inductor=false", "model.compile=false"]}
+    outcomes = json.loads((drive(torchrun(1), tmp_path, jobs, env={})["faults"] / "faults.json").read_text())
+    assert outcomes.pop("healthy") == {"error": None, "moved": True}
+    assert outcomes.pop("large_gradient")["train/grad_norm_spikes"] == 1
+    assert {name: outcome for name, outcome in outcomes.items() if outcome["moved"] or not outcome["error"]} == {}
+
+
+def test_a_run_resumes_with_its_optimizer_offloaded(model, tmp_path):
+    """The next stage of a run of two steps, from its first, must repeat the second."""
+    plain = [f"model.name={model('qwen2', **SHAPE | WIDER)}", "vllm.use_inductor=false", "grpo.max_num_steps=2"]
+    stage = [f"checkpoint.resume_from={tmp_path}/whole/checkpoints/step_1", "optimizer.offload=true"]
+    jobs = {"whole": [*plain, "checkpoint.save_period=1"], "resumed": plain + stage}
+    whole, resumed = drive(torchrun(1), tmp_path, jobs, env={}).values()
+    assert read_jsonl(resumed / "samples/step_2.jsonl") == read_jsonl(whole / "samples/step_2.jsonl")
+    start = torch.load(whole / "updates.pt")[1]["weights"]
+    torch.testing.assert_close(torch.load(resumed / "updates.pt")[0]["weights"], start, rtol=0, atol=0)
+
+    def change(run):
+        read = train_grpo.Checkpoint(run).read
+        return {name: read(f"weights/{name}", range(old.numel())) - old.flatten() for name, old in start.items()}
+
+    print("resumed", gap := oracle.relative_error(change(resumed), change(whole)))
+    assert gap < 0.05  # without Adam's moments it would be near 1; the GPU sums gradients in no fixed order

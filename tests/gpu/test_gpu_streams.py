@@ -1,0 +1,55 @@
+"""The gradient is right on any CUDA stream. Tiny jobs hide a race, so one test forces it and one is large."""
+
+import json
+import sys
+
+import pytest
+from gpu_checks import BFLOAT16_GAP, SHAPE
+from launching import SUPPORT, TESTS, execute, torchrun
+from tiny import read_jsonl, write_jsonl
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_reduction_that_runs_late_changes_nothing(ranks, model, tmp_path):
+    output = tmp_path / "norms.json"
+    result = execute(*torchrun(ranks), SUPPORT / "racing.py", "delayed", model("qwen3", **SHAPE), output, env={})
+    assert result.returncode == 0, result.stdout[-6000:]
+    print(norms := json.loads(output.read_text()))
+    assert norms["in order"] > 0
+    assert [norms["side stream"], norms["held back"]] == pytest.approx([norms["in order"]] * 2, rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def large_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    made = execute(sys.executable, TESTS / "bench/make_model.py", folder, "--layers", 8, "--mean-length", 128, env={})
+    assert made.returncode == 0, made.stdout
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stream", "compiled", "steps"),
+    [(1, "side", False, 4), (1, "side", True, 4), (2, "side", False, 2)],
+)
+def test_a_large_job_gives_the_plain_gradient_of_its_samples(ranks, stream, compiled, steps, large_model, tmp_path):
+    questions = [{"prompt": f"What is {n} + {n * n}?" + " Think it over." * (8 + n % 16)} for n in range(64)]
+    settings = {
+        "model": {"name": str(large_model), "compile": compiled, "activation_checkpointing": False, "offload": False},
+        "data": {"train": str(write_jsonl(tmp_path / "questions.jsonl", questions))},
+        "rewards": [f"{TESTS}/bench/workload.py:length_parity"],
+        "grpo": {"num_prompts_per_step": 16, "num_generations_per_prompt": 16, "max_num_steps": steps},
+        "generation": {"max_new_tokens": 512},
+        "optimizer": {"lr": 1e-12, "offload": False},
+        "packing": {"tokens": 8192},
+        "vllm": {"sleep": False, "use_inductor": False, "tensor_parallel_size": ranks},
+        "checkpoint": {"save_period": None},
+        "output_dir": str(tmp_path / "run"),
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(settings))
+    output = tmp_path / "gaps.json"
+    result = execute(*torchrun(ranks), SUPPORT / "racing.py", stream, output, "--config", tmp_path / "run.yaml", env={})
+    assert result.returncode == 0, result.stdout[-6000:]
+    found = json.loads(output.read_text())
+    print(found, [line["train/grad_norm"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")])
+    assert found["stream"] == stream
+    assert len(found["gaps"]) == steps and max(found["gaps"]) < BFLOAT16_GAP

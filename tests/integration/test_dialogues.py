@@ -1,0 +1,206 @@
+"""Runs with environments and tools on real vLLM and ZeRO-3, against the oracle."""
+
+import itertools
+import json
+from collections import Counter
+
+import oracle
+import pytest
+from example_environments import add, bad, mul
+from launching import SUPPORT, drive, torchrun
+from tiny import END_OF_TURN, STOP_IDS, make_tokenizer, read_jsonl, write_jsonl
+from tool_model import make_tool_model
+
+EXAMPLES = SUPPORT / "example_environments.py"
+LIMITS = ["rewards=environment", "generation.max_new_tokens=150", "environment.max_turn_tokens=12"]
+TP2 = "vllm.tensor_parallel_size=2"
+# As Qwen3's drops earlier thoughts, this one drops all that the model said before.
+REWRITING = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: "
+    "{{ '...' if m.role == 'assistant' and loop.revindex > 2 else m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def jobs(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tools")
+    chat = [f"model.name={model(template=REWRITING)}", f"environment={EXAMPLES}:Chat", *LIMITS]
+    rows = write_jsonl(
+        folder / "rows.jsonl", [{"prompt": [{"role": "user", "content": f"Try {n}"}]} for n in range(24)]
+    )
+    return {
+        "chat": chat,
+        "lora": [*chat, "model.lora=true", "optimizer.lr=1e-2", "loss.reference_policy_kl_penalty=0.5"],
+        "carried": [*chat, "grpo.carry_over_steps=1", "grpo.max_num_steps=4", "checkpoint.save_period=2"],
+        "experts": [*chat, f"model.name={model('qwen3-moe')}", "model.routing_replay=true"],
+        "plain": [*chat, "data.use_chat_template=false", "grpo.max_num_steps=1"],
+        "patient": [*chat, f"environment.name={EXAMPLES}:Patient", "environment.kwargs.others=11"]
+        + ["grpo.max_num_steps=1"],
+        "faulty": [*chat, f"environment.name={EXAMPLES}:Faulty", "environment.timeout=2", "data.shuffle=false"]
+        + ["environment.max_observation_tokens=8", "environment.max_turns=4", "environment.unfinished_reward=-1"]
+        + ["grpo.num_prompts_per_step=6", "grpo.max_num_steps=2"],
+        "tools": [f"model.name={make_tool_model(folder / 'model')}", f"data.train={rows}", "optimizer.lr=1e-4"]
+        + [f"environment.tools=['{EXAMPLES}:add', '{EXAMPLES}:mul', '{EXAMPLES}:bad']", f"rewards={EXAMPLES}:tool_use"]
+        + ["generation.max_new_tokens=400", "generation.temperature=0.9", "packing.tokens=1000"]
+        + ["environment.timeout=2", "environment.max_observation_tokens=70", "grpo.num_prompts_per_step=4"],
+    }
+
+
+@pytest.fixture(scope="module")
+def one_rank(jobs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one")
+    resumed = [*jobs["carried"], f"checkpoint.resume_from={folder}/carried/checkpoints/step_2"]
+    carried_experts = [*jobs["carried"], *jobs["experts"], "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"]
+    carried_experts.append("optimizer.lr=1e-9")  # the oracle routes by the newest weights, and a replay by older ones
+    kept = [*jobs["carried"], "grpo.carry_over_kv_cache=true", "grpo.num_prompts_per_step=12", "optimizer.lr=3e-4"]
+    return drive(torchrun(1), folder, jobs | {"resumed": resumed, "carried_experts": carried_experts, "kept": kept})
+
+
+@pytest.fixture(scope="module")
+def two_ranks(jobs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    chosen = {name: [*jobs[name], TP2] for name in ("chat", "lora", "carried", "patient", "faulty", "tools")}
+    chosen["chat"].append(f"environment.kwargs.log={folder / 'calls.txt'}")
+    chosen["chat@dp2"] = jobs["chat"]
+    chosen["chat@pp2"] = [*jobs["chat"], "vllm.pipeline_parallel_size=2"]
+    chosen["experts"] = [*jobs["experts"], "model.routing_replay=false", "vllm.expert_parallel_size=2"]
+    return drive(torchrun(2), folder, chosen)
+
+
+@pytest.fixture
+def folder(request):
+    launch, name = request.param
+    return request.getfixturevalue(launch)[name]
+
+
+def runs(*names, one=(), two=()):
+    selection = [("one_rank", name) for name in (*names, *one)] + [("two_ranks", name) for name in (*names, *two)]
+    return pytest.mark.parametrize("folder", selection, indirect=True, ids="-".join)
+
+
+def samples_of(folder):
+    return [sample for file in sorted(folder.glob("samples/step_*")) for sample in read_jsonl(file)]
+
+
+def stretches(sample):
+    """The model's tokens and the others, in turn."""
+    marked = zip(sample["completion_mask"], sample["completion_ids"], strict=True)
+    return [[token for _, token in run] for _, run in itertools.groupby(marked, lambda pair: pair[0])]
+
+
+@runs(
+    "chat", "lora", "carried", "experts", "faulty", "tools",
+    one=["carried_experts", "kept"], two=["chat@dp2", "chat@pp2"],
+)  # fmt: skip
+def test_both_sides_agree_and_only_the_models_tokens_have_a_gradient(folder):
+    lines = read_jsonl(folder / "metrics.jsonl")
+    judged = [line for line in lines if line.get("train/drawn_tokens") != 0]  # a last step may draw nothing
+    assert len(judged) >= 2 and all(1 <= line["train/token_mult_prob_error"] < 1.001 for line in judged)
+    assert all(line["train/observation_length"] > 10 for line in lines)
+    assert sum(len(stretches(sample)) >= 5 for sample in samples_of(folder)) >= 8, "of three turns or more"
+    replayed = list(oracle.replay(folder, [add, mul, bad] if folder.name == "tools" else None))
+    assert len(replayed) == len(lines) >= 2
+    for expected, seen in replayed:
+        assert oracle.relative_error(seen["gradient"], expected.gradient) < 2e-4
+
+
+@runs(two=["chat", "chat@dp2", "chat@pp2", "experts", "lora", "tools"])
+def test_any_layout_gives_the_dialogues_of_one_rank(folder, one_rank):
+    assert samples_of(folder) == samples_of(one_rank[folder.name.partition("@")[0]])
+
+
+def test_the_models_tokens_stay_and_the_templates_come_between(one_rank):
+    tokenizer, changed_by_a_round_trip, endings = make_tokenizer(), 0, set()
+    for sample in samples_of(one_rank["chat"]):
+        parts, messages = stretches(sample), sample["dialogue"]
+        assert len(parts) == len(messages) in (5, 7) and sample["finish_reason"] == "stop"
+        for own, between, said, heard in zip(parts[::2], parts[1::2], messages[::2], messages[1::2], strict=False):
+            ended = own[-1] in STOP_IDS
+            assert ended or len(own) == 12
+            assert (
+                tokenizer.decode(between)
+                == "<end>" * (not ended) + f"{heard['role']}: {heard['content']}<end>assistant: "
+            )
+            changed_by_a_round_trip += (
+                tokenizer.encode(said["content"], add_special_tokens=False) != own[: -1 if ended else None]
+            )
+            endings.add(between[0] == END_OF_TURN)
+    assert changed_by_a_round_trip > 20 and endings == {True, False}
+
+
+def test_without_a_template_the_answer_follows_as_it_is(one_rank):
+    for sample in samples_of(one_rank["plain"]):
+        between = [make_tokenizer().decode(part) for part in stretches(sample)[1::2]]
+        assert len(between) >= 2 and between == [message["content"] for message in sample["dialogue"][1::2]]
+
+
+def test_under_tp_an_environment_runs_once(two_ranks):
+    samples = samples_of(two_ranks["chat"])
+    turns = sum(message["role"] == "assistant" for sample in samples for message in sample["dialogue"])
+    calls = Counter((two_ranks["chat"].parent / "calls.txt").read_text().splitlines())
+    assert calls == {"made 0": len(samples), "step 0": turns, "closed 0": len(samples)}
+
+
+@runs("patient")
+def test_other_episodes_go_on_to_their_end_while_one_waits(folder):
+    assert [sample["finish_reason"] for sample in samples_of(folder)] == ["stop"] * 12
+
+
+@runs("faulty")
+def test_an_environment_that_fails_ends_only_its_episode(folder):
+    by_answer = {int(sample["answer"]): sample for sample in samples_of(folder)}
+    for answer, words in {0: "KeyError('lost')", 2: "timed out after 2 s", 6: "returned None from step"}.items():
+        sample = by_answer[answer]
+        assert words in sample["environment_error"] and (sample["finish_reason"], sample["reward"]) == ("error", None)
+    flooded = by_answer[12]
+    assert (flooded["finish_reason"], flooded["reward"], flooded["events"]["cut_observations"]) == ("turns", -1, 3)
+    assert flooded["dialogue"][1]["content"] == "flood fl [cut]"
+    first, second = read_jsonl(folder / "metrics.jsonl")
+    assert (first["train/environment_error_rate"], second["train/environment_error_rate"]) == (0.5, 0)
+    assert first["train/turn_limit_rate"] == pytest.approx(1 / 6)
+    assert "It failed on 12 of 24 samples" in (folder.parent / "output.txt").read_text()
+
+
+@runs("tools")
+def test_each_call_gets_its_result_or_its_error_and_is_counted(folder):
+    seen, counted = Counter(), Counter()
+    for sample in samples_of(folder):
+        counted.update(sample["events"])
+        for said, heard in itertools.pairwise(sample["dialogue"]):
+            match said.get("tool_calls", [{}])[0].get("function"):
+                case {"name": "add" | "mul" as name, "arguments": {"a": int(a), "b": int(b), **more}} if not more:
+                    assert heard["content"] == str(a + b if name == "add" else a * b)
+                    seen[name] += 1
+            for words in ("no luck", "took too long", "[cut]", "is malformed", "There is no tool"):
+                seen[words] += heard["role"] == "tool" and words in heard["content"]
+    assert len(+seen) == 7, seen
+    assert counted["tool_errors"] >= seen["no luck"] and counted["tool_timeouts"] >= seen["took too long"]
+    assert counted["malformed_calls"] >= seen["is malformed"] + seen["There is no tool"]
+    lines = read_jsonl(folder / "metrics.jsonl")
+    for event, count in counted.items():
+        assert sum(line[f"train/{event}"] for line in lines) * 16 == pytest.approx(count)
+
+
+def test_a_tools_text_cannot_end_a_turn(one_rank):
+    floods = [
+        part
+        for sample in samples_of(one_rank["tools"])
+        for part in stretches(sample)[1::2]
+        if "[cut]" in make_tokenizer().decode(part)
+    ]
+    assert floods and all(END_OF_TURN not in part[1:-12] for part in floods)
+
+
+@runs("carried")
+def test_a_carried_episode_goes_on_under_new_weights(folder):
+    versions = json.loads((folder / "versions.json").read_text())
+    assert any(len(set(tokens)) > 1 for tokens in versions.values())
+    assert Counter(sample["finish_reason"] for sample in samples_of(folder)) == {"stop": 48}
+
+
+def test_after_a_resume_carried_episodes_begin_anew(one_rank):
+    lines = read_jsonl(one_rank["resumed"] / "metrics.jsonl")
+    assert [line["step"] for line in lines] == [3, 4] and lines[0]["train/max_staleness"] == 0
+    rows = [[sample["row"] for sample in samples_of(one_rank[name])[-24:]] for name in ("resumed", "carried")]
+    assert rows[0] == rows[1]

@@ -1,0 +1,269 @@
+"""Run several trainings in one launch, and record what the oracle needs: `driver.py JOBS.json`.
+
+Each job's folder gets updates.pt, with the weights and the gradient at every optimizer step, and passes.json.
+rewarded_by_R.json lists the samples that rank R scored.
+With carry-over, versions.json says which weights drew each token, and readings.json when vLLM was given a sample.
+routes.json compares the experts that each side used, and in a job with `contrary` the engine chooses unusual ones.
+A job with `host` also notes where the host waits for the GPU, and writes bursts.json.
+A job with `syncs` then syncs 100 times, and writes all of the trainer's weights to held.pt.
+A job with `faults` then has each fault of faults.py planted in turn.
+"""
+
+import fractions
+import json
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+import cpu_experts
+import cpu_fp8
+import faults
+import routing
+import sharing
+
+import train_grpo
+
+
+def observe(trainer):
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
+
+    updates, passes, policy = [], Counter(), trainer.policy
+    step = policy.step
+
+    def recording_step(lr):
+        named = {name: p for name, p in policy.lm.named_parameters() if p.requires_grad}
+        weights = {name: safe_get_full_fp32_param(p).to("cpu", copy=True) for name, p in named.items()}
+        gradient = {name: safe_get_full_grad(p).to("cpu", copy=True) for name, p in named.items()}
+        updates.append({"weights": weights, "gradient": gradient})
+        return step(lr)
+
+    def count(name, method):
+        def counted(pack, *args):
+            passes.update({name: 1, "tokens": len(pack.token_ids)})
+            return method(pack, *args)
+
+        return counted
+
+    def watched(weights):
+        """Whoever keeps a tensor of the stream, or a view of it, keeps its storage alive."""
+        storages = {}
+        for name, tensor in weights:
+            tensor = tensor.clone()
+            storages[name] = StorageWeakRef(tensor.untyped_storage()), tensor.numel()
+            alive = sum(elements for storage, elements in storages.values() if not storage.expired())
+            passes["most elements alive in a sync"] = max(passes["most elements alive in a sync"], alive)
+            yield name, tensor
+        passes["elements"] = sum(elements for _, elements in storages.values())
+
+    sync = trainer.engine.sync
+    trainer.engine.sync = lambda weights, version: sync(watched(weights), version)
+    policy.step = recording_step
+    policy.logprobs = count("previous", policy.logprobs)
+    policy.accumulate = count("train", policy.accumulate)
+    if trainer.reference:
+        trainer.reference.logprobs = count("reference", trainer.reference.logprobs)
+    passes["models"] = 1 + isinstance(trainer.reference, train_grpo.Policy)
+    return updates, passes
+
+
+def observe_rewards(trainer):
+    rewarded, submit = [], trainer.scorer.submit
+
+    def recording_submit(group, state):
+        rewarded.extend([sample.group, sample.index] for sample in group)
+        submit(group, state)
+
+    trainer.scorer.submit = recording_submit
+    return rewarded
+
+
+def observe_versions(trainer):
+    """Of the weights that drew each token, by draw and index."""
+    versions, update = {}, trainer.update
+
+    def recording_update(samples, lr):
+        versions.update({f"{s.group}.{s.index}": s.versions[s.chosen].tolist() for s in samples})
+        return update(samples, lr)
+
+    trainer.update = recording_update
+    return versions
+
+
+def observe_readings(trainer):
+    """By draw and index, the lengths at which a sample was submitted to vLLM, or pre-empted there."""
+    readings, vllm = {}, trainer.engine.llm.llm_engine
+    add_request, scheduler = vllm.add_request, vllm.engine_core.engine_core.scheduler
+    preempt = scheduler._preempt_request
+
+    def record(name, length):
+        sample = name.split()[1].partition(".")[2]
+        readings[sample] = [earlier for earlier in readings.get(sample, []) if earlier < length] + [length]
+
+    def recording_add(name, prompt, parameters):
+        if parameters.temperature == trainer.sampling.temperature:  # not a validation
+            record(name, len(prompt["prompt_token_ids"]))
+        return add_request(name, prompt, parameters)
+
+    vllm.add_request = recording_add
+    scheduler._preempt_request = lambda it, *args: record(it.request_id, it.num_tokens) or preempt(it, *args)
+    return readings
+
+
+def observe_pauses(trainer, passes):
+    """Count the paused requests of which vLLM holds nothing, at each sync."""
+    engine, sync = trainer.engine, trainer.sync
+    requests = engine.llm.llm_engine.engine_core.engine_core.scheduler.requests
+
+    def counting_sync(*args):
+        for name, _ in engine.paused.values():
+            passes["paused with a cache" if requests[name].num_computed_tokens else "paused without a cache"] += 1
+        return sync(*args)
+
+    trainer.sync = counting_sync
+
+
+def observe_bursts(trainer, passes):
+    if bursts := trainer.engine.bursts:
+        join = bursts.join
+        bursts.join = lambda steps: passes.update({"extra decode steps": len(steps) - 1}) or join(steps)
+        if steps := bursts.graph_steps:
+            launch = steps.launch
+            steps.launch = lambda first, count: passes.update({"graph steps": count}) or launch(first, count)
+    scheduler = trainer.engine.llm.llm_engine.engine_core.engine_core.scheduler
+    preempt = scheduler._preempt_request
+    scheduler._preempt_request = lambda *args: passes.update(preemptions=1) or preempt(*args)
+
+
+def observe_host(trainer, passes):
+    """What is compiled, and where a pack makes the host wait for the GPU.
+
+    Packs are "first" in the first update. In the others, the "opening" one is followed by "later" ones.
+    """
+    policy, accumulate, opened = trainer.policy, trainer.policy.accumulate, set()
+
+    def watched(*args):
+        compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        counting = patch("torch.cuda.synchronize", wraps=torch.cuda.synchronize)
+        with warnings.catch_warnings(record=True) as caught, counting as synchronize:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            scores = accumulate(*args)
+            torch.cuda.set_sync_debug_mode("default")
+        when = "first" if not policy.version else "later" if policy.version in opened else "opening"
+        opened.add(policy.version)
+        passes[f"{when} packs"] += 1
+        passes[f"{when} compiled"] += torch._dynamo.utils.counters["stats"]["unique_graphs"] - compiled
+        waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+        passes.update(f"{when} wait at {place}" for place in waits + ["synchronize"] * synchronize.call_count)
+        return scores
+
+    policy.accumulate = watched
+
+
+def observe_kernels(trainer, passes):
+    """What starting the engine on a GPU has chosen."""
+    passes["left the default stream"] = int(torch.cuda.current_stream() != torch.cuda.default_stream())
+    for module in trainer.engine.model.modules():
+        if version := getattr(getattr(module, "impl", None), "vllm_flash_attn_version", None):
+            passes[f"FlashAttention {version}"] += 1
+
+
+def both_kinds_of_burst(trainer, folder):
+    """The same requests, with the steps of a burst as GraphSteps and as whole steps of vLLM's runner."""
+    bursts, drawn = trainer.engine.bursts, []
+    bursts.REQUESTS_PER_STEP = fractions.Fraction(1, 8)  # so that both cut the same bursts, and so round alike
+    for steps in (bursts.graph_steps, None):
+        bursts.graph_steps = steps
+        samples = trainer.roll_out(dict(enumerate(trainer.prompts[:10])), 4, trainer.sampling, 0, 0)
+        drawn.append([[sample.token_ids.tolist(), sample.logprobs.tolist()] for sample in samples])
+    (folder / "bursts.json").write_text(json.dumps(drawn))
+
+
+def second_turn(trainer, folder):
+    """Extend finished samples past tokens that the policy did not choose, in groups that share one number."""
+    groups = [[train_grpo.Sample.start(prompt, 0, 0)] for prompt in trainer.prompts[:3]]
+    assert len(list(trainer.engine.generate(groups, train_grpo.Sampling(1.0, 3), 0))) == 3
+    for (sample,) in groups:
+        sample.extend([50, 51, 52], [0, 0, 0], 0)
+        sample.chosen[-3:] = False
+    before = [sample.token_ids.tolist() for (sample,) in groups]
+    assert len(list(trainer.engine.generate(groups, train_grpo.Sampling(1.0, 8), 0))) == 3
+    pack = train_grpo.Pack.build(groups, trainer.ranks.device)
+    gap = (trainer.policy.logprobs(pack)[0] - pack.sampled).abs().max().item()
+    after = [sample.token_ids.tolist() for (sample,) in groups]
+    (folder / "turns.json").write_text(json.dumps({"before": before, "after": after, "gap": gap}))
+
+
+def many_syncs(trainer, run):
+    for _ in range(100):
+        trainer.engine.sync(trainer.policy.weights(), trainer.policy.version)
+    held = {name: tensor.clone() for bucket in trainer.policy.buckets() for name, tensor in bucket.items()}
+    if run.first:
+        torch.save(held, run.folder / "held.pt")
+
+
+def forget_vllm_groups():
+    """The next model may need others, such as one for experts."""
+    from vllm.distributed import destroy_model_parallel
+
+    destroy_model_parallel()
+
+
+def main(jobs):
+    sharing.share_cards()
+    train_grpo.BUCKET_ELEMENTS = 50_000  # so that a tiny model takes many buckets, chunks and shards
+    train_grpo.HEAD_CHUNK_LOGITS = 300 * 16 * 20
+    train_grpo.EXPORT_SHARD_BYTES = 500_000
+    for job in jobs:
+        config = train_grpo.parse_arguments(["--config", job["config"], "logger.verbose=true", *job["overrides"]])
+        run = train_grpo.Run(config)
+        with (
+            cpu_experts.supplied(config.vllm.expert_parallel_size > 1),
+            cpu_fp8.supplied(config.vllm.quantization),
+            routing.contrary_engine(job.get("contrary")),
+        ):
+            trainer = train_grpo.Trainer(config, run)
+            updates, passes = observe(trainer)
+            rewarded = observe_rewards(trainer)
+            versions = observe_versions(trainer) if trainer.carry else None
+            readings = observe_readings(trainer) if config.grpo.keeps_kv_cache else {}
+            observe_bursts(trainer, passes)
+            observe_pauses(trainer, passes)
+            if trainer.ranks.gpu:
+                observe_kernels(trainer, passes)
+            if job.get("host"):
+                observe_host(trainer, passes)
+            routes = routing.compare_sides(trainer) if config.model.routing_replay else {}
+            trainer.train()
+        (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
+        assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
+        readings = {sample: lengths for share in trainer.ranks.gather(readings) for sample, lengths in share.items()}
+        if run.first:
+            (run.folder / "readings.json").write_text(json.dumps(readings))
+            torch.save(updates, run.folder / "updates.pt")
+            (run.folder / "versions.json").write_text(json.dumps(versions))
+            (run.folder / "routes.json").write_text(json.dumps(routes))
+            (run.folder / "passes.json").write_text(json.dumps(passes))
+        if job.get("host"):
+            both_kinds_of_burst(trainer, run.folder)
+        if job.get("syncs"):
+            many_syncs(trainer, run)
+        if job.get("turns"):
+            second_turn(trainer, run.folder)
+        with cpu_fp8.supplied(config.vllm.quantization):
+            outcomes = faults.plant_each(trainer) if job["faults"] else {}
+        if run.first:
+            (run.folder / "faults.json").write_text(json.dumps(outcomes))
+        forget_vllm_groups()
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[-1]).read_text()))

@@ -1,0 +1,24 @@
+"""Dry runs of the recipes, on models of their sizes without weights."""
+
+import pytest
+from shapes import make_shape
+from tiny import write_jsonl
+
+import train_grpo
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    def for_recipe(path):
+        name = train_grpo.load_config(path).model.name.rpartition("/")[2]
+        rows = [{"problem": "Why\x1b[2J?", "answer": "1"}, {"problem": "x" * 900, "answer": "2"}]
+        data = write_jsonl(tmp_path / "rows.jsonl", rows)
+        local = [f"model.name={make_shape(tmp_path / name, name)}", f"output_dir={tmp_path / 'run'}"]
+        return ["--config", str(path), *local, f"data.train.path={data}", f"data.validation.aime.path={data}"], name
+
+    return for_recipe
+
+
+def dry_run(arguments):
+    options, config = train_grpo.parse_command([*arguments, "--dry-run"])
+    train_grpo.dry_run(config, options.ranks, options.gpu_gib)
