@@ -17,4 +17,4 @@ generation:
   temperature: 0.6
   max_new_tokens: 8192
 vllm:
-  use_inductor: false  # compiled kernels move the engine's logprobs most at long positions
+  use_inductor: false  # compiled kernels add logprob error in the engine, most at long positions

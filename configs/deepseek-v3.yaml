@@ -13,6 +13,6 @@ generation:
   max_new_tokens: 4096
 vllm:
   tensor_parallel_size: 8
-  expert_parallel_size: 256  # all ranks: one expert of each layer on each
+  expert_parallel_size: 256  # all ranks, so each GPU holds one expert of each layer
 deepspeed:
   communication_data_type: bf16  # in float32, reducing one layer's experts takes 56 GiB on every GPU

@@ -1,6 +1,6 @@
 # SmolLM2-135M-Instruct learns to give a sum within eight tokens. Small enough for two CPU cores.
 # launch/run.sh and `train-grpo launch` run it when they get no arguments.
-# By hand, first run tasks/demo.py, which is beside this file: python configs/tasks/demo.py runs/demo/data
+# To run it with --config, first write its data: python configs/tasks/demo.py runs/demo/data
 output_dir: runs/demo
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -27,7 +27,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-History = dict[int, dict[str, Any]]  # by step, in order
+History = dict[int, dict[str, Any]]  # each step's line of metrics.jsonl, in order of step
 
 FUNCTIONS: dict[str, Callable[[list[float]], float]] = {
     "mean": statistics.mean,  # exact, so the mean of equal values is that value
@@ -36,8 +36,13 @@ FUNCTIONS: dict[str, Callable[[list[float]], float]] = {
     "max": max,
 }
 COMPARISONS = {
-    "<=": operator.le, ">=": operator.ge, "==": operator.eq, "!=": operator.ne, "<": operator.lt, ">": operator.gt,
-}  # fmt: skip
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+}
 ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -55,16 +60,27 @@ TERM = re.compile(
 
 
 class BadInput(Exception):
-    """Nothing can be checked."""
+    """The metrics or the checks cannot be read. The exit code is 2."""
 
 
 class NoValue(Exception):
     """The run does not have what a term asks for, so its check fails."""
 
 
+def _describe_unknown_metric(metric: str, history: History) -> str:
+    names = sorted({name for line in history.values() for name in line})
+    similar = [name for name in names if name.endswith(metric) and not name.startswith("time/")]
+    if not similar:
+        similar = difflib.get_close_matches(metric, names, n=1)
+    message = f"the run has no metric {metric}"
+    if similar:
+        message += f". Did you mean {similar[0]}?"
+    return message
+
+
 @dataclass(frozen=True)
 class Term:
-    """A single step is a range without a function, from that step to itself."""
+    """One side of a check, such as mean(M[10:20]) + 0.1. A single step has no function, and first == last."""
 
     metric: str
     function: str | None
@@ -74,23 +90,23 @@ class Term:
     operand: float
 
     def select(self, history: History) -> list[int]:
+        """Return the steps in this term's range at which its metric was logged."""
         logged = [step for step, line in history.items() if self.metric in line]
         if not logged:
-            names = sorted({name for line in history.values() for name in line})
-            endings = [name for name in names if name.endswith(self.metric) and not name.startswith("time/")]
-            close = endings or difflib.get_close_matches(self.metric, names, n=1)
-            raise NoValue(f"the run has no metric {self.metric}" + (f". Did you mean {close[0]}?" if close else ""))
+            raise NoValue(_describe_unknown_metric(self.metric, history))
 
         def step_of(index: int) -> int:
-            # Or a run that died early would be judged on the part that it has.
+            # Without these errors, a run that died early could pass on the steps that it has.
             if index > max(history):
                 raise NoValue(f"step {index} is past the run's last step, {max(history)}")
             if -index > len(logged):
                 raise NoValue(f"{-index} values of {self.metric} are needed, and the run has {len(logged)}")
             return logged[index] if index < 0 else index
 
-        first, last = step_of(self.first or 0), max(history) if self.last is None else step_of(self.last)
-        if steps := [step for step in logged if first <= step <= last]:
+        first = step_of(self.first or 0)
+        last = max(history) if self.last is None else step_of(self.last)
+        steps = [step for step in logged if first <= step <= last]
+        if steps:
             return steps
         where = f"at step {first}" if first == last else f"in steps {first} to {last}"
         raise NoValue(f"{self.metric} has no value {where}")
@@ -98,10 +114,12 @@ class Term:
     def value(self, history: History) -> float:
         values = []
         for step in self.select(history):
-            values.append(value := history[step][self.metric])
+            value = history[step][self.metric]
             if not isinstance(value, float) or not math.isfinite(value):
                 raise NoValue(f"{self.metric} is not a finite number at step {step}")
-        result = ARITHMETIC[self.sign](FUNCTIONS[self.function](values) if self.function else values[0], self.operand)
+            values.append(value)
+        reduced = FUNCTIONS[self.function](values) if self.function else values[0]
+        result = ARITHMETIC[self.sign](reduced, self.operand)
         if not math.isfinite(result):
             raise NoValue(f"the term with {self.metric} overflows")
         return result
@@ -115,17 +133,21 @@ class Check:
     right: Term | float
 
     def judge(self, history: History) -> tuple[bool, str]:
-        """Whether it passes, and the values or the reason that there are none."""
+        """Return whether the check passes, and a text with the compared values or the reason they are missing."""
         try:
-            left, right = (side.value(history) if isinstance(side, Term) else side for side in (self.left, self.right))
+            left = self.left.value(history) if isinstance(self.left, Term) else self.left
+            right = self.right.value(history) if isinstance(self.right, Term) else self.right
         except NoValue as error:
             return False, str(error)
-        style = "" if left != right and f"{left:.6g}" == f"{right:.6g}" else ".6g"  # rounding must not hide the cause
+        style = ".6g"
+        if left != right and f"{left:.6g}" == f"{right:.6g}":
+            style = ""  # print every digit, since rounding would hide the difference
         return COMPARISONS[self.comparison](left, right), f"{left:{style}} {self.comparison} {right:{style}}"
 
 
 def parse_number(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise BadInput(f"{text} is too large")
     return number
 
@@ -133,14 +155,21 @@ def parse_number(text: str) -> float:
 def parse_term(text: str) -> Term | float:
     if re.fullmatch(NUMBER, text):
         return parse_number(text)
-    if not (found := TERM.fullmatch(text)):
+    found = TERM.fullmatch(text)
+    if not found:
         raise BadInput(f"'{text}' is neither a number nor a term such as M[30], mean(M) or max(M[10:20]) + 0.1")
-    function = found["function"] and found["function"].lower()
+    function = found["function"].lower() if found["function"] else None
     if function and function not in FUNCTIONS:
         raise BadInput(f"{function} is none of the functions ({', '.join(FUNCTIONS)})")
     if not function and not found["step"]:
         raise BadInput(f"'{text}' needs one step, as in M[-1], or a function, as in mean(M)")
-    first, last = (int(index) if (index := found["step"] or found[end]) else None for end in ("first", "last"))
+    first: int | None
+    last: int | None
+    if found["step"]:
+        first = last = int(found["step"])
+    else:
+        first = int(found["first"]) if found["first"] else None
+        last = int(found["last"]) if found["last"] else None
     return Term(found["metric"], function, first, last, found["sign"] or "+", parse_number(found["operand"] or "0"))
 
 
@@ -171,14 +200,18 @@ def read_history(path: Path) -> History:
             if not line.strip() or (number == len(lines) and line.startswith(b"{")):
                 continue
             metrics = None
-        if not (isinstance(metrics, dict) and isinstance(step := metrics.get("step"), float) and step.is_integer()):
+        step = metrics.get("step") if isinstance(metrics, dict) else None
+        if not (isinstance(step, float) and step.is_integer()):
             raise BadInput(f"{path}, line {number}: not a JSON object with a step")
         history[int(step)] = metrics
     return dict(sorted(history.items()))
 
 
 def read_checks(path: Path, is_recipe: bool) -> list[str]:
-    """The imports are late: checks on the command line need only the standard library, and only a recipe torch."""
+    """Return the `checks` of a recipe, or of a run's config.yaml.
+
+    The imports are local, so that checks on the command line need only the standard library. Only a recipe needs torch.
+    """
     try:
         if is_recipe:
             sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -197,10 +230,17 @@ def read_checks(path: Path, is_recipe: bool) -> list[str]:
     checks = config.get("checks") if isinstance(config, dict) else None
     if not checks:
         raise BadInput(f"{path} has no checks. List them under `checks:`, or give them on the command line.")
-    checks = checks if isinstance(checks, list) else [checks]  # as the trainer reads it
+    if not isinstance(checks, list):
+        checks = [checks]  # the trainer also accepts a single check
     if not all(isinstance(check, str) for check in checks):
         raise BadInput(f"{path}: `checks` must be a list of strings")
     return checks
+
+
+def _last_mismatch_step(run: Path) -> int:
+    """Return the last step at which the guard saved samples to mismatch/, or 0 if it never did."""
+    numbers = [file.stem.removeprefix("step_") for file in run.glob("mismatch/step_*.jsonl")]
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
 
 def escape(text: str) -> str:
@@ -213,32 +253,34 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: list[str] | None = None, command: str | None = None) -> int:
-    """`command` is how the user starts this tool."""
+    """Run the checks and return the exit code. `command` is this tool's name in --help."""
     command = command or sys.argv[0]
     text = __doc__.replace("launch/check_metrics.py", command)
     parser = Parser(command, description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or a metrics.jsonl")
-    parser.add_argument("checks", metavar="CHECK", nargs="*", default=[], help="by default, those in RUN/config.yaml")
+    parser.add_argument("checks", metavar="CHECK", nargs="*", default=[], help="default: the checks in RUN/config.yaml")
     parser.add_argument("--config", metavar="FILE", type=Path, help="run this recipe's checks, and then any CHECK")
     options = parser.parse_intermixed_args(arguments)
     try:
         path = options.run / "metrics.jsonl" if options.run.is_dir() else options.run
-        tripped = max(
-            (int(file.stem[5:]) for file in path.parent.glob("mismatch/step_*.jsonl") if file.stem[5:].isdecimal()),
-            default=0,
-        )
-        history = {} if tripped and not path.exists() else read_history(path)
-        texts = [*(read_checks(options.config, is_recipe=True) if options.config else []), *options.checks]
-        checks = [parse_check(text) for text in texts or read_checks(path.with_name("config.yaml"), is_recipe=False)]
+        mismatch_step = _last_mismatch_step(path.parent)
+        history = {} if mismatch_step and not path.exists() else read_history(path)
+        texts = options.checks
+        if options.config:
+            texts = read_checks(options.config, is_recipe=True) + texts
+        if not texts:
+            texts = read_checks(path.with_name("config.yaml"), is_recipe=False)
+        checks = [parse_check(text) for text in texts]
     except (BadInput, OSError) as error:
         print(escape(f"Error: {error}"), file=sys.stderr)
         return 2
     verdicts = [check.judge(history) for check in checks]
     for check, (passed, detail) in zip(checks, verdicts, strict=True):
         print(escape(f"{'PASS' if passed else 'FAIL'}  {check.text}  ({detail})"))
-    if stopped := tripped > max(history, default=0):  # that step has no metrics, so no check could see it
-        print(f"FAIL  the guard stopped the run at step {tripped}: see mismatch/step_{tripped}.jsonl")
-    return 0 if all(passed for passed, _ in verdicts) and not stopped else 1
+    if mismatch_step > max(history, default=0):  # that step has no metrics, so no check could see it
+        print(f"FAIL  the guard stopped the run at step {mismatch_step}: see mismatch/step_{mismatch_step}.jsonl")
+        return 1
+    return 0 if all(passed for passed, _ in verdicts) else 1
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ _HERE = Path(__file__).absolute().parent
 
 _OVERVIEW = """\
 Commands, each with its own --help:
-  train-grpo launch      train on all of this node's GPUs or on several nodes, with restarts; alone, run the demo
+  train-grpo launch      train on all of this node's GPUs or on several nodes, with restarts (no arguments: the demo)
   train-grpo export      write a checkpoint's weights in Hugging Face format
   train-grpo diagnose    find why trainer and engine give different logprobs
   train-grpo check       compare a run's metrics with limits
@@ -27,10 +27,10 @@ All other arguments go to the trainer: train-grpo --help lists them.
 
 variables:
   NPROC                       ranks on this node (one for each visible GPU)
-  NNODES, NODE_RANK           the number of nodes (1), and this node's, from 0
-  MASTER_ADDR, MASTER_PORT    where the others reach node 0 (port 29500)
+  NNODES, NODE_RANK           the number of nodes (1), and this node's index, from 0
+  MASTER_ADDR, MASTER_PORT    where the other nodes reach node 0 (port 29500)
   MAX_RESTARTS                restarts after a crash (3)
-  RESTART_DELAY               seconds before each (10)
+  RESTART_DELAY               seconds before each restart (10)
   FORWARD_ENV                 with --hostfile, more variables to send to the hosts: NAME,NAME
 
 Under Slurm:
@@ -45,7 +45,7 @@ Print the folder that holds the recipes, presets and example tasks (configs/), d
 
 
 def _import_tool(name: str) -> ModuleType:
-    """The tools also run by path, so they import each other by plain names."""
+    """Import a tool as a top-level module. The tools also run as scripts, so they import each other that way."""
     if str(_HERE) not in sys.path:
         sys.path.insert(0, str(_HERE))
     return importlib.import_module(name)
@@ -79,7 +79,8 @@ def _files(arguments: list[str]) -> int:
 
 
 def main() -> int | None:
-    name, arguments = "".join(sys.argv[1:2]), sys.argv[2:]
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    arguments = sys.argv[2:]
     if name == "launch":
         return _launch(arguments)
     if name == "files":

@@ -1,6 +1,6 @@
-"""Find the variables that a job's config names with api_key_env, for hostfile.py.
+"""Find the environment variables that a job's config names with api_key_env, for hostfile.py.
 
-The head may have neither the trainer's libraries nor PyYAML, so this searches the text and does not parse it.
+The head node may have neither the trainer's libraries nor PyYAML, so this searches the text and does not parse it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _YAML_FILE = re.compile(r""""([^"\n]+\.ya?ml)"|'([^'\n]+\.ya?ml)'|([^\s"',\[\]]+
 
 
 def _names_in_file(name: str, folder: Path, seen: set[Path]) -> set[str]:
-    """Also those in each YAML file that it mentions, which covers `defaults`."""
+    """Return the api_key_env names in a file and in every YAML file that it mentions, which covers `defaults`."""
     path = folder / os.path.expanduser(name)
     if not os.path.exists(path) and name.startswith("configs/"):
         path = _SHIPPED / name
@@ -28,13 +28,13 @@ def _names_in_file(name: str, folder: Path, seen: set[Path]) -> set[str]:
     except OSError:  # the trainer reports that
         return set()
     names = set(_KEY_NAME.findall(text))
-    for spellings in _YAML_FILE.findall(text):
-        names |= _names_in_file("".join(spellings), path.resolve().parent, seen)
+    for double_quoted, single_quoted, bare in _YAML_FILE.findall(text):
+        names |= _names_in_file(double_quoted or single_quoted or bare, path.resolve().parent, seen)
     return names
 
 
 def _key_names(arguments: list[str]) -> set[str]:
-    """In the overrides, and in the files that options such as --config and --preset name."""
+    """Return the api_key_env names in the overrides, and in the files given to options such as --config."""
     names: set[str] = set()
     seen: set[Path] = set()
     previous = ""

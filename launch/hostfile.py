@@ -1,6 +1,6 @@
-"""Start a job over ssh on every host of a DeepSpeed hostfile, and keep them together until all have ended.
+"""Start a job over ssh on every host of a DeepSpeed hostfile, and stop all hosts when one of them ends.
 
-This runs on the head's own python3, so it needs only the standard library.
+The head is the machine where this is started. It runs on that machine's python3, so it uses only the standard library.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ FORWARDED = re.compile(
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Each line that is neither blank nor a comment, after the words that say where it is."""
+    """Yield (location for error messages, line) for each line that is neither blank nor a comment."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
@@ -50,7 +50,8 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 def read_hosts(path: Path) -> dict[str, int]:
     hosts: dict[str, int] = {}
     for where, line in read_lines(path):
-        if not (match := re.fullmatch(r"(\w[\w.@:-]*)\s+slots=([1-9][0-9]*)\s*(#.*)?", line)):
+        match = re.fullmatch(r"(\w[\w.@:-]*)\s+slots=([1-9][0-9]*)\s*(#.*)?", line)
+        if not match:
             raise LaunchError(f"{where}: expected 'HOST slots=N' with N at least 1, not {line!r}.")
         if match[1] in hosts:
             raise LaunchError(f"{where}: {match[1]} is listed twice.")
@@ -63,32 +64,40 @@ def read_hosts(path: Path) -> dict[str, int]:
 def _requested_names() -> set[str]:
     names = os.environ.get("FORWARD_ENV", "").replace(",", " ").split()
     for position, name in enumerate(names, 1):
-        if name not in os.environ or not name.isidentifier():  # not quoted, as $NAME in place of NAME gives a secret
+        if name not in os.environ or not name.isidentifier():
+            # The entry is not printed: if the user wrote $NAME for NAME, it is the secret itself.
             raise LaunchError(f"Entry {position} of FORWARD_ENV is not the name of an exported variable.")
     return set(names)
 
 
 def read_environment(arguments: Sequence[str] = ()) -> dict[str, str]:
+    """Return the environment variables to set on every host."""
     named = _requested_names() | _key_names(list(arguments))
     variables = {name: value for name, value in os.environ.items() if name in named or FORWARDED.fullmatch(name)}
     file = os.environ.get("DS_ENV_FILE")
-    paths = [path for folder in (Path.home(), Path()) if (path := folder / (file or ".deepspeed_env")).is_file()]
+    candidates = [folder / (file or ".deepspeed_env") for folder in (Path.home(), Path())]
+    paths = [path for path in candidates if path.is_file()]
     if file and not paths:
         raise LaunchError(f"DS_ENV_FILE names {file}, which is not a file.")
     for path in paths:
         for where, line in read_lines(path):
-            if not (match := re.fullmatch(r"""(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(["']?)(.*)\2""", line)):
-                raise LaunchError(f"{where}: expected NAME=VALUE.")  # not quoted, as it may hold a token
+            match = re.fullmatch(r"""(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(["']?)(.*)\2""", line)
+            if not match:
+                raise LaunchError(f"{where}: expected NAME=VALUE.")  # the line is not printed: it may hold a token
             variables[match[1]] = match[3]
     return variables
 
 
 def node_script(variables: dict[str, str], arguments: list[str], program: Sequence[str] = (str(RUN),)) -> bytes:
-    """For bash's stdin, so that no value passes through a login shell or shows in ssh's command line."""
+    """Return the script that starts the job on one host.
+
+    It goes to bash's stdin, so that no value passes through a login shell or shows in ssh's command line.
+    """
     directory = os.environ.get("PWD", "")  # keeps symbolic links, whose targets may differ between hosts
     if os.path.realpath(directory) != os.getcwd() or not directory:
         directory = os.getcwd()
-    # The braces make bash read it all before it starts. The second cat takes the output once the head is gone.
+    # The braces make bash read the whole script before it starts.
+    # The second cat discards the output once the head is gone.
     script = f"""{{
         cd {shlex.quote(directory)} || exit 2
         export {shlex.join(f"{name}={value}" for name, value in variables.items())}
@@ -121,7 +130,7 @@ class Host:
                 data = data[os.write(self.ssh.stdin.fileno(), data) :]
 
     def report(self) -> int:
-        """Print why this host failed, and give the job's exit code."""
+        """Print why this host failed, and return the job's exit code."""
         code = self.ssh.returncode
         self.errors.seek(0)
         cause = self.errors.read().decode(errors="replace").strip()
@@ -130,9 +139,19 @@ class Host:
         return code if code in (2, 3, 4, 5, 130) else 1
 
 
+def _next_order(signals: StopSignals, a_host_has_ended: bool) -> bytes:
+    if signals.kill:
+        return KILL
+    if signals.stop or a_host_has_ended:
+        return STOP
+    return GO_ON
+
+
 def watch(running: list[Host], signals: StopSignals) -> int:
+    """Send the hosts an order twice a second until all have ended, and return the job's exit code."""
     ended: list[Host] = []
-    announced, deadline = False, float("inf")
+    announced = False
+    deadline = float("inf")
     while running and time.monotonic() < deadline:
         if signals.stop and not announced:
             signals.announce()
@@ -140,7 +159,7 @@ def watch(running: list[Host], signals: StopSignals) -> int:
         if signals.kill:
             deadline = min(deadline, time.monotonic() + 10)  # for a host that does not answer
         for host in running:
-            host.send(KILL if signals.kill else STOP if signals.stop or ended else GO_ON)
+            host.send(_next_order(signals, bool(ended)))
         time.sleep(0.5)
         ended += [host for host in running if host.ssh.poll() is not None]
         running = [host for host in running if host not in ended]
@@ -154,18 +173,19 @@ def watch(running: list[Host], signals: StopSignals) -> int:
 
 
 def main(hostfile: Path, arguments: list[str], program: Sequence[str] = (str(RUN),)) -> int:
-    """`program` is what each host runs."""
-    slots, variables = read_hosts(hostfile), read_environment(arguments)
+    """Run `program` with `arguments` on each host, and return the job's exit code."""
+    slots = read_hosts(hostfile)
+    variables = read_environment(arguments)
     names = list(slots)
     variables.setdefault("MASTER_ADDR", names[0].rpartition("@")[2])
     variables.update(NNODES=str(len(names)), TRAIN_GRPO_ATTACHED="1")
     if _PLAIN_OPTIONS.intersection(arguments):
         del names[1:]
     signals = StopSignals()
-    hosts = [
-        Host(name, node_script({**variables, "NODE_RANK": str(rank), "NPROC": str(slots[name])}, arguments, program))
-        for rank, name in enumerate(names)
-    ]
+    hosts = []
+    for rank, name in enumerate(names):
+        host_variables = {**variables, "NODE_RANK": str(rank), "NPROC": str(slots[name])}
+        hosts.append(Host(name, node_script(host_variables, arguments, program)))
     return watch(hosts, signals)
 
 

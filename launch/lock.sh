@@ -8,6 +8,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 compile=(.venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate)
 inputs=(requirements.txt launch/requirements.txt tests/requirements.txt)
 "${compile[@]}" "${inputs[@]}" --output-file launch/locks/gpu.txt "$@"
-# Held to the GPU's versions, so that tests on a CPU speak for both.
+# The CPU lock is constrained to the GPU lock's versions, so that tests on a CPU cover both.
 "${compile[@]}" "${inputs[@]}" launch/cpu-requirements.txt --override launch/cpu-overrides.txt \
   --excludes <(echo vllm) --constraint launch/locks/gpu.txt --output-file launch/locks/cpu.txt "$@"

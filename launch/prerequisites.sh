@@ -2,7 +2,8 @@
 # For setup.sh: launch/prerequisites.sh GPU|CPU PYTHON prints a line for each thing that this machine lacks.
 # An empty PYTHON leaves out the checks that need it.
 set -euo pipefail
-device="$1" python="$2"
+device="$1"
+python="$2"
 
 check_driver() {
   local version needed=580

@@ -19,7 +19,8 @@ find_python() {
   done
 }
 
-device=CPU smi_failure=""
+device=CPU
+smi_failure=""
 if command -v nvidia-smi >/dev/null; then
   listing="$(nvidia-smi -L 2>&1 || true)"
   if grep -q '^GPU' <<<"$listing"; then

@@ -28,14 +28,19 @@ else
   refuse "$root has no launch/run.sh. Submit from the checkout, or set TRAIN_GRPO_ROOT to it.
 For an installed package, leave TRAIN_GRPO_ROOT unset, and submit with train-grpo on PATH."
 fi
-limit="${MAX_REQUEUES:-20}" requeues="${SLURM_RESTART_COUNT:-0}"
+limit="${MAX_REQUEUES:-20}"
+requeues="${SLURM_RESTART_COUNT:-0}"
 [[ "$limit" =~ ^(0|[1-9][0-9]*)$ ]] || refuse "MAX_REQUEUES must be a whole number of at least 0, but is '$limit'."
 
 # srun passes USR1 on to its tasks, but would answer TERM by killing them.
-step="" warned="" cancelled=""
+step=""      # the process id of srun
+warned=""    # set by USR1, which Slurm sends before the time limit
+cancelled="" # set by TERM
 stop() {
   signalled=1
-  [[ -z "$step" ]] || kill -USR1 "$step" 2>/dev/null || true
+  if [[ -n "$step" ]]; then
+    kill -USR1 "$step" 2>/dev/null || true
+  fi
 }
 trap 'warned=1; stop' USR1
 trap 'cancelled=1; stop' TERM
@@ -50,9 +55,11 @@ if [[ -z "$warned$cancelled" ]]; then
   # shellcheck disable=SC2016 # each task expands its own SLURM_NODEID
   srun --ntasks="$NNODES" --ntasks-per-node=1 --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=120 \
     bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' task "${launcher[@]}" "$@" &
-  step=$! signalled=1
-  while [[ -n "$signalled" ]]; do # a trap cuts wait short
-    signalled="" code=0
+  step=$!
+  signalled=1
+  while [[ -n "$signalled" ]]; do # a trapped signal interrupts wait, so wait again
+    signalled=""
+    code=0
     wait "$step" || code=$?
   done
 fi

@@ -1,6 +1,6 @@
-"""Start this node's part of a job in the current environment. run.sh and `train-grpo launch` both end here.
+"""Start this node's part of a job in the current environment. run.sh and `train-grpo launch` both call this.
 
-This fills in what the user left out, and supervise.py runs the ranks.
+It sets defaults for what the user left out. Then supervise.py runs the ranks.
 """
 
 import os

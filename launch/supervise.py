@@ -1,4 +1,4 @@
-"""Run this node's ranks for start.py: pass on a request to stop, restart after a crash, end with the trainer's code.
+"""Run this node's ranks for start.py: forward stop requests, restart after a crash, return the trainer's exit code.
 
 Under hostfile.py, TRAIN_GRPO_ATTACHED is set: orders arrive on stdin, and the cause of a failure leaves on fd 3.
 hostfile.py imports this file outside .venv, so only the standard library may be imported at the top.
@@ -20,21 +20,25 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 SELF = Path(__file__).absolute()
 TRAINER = SELF.parent.parent / "train_grpo.py"
 if not TRAINER.exists() and TRAINER.parent.name == "train_grpo_files":  # a wheel puts that folder beside the trainer
     TRAINER = SELF.parents[2] / "train_grpo.py"
 _PLAIN_OPTIONS = {"-h", "--help", "--version", "--dry-run"}  # these need one process, on one node
-_OWN_STORE = "127.0.0.1:0"  # as an endpoint: torchrun() is to open the store on a free port of loopback
+_OWN_STORE = "127.0.0.1:0"  # this endpoint tells torchrun() to open the store on a free loopback port
 TORCHRUN = "--as-torchrun"
 ATTACHED = bool(os.environ.pop("TRAIN_GRPO_ATTACHED", ""))
 GO_ON, STOP, KILL = b".", b"s", b"k"  # a hostfile's head repeats one of these on each node's stdin
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 HEAD_TIMEOUT = 300  # seconds; a head that loses power or its network closes no connection
 ORPHANED = signal.SIGRTMIN  # fatal, and sent by no scheduler: the one signal that torchrun may act on
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
 prctl = ctypes.CDLL(None).prctl
 
 CHECK_CONFIG = """
@@ -54,7 +58,7 @@ class LaunchError(Exception):
 
 
 def say(message: str, descriptor: int = 2) -> None:
-    with suppress(OSError):  # a save must outlive the console
+    with suppress(OSError):  # a closed console must not interrupt a save
         os.write(descriptor, f"{message}\n".encode(errors="backslashreplace"))
 
 
@@ -64,19 +68,23 @@ def ignore_stop_signals() -> None:
 
 
 class StopSignals:
-    """What this process's signals have asked for."""
+    """Records the stop signals that this process receives."""
 
     def __init__(self) -> None:
-        self.stop = self.kill = self.interrupted = self.resumable = False
+        self.stop = False  # save, then stop
+        self.kill = False  # end at once, without saving
+        self.interrupted = False  # Ctrl-C was pressed
+        self.resumable = False  # every signal so far was SIGUSR1, the scheduler's warning of its time limit
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, self.receive)
 
     def receive(self, number: int, _frame: object) -> None:
-        self.resumable = number == signal.SIGUSR1 and (self.resumable or not self.stop)  # nothing but SIGUSR1 so far
+        self.resumable = number == signal.SIGUSR1 and (self.resumable or not self.stop)
         self.stop = True
         if number == signal.SIGINT:
-            self.kill, self.interrupted = self.interrupted, True
+            self.kill = self.interrupted  # the second Ctrl-C kills
+            self.interrupted = True
 
     def announce(self) -> None:
         say("Saving and stopping." + (" Press Ctrl-C again to end at once." if self.interrupted else ""))
@@ -91,6 +99,7 @@ class Outcome:
 
 
 def number(name: str, default: int | None, low: int, high: int | None = None) -> int:
+    """Read a whole number from the environment variable `name`, and check its range."""
     text = os.environ.get(name) or ("" if default is None else str(default))
     if text.isdecimal() and low <= int(text) and (high is None or int(text) <= high):
         return int(text)
@@ -103,8 +112,10 @@ def rendezvous_options(nodes: int) -> list[str]:
         if os.environ.get("NODE_RANK", "") not in ("", "0"):
             raise LaunchError("NODE_RANK is set, so NNODES must give the number of nodes.")
         return ["--rdzv-backend=static", f"--rdzv-endpoint={_OWN_STORE}", "--local-addr=127.0.0.1"]
-    rank, port = number("NODE_RANK", None, 0, nodes - 1), number("MASTER_PORT", 29500, 1, 65535)
-    if not (address := os.environ.get("MASTER_ADDR", "").strip("[]")):
+    rank = number("NODE_RANK", None, 0, nodes - 1)
+    port = number("MASTER_PORT", 29500, 1, 65535)
+    address = os.environ.get("MASTER_ADDR", "").strip("[]")
+    if not address:
         raise LaunchError("With several nodes, MASTER_ADDR must be the name or address of the node with NODE_RANK=0.")
     try:
         socket.getaddrinfo(address, port)  # torchrun would keep trying for ten minutes
@@ -115,37 +126,47 @@ def rendezvous_options(nodes: int) -> list[str]:
 
 
 class Requests(StopSignals):
-    """Requests to stop, from signals and from a hostfile's head."""
+    """Records requests to stop, from signals and from a hostfile's head."""
 
     def __init__(self) -> None:
         super().__init__()
         self.heard = time.monotonic()
 
     def wait(self, seconds: float) -> None:
+        """Sleep, then read the orders that the head has sent meanwhile."""
         time.sleep(seconds)
         if not ATTACHED:
             return
         if select.select([0], [], [], 0)[0]:
-            orders, self.heard = os.read(0, 1 << 16), time.monotonic()
-            self.stop |= not orders or STOP in orders
-            self.kill |= KILL in orders
-        self.stop |= self.kill or time.monotonic() - self.heard > HEAD_TIMEOUT
+            orders = os.read(0, 1 << 16)
+            self.heard = time.monotonic()
+            if not orders or STOP in orders:  # an empty read means that the head has closed the connection
+                self.stop = True
+            if KILL in orders:
+                self.kill = True
+        if self.kill or time.monotonic() - self.heard > HEAD_TIMEOUT:
+            self.stop = True
 
 
 def children(parent: int, leaders_only: bool = False) -> set[int]:
-    """torchrun makes each rank a session leader, unlike the short-lived tools that importing torch may run."""
+    """Return the ids of a process's children, or only of the session leaders among them.
+
+    torchrun makes each rank a session leader, unlike the short-lived tools that importing torch may run.
+    """
     found = set()
     for name in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError, IndexError):  # it has ended
             fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
-            if int(fields[1]) == parent and (not leaders_only or int(fields[3]) == int(name)):
-                found.add(int(name))
+            pid, parent_pid, session = int(name), int(fields[1]), int(fields[3])
+            if parent_pid == parent and (not leaders_only or session == pid):
+                found.add(pid)
     return found
 
 
-def _open_loopback_store() -> Any:
-    """A TCPStore listens on every interface, whatever its address, unless it is handed a socket.
+def _open_loopback_store() -> TCPStore:
+    """Open a TCPStore that listens on loopback only.
 
+    A TCPStore listens on every interface, whatever its address, unless it is handed a socket.
     While this one lives, multi_tenant makes torchrun's store on the same port share its server. The static rendezvous
     gives that store to the ranks, where the c10d one would open a second for them.
     """
@@ -158,7 +179,7 @@ def _open_loopback_store() -> Any:
 
 
 def torchrun(failure_file: str, *arguments: str) -> int:
-    """Be torchrun, with one line in a file instead of its failure report and traceback."""
+    """Run torchrun in this process. On a failure, write one line to `failure_file` in place of its long report."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 
@@ -189,15 +210,18 @@ def prepare_child() -> None:
 
 class Node:
     def __init__(self, arguments: list[str], requests: Requests) -> None:
-        self.arguments, self.requests = arguments, requests
-        self.nodes, ranks = number("NNODES", 1, 1), number("NPROC", 1, 1)
-        self.max_restarts, self.delay = number("MAX_RESTARTS", 3, 0), number("RESTART_DELAY", 10, 0)
+        self.arguments = arguments
+        self.requests = requests
+        self.nodes = number("NNODES", 1, 1)
+        ranks = number("NPROC", 1, 1)
+        self.max_restarts = number("MAX_RESTARTS", 3, 0)
+        self.delay = number("RESTART_DELAY", 10, 0)
         self.options = [f"--nproc-per-node={ranks}", *rendezvous_options(self.nodes)]
-        self.plain = self.nodes * ranks == 1
+        self.plain = self.nodes * ranks == 1  # a single rank runs without torchrun
         if not arguments:
             raise LaunchError("The demo runs on one node. Give --config FILE.")
         self.bystanders = children(os.getpid())  # such as the tee of `run.sh > >(tee log)`
-        prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))  # what a dead rank leaves becomes our child
+        prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))  # the orphans of a dead rank become our children
 
     def run(self) -> Outcome:
         if not self.plain:
@@ -233,6 +257,7 @@ class Node:
         return [*launcher, f"--log-dir={folder}", f"--signals-to-handle={ORPHANED.name}", "--", *escaped]
 
     def attempt(self) -> Outcome:
+        """Start the ranks once, and wait until they end."""
         self.requests.wait(0)
         if not self.requests.stop:
             with tempfile.TemporaryDirectory(prefix="train_grpo-") as name:
@@ -255,12 +280,12 @@ class Node:
         return Outcome(0, stopped=True, message="Stopped before the ranks started.")
 
     def watch(self, child: subprocess.Popen[bytes], folder: Path) -> bool:
-        """Wait for the child to end. False means that it is to be killed instead."""
+        """Wait for the child to end, forwarding stop requests to the ranks. Return False if it must be killed."""
         signalled = 0.0
         while child.poll() is None:
             if self.requests.kill:
                 return False
-            # Repeated, because a rank that is still starting ignores it.
+            # The signal is repeated every second, because a rank that is still starting ignores it.
             if self.requests.stop and time.monotonic() - signalled > 1 and not (folder / "outcome.json").exists():
                 ranks = {child.pid} if self.plain else children(child.pid, leaders_only=True)
                 if not signalled and not ranks:  # nothing to save, and the other nodes may never come
@@ -275,9 +300,12 @@ class Node:
         return True
 
     def kill_all(self) -> None:
-        """Kill a generation at a time: the orphans of each become our children."""
+        """Kill all descendants, a generation at a time: the orphans of each become our children."""
         deadline = time.monotonic() + 60  # a process that is stuck in a driver cannot be killed
-        while (left := children(os.getpid()) - self.bystanders) and time.monotonic() < deadline:
+        while True:
+            left = children(os.getpid()) - self.bystanders
+            if not left or time.monotonic() >= deadline:
+                return
             for pid in left:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, os.WNOHANG)
@@ -287,7 +315,7 @@ class Node:
         with suppress(OSError, ValueError):
             report = json.loads((folder / "outcome.json").read_text())
             if report["code"]:
-                # A rank has printed it, but a crash or a lost store may draw noise from the others afterwards.
+                # A rank has printed the message, but after a crash or a lost store other ranks may print below it.
                 shown = self.plain or (self.nodes == 1 and report["code"] != 1)
                 return Outcome(report["code"], message=report["message"], shown=shown)
             if status == 0:
@@ -315,8 +343,12 @@ def main(arguments: list[str] | None = None) -> int:
         return outcome.code
     if requests.interrupted:
         return 130
-    return requeue_code if outcome.stopped and (requests.resumable or not requests.stop) else 0
+    if outcome.stopped and (requests.resumable or not requests.stop):
+        return requeue_code
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(torchrun(*sys.argv[2:]) if sys.argv[1:2] == [TORCHRUN] else main())
+    if sys.argv[1:2] == [TORCHRUN]:
+        sys.exit(torchrun(*sys.argv[2:]))
+    sys.exit(main())

@@ -1,4 +1,4 @@
-# CISPO as in MiniMax-M1 (2025): the ratio, clipped only from above, weighs each token's logprob.
+# CISPO as in MiniMax-M1 (2025): the importance ratio, clipped only from above, weights each token's logprob.
 # The paper also takes DAPO's dynamic sampling and length penalty. For those: --preset dapo --preset cispo
 loss:
   normalization: token

@@ -1,4 +1,4 @@
-# DAPO (Yu et al., 2025): a higher upper clip, a mean over all tokens, dynamic sampling and a soft length penalty.
+# DAPO (Yu et al., 2025): a higher upper clip, a token-level mean loss, dynamic sampling and a soft length penalty.
 loss:
   normalization: token
   ratio_clip_min: 0.2

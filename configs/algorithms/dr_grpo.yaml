@@ -1,4 +1,4 @@
-# Dr. GRPO (Liu et al., 2025): divides neither by the group's deviation nor by the sample's length.
+# Dr. GRPO (Liu et al., 2025): divides neither by the group's standard deviation nor by the sample's length.
 loss:
   normalization: constant
   ratio_clip_min: 0.2

@@ -1,5 +1,5 @@
-# GSPO (Zheng et al., 2025): one ratio for each sample, the geometric mean over its tokens, in a narrow range.
-# The ratio is 1 in a rollout's first update. The paper makes four: see grpo.train_global_batch_size.
+# GSPO (Zheng et al., 2025): one importance ratio per sample, the geometric mean over its tokens, tightly clipped.
+# The ratio is 1 in a rollout's first update. The paper makes four updates per rollout: see grpo.train_global_batch_size.
 loss:
   normalization: sequence
   sequence_level_importance_ratios: true

@@ -1,5 +1,5 @@
-# RLOO (Ahmadian et al., 2024): REINFORCE on whole samples, against the mean reward of the group's others.
-# The clip acts only if a rollout makes several updates.
+# RLOO (Ahmadian et al., 2024): REINFORCE on whole samples. The baseline is the mean reward of the group's other samples.
+# Clipping has an effect only if a rollout makes several updates.
 loss:
   normalization: sequence
   sequence_level_importance_ratios: product

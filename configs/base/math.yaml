@@ -1,4 +1,4 @@
-# What the recipes for competition mathematics share: DeepScaleR's problems, validated on AIME 2024.
+# Shared settings of the recipes for competition mathematics: DeepScaleR's problems, validated on AIME 2024.
 data:
   train: {path: agentica-org/DeepScaleR-Preview-Dataset, split: train}
   validation:
@@ -21,7 +21,7 @@ logger:
 checkpoint:
   save_period: 20
   keep_top_k: 1
-checks:  # of health only: these recipes have not been run, so there is no score to expect
+checks:  # health checks only: these recipes have not been run, so there is no score to expect
   - median(train/token_mult_prob_error) < 1.1
   - median(train/grad_norm) > 0  # also fails if any step's norm is not finite
   - mean(train/reward) > 0

@@ -7,7 +7,6 @@ Whole results are exact, and others are rounded to twelve decimals or more.
 
 import ast
 import decimal
-import itertools
 import operator
 import re
 from collections.abc import Callable
@@ -39,12 +38,13 @@ def calculate(expression: str) -> str:
 
 
 def normalise(expression: str) -> str:
-    """What a model types, in Python's spelling. Anything ambiguous is refused rather than guessed at."""
+    """Rewrite a model's arithmetic in Python's syntax. Anything ambiguous is refused rather than guessed at."""
     if len(expression) > MAX_LENGTH:
         raise ValueError(f"The expression is too long: the limit is {MAX_LENGTH} characters.")
     text = " ".join(expression.translate(SPELLINGS).split()).removesuffix("=").strip()
+    # Remove thousands separators, as in 1,000.
     text = re.sub(r"(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?![\d,])", lambda number: number[0].replace(",", ""), text)
-    text = re.sub(r"(?<=[\d)]) ?(?<!\b0)x ?(?=[\d.(-])", "*", text)  # but 0x10 is not 0 * 10
+    text = re.sub(r"(?<=[\d)]) ?(?<!\b0)x ?(?=[\d.(-])", "*", text)  # 2 x 3 is 2 * 3, but 0x10 is not 0 * 10
     text = re.sub(r"(?<![\d.])0+(?=\d)", "", text)  # Python refuses 07
     if unknown := re.search(r"(?![eE][-+]?\d)[a-zA-Z]+|[^0-9eE.+\-*/%() ]", text):
         raise ValueError(f"Cannot read {unknown[0][:20]!r}. {NOT_ARITHMETIC}")
@@ -52,9 +52,20 @@ def normalise(expression: str) -> str:
         raise ValueError("% is the remainder. Write a percentage such as 15% as 0.15.")
     if re.search(r"[eE][-+]?\d{4}", text):
         raise ValueError(OUT_OF_RANGE)
-    if max(itertools.accumulate((c == "(") - (c == ")") for c in text), default=0) > MAX_NESTING:
+    if _nesting_depth(text) > MAX_NESTING:
         raise ValueError(f"Parentheses are nested too deeply: the limit is {MAX_NESTING}.")
     return text
+
+
+def _nesting_depth(text: str) -> int:
+    depth = deepest = 0
+    for character in text:
+        if character == "(":
+            depth += 1
+            deepest = max(deepest, depth)
+        elif character == ")":
+            depth -= 1
+    return deepest
 
 
 def power(base: Fraction, exponent: Fraction) -> Fraction:
@@ -66,7 +77,9 @@ def power(base: Fraction, exponent: Fraction) -> Fraction:
     # At a fixed precision any power is quick. The spare digits are rounded away, so that 8 ** (1/3) is 2.
     context = decimal.Context(prec=MAX_DIGITS + 30, Emax=999, Emin=-999, traps=[decimal.Overflow, decimal.Underflow])
     try:
-        result = context.power(*(context.divide(x.numerator, x.denominator) for x in (base, exponent)))
+        decimal_base = context.divide(base.numerator, base.denominator)
+        decimal_exponent = context.divide(exponent.numerator, exponent.denominator)
+        result = context.power(decimal_base, decimal_exponent)
     except decimal.DecimalException:
         raise ValueError(OUT_OF_RANGE) from None
     return Fraction(decimal.Context(prec=MAX_DIGITS + 20).plus(result))

@@ -6,16 +6,23 @@ from typing import Any
 
 
 def at_most_three_steps(row: dict[str, Any]) -> dict[str, Any] | None:
-    """A small model seldom solves a longer problem except by luck, so those groups give ties or noise."""
+    """Keep only short problems. A small model solves longer ones only by luck, so their groups give ties or noise."""
     return row if row["answer"].count("\n") <= 3 else None
 
 
 def calculation(row: dict[str, Any], held_out: bool) -> dict[str, Any] | None:
-    """The solution's last calculation on two whole numbers. A fifth of all pairs, in either order, is held out."""
-    for first, operator, second, result in re.findall(r"<<(\d+)([-+*/])(\d+)=(\d+)>>", row["answer"])[-1:]:
-        if (zlib.crc32(f"{sorted([first, second])}".encode()) % 5 == 0) == held_out:
-            return {"question": f"What is {first} {operator} {second}?", "answer": result}
-    return None
+    """Make a question of the solution's last calculation on two whole numbers.
+
+    A fifth of all pairs of numbers, in either order, is held out. `held_out` says which side of that split to keep.
+    """
+    calculations = re.findall(r"<<(\d+)([-+*/])(\d+)=(\d+)>>", row["answer"])
+    if not calculations:
+        return None
+    first, operator, second, result = calculations[-1]
+    pair_is_held_out = zlib.crc32(f"{sorted([first, second])}".encode()) % 5 == 0
+    if pair_is_held_out != held_out:
+        return None
+    return {"question": f"What is {first} {operator} {second}?", "answer": result}
 
 
 def calculation_for_training(row: dict[str, Any]) -> dict[str, Any] | None:

@@ -18,16 +18,19 @@ LOWS = range(1, 21)
 SIZES = range(9, 13)
 HELD_OUT_RANGES = 12
 PROMPT = "Pick a number from {low} to {high}. Reply with only the number."
-NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?")  # the dash in 1-10 is no sign
+NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?")  # the dash in 1-10 is not a minus sign
 
 
 class Game:
-    def __init__(self, row: dict[str, Any], **_: Any) -> None:
-        self.secret, self.low, self.high = (int(row[key]) for key in ("secret", "low", "high"))
+    def __init__(self, row: dict[str, Any], **_: object) -> None:
+        self.secret = int(row["secret"])
+        self.low = int(row["low"])
+        self.high = int(row["high"])
         if not self.low <= self.secret <= self.high:
             raise ValueError(f"The secret {self.secret} is not from {self.low} to {self.high}")
 
     def step(self, message: dict[str, Any]) -> str | float:
+        """Return a hint as the next observation, or the reward, which ends the game."""
         integers = [number for number in map(float, NUMBER.findall(message["content"])) if number.is_integer()]
         if not integers:
             return f"Reply with a number from {self.low} to {self.high}."
@@ -38,7 +41,7 @@ class Game:
 
 
 def write_games(folder: Path) -> None:
-    """Each range comes with every secret, so the prompt says nothing about which it is."""
+    """Write a row for every secret in each range, so that the prompt gives no clue to the secret."""
     ranges = [(low, low + size - 1) for low, size in itertools.product(LOWS, SIZES)]
     shuffle = random.Random(0).shuffle
     shuffle(ranges)

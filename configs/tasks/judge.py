@@ -20,8 +20,9 @@ from collections.abc import Callable
 from typing import Any
 
 import openai
-from service import LogExtra, check_url, score_concurrently
-from service_outages import _raise_if_passing, _raise_unless_misconfigured, _Service
+from openai.types.chat import ChatCompletion
+from service import LogExtra, _Text, check_url, score_concurrently
+from service_outages import _raise_if_transient, _raise_unless_misconfigured, _Service
 from service_secrets import _keep_secret, _without_secrets
 
 MAX_SCORE = 10
@@ -35,12 +36,12 @@ SCORE = re.compile(rf"[\s*:]+(\d+(?:\.\d+)?)(?: ?/ ?{MAX_SCORE})?[ *`.\r]*$", re
 
 
 def judge(
-    prompts: list[Any],
-    completions: list[Any],
+    prompts: list[_Text],
+    completions: list[_Text],
     base_url: str,
     model: str,
     rubric: str | list[str | None] = RUBRIC,
-    answer: list[Any] | None = None,
+    answer: list[object] | None = None,
     api_key_env: str = "JUDGE_API_KEY",
     request_timeout: float = 60.0,
     max_retries: int | None = None,
@@ -50,11 +51,11 @@ def judge(
     max_in_flight: int = 64,
     heartbeat: Callable[..., None] | None = None,
 ) -> list[float | None]:
-    """`request_options` go into the request's body as they are: temperature, max_tokens and so on."""
+    """Score each completion. `request_options`, such as temperature or max_tokens, go into the request's body."""
     check_url("base_url", base_url)
     client = connect(base_url, _read_key(api_key_env), request_timeout, max_retries=0)  # _Service does the retrying
 
-    def send(question: str, criteria: str) -> Any:
+    def send(question: str, criteria: str) -> ChatCompletion:
         try:
             return client.chat.completions.create(
                 model=model,
@@ -65,7 +66,7 @@ def judge(
                 extra_body=request_options,
             )
         except openai.APIStatusError as error:
-            _raise_if_passing(error, error.status_code, error.response.headers)
+            _raise_if_transient(error, error.status_code, error.response.headers)
             raise
         except openai.APIConnectionError as error:
             _raise_unless_misconfigured(error, stalled=isinstance(error, openai.APITimeoutError))
@@ -79,14 +80,14 @@ def judge(
         "judge", base_url, probe, request_timeout, max_retries, max_outage, max_in_flight, heartbeat, model
     )
 
-    def score(prompt: Any, completion: Any, reference: Any, criteria: str | None) -> float:
+    def score(prompt: _Text, completion: _Text, reference: object, criteria: str | None) -> float:
         question, label = write_question(prompt, completion, reference)
-        return read_verdict(service.ask(lambda: send(question, criteria or RUBRIC)), label)
+        reply = service.ask(lambda: send(question, criteria or RUBRIC))
+        return read_verdict(reply, label)
 
     rubrics = rubric if isinstance(rubric, list) else [rubric] * len(completions)
-    return score_concurrently(
-        "judge", score, [prompts, completions, answer or [None] * len(prompts), rubrics], log_extra
-    )
+    references = answer or [None] * len(prompts)
+    return score_concurrently("judge", score, [prompts, completions, references, rubrics], log_extra)
 
 
 def _read_key(variable: str) -> str:
@@ -107,15 +108,16 @@ def connect(base_url: str, api_key: str, timeout: float, max_retries: int) -> op
     return openai.OpenAI(base_url=base_url, api_key=api_key, timeout=timeout, max_retries=max_retries)
 
 
-def as_text(value: Any) -> str:
-    """Messages go as JSON, in which one cannot pose as another's role."""
+def as_text(value: object) -> str:
+    """Return a string as it is, and anything else as JSON, in which a message's text cannot fake another role."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def write_question(prompt: Any, completion: Any, reference: Any) -> tuple[str, str]:
-    """The question, and the label that the verdict must have.
+def write_question(prompt: _Text, completion: _Text, reference: object) -> tuple[str, str]:
+    """Return the question for the judge model, and the label that its verdict must have.
 
-    Tags and label carry a hash of the completion. It cannot contain that, so it can forge neither.
+    The tags and the label include a hash of the completion. A completion cannot contain its own hash, so it cannot
+    forge them.
     """
     mark = hashlib.sha256(ascii(completion).encode()).hexdigest()[:8]
     parts = {"prompt": prompt, "reference-answer": reference, "response": completion}
@@ -126,11 +128,11 @@ def write_question(prompt: Any, completion: Any, reference: Any) -> tuple[str, s
 
 
 def _ending(text: str) -> str:
-    """Secrets go first, as the cut could leave too little of one to know it by."""
+    """Return the end of a text for an error message. Redact before the last cut, which could split a secret."""
     return _without_secrets(text[-2000:])[-200:]
 
 
-def read_verdict(reply: Any, label: str) -> float:
+def read_verdict(reply: ChatCompletion, label: str) -> float:
     if not getattr(reply, "choices", None):  # the client passes on whatever comes with status 200
         raise ValueError(f"The reply is no chat completion: {_without_secrets(repr(reply)):.400}")
     text = reply.choices[0].message.content or ""

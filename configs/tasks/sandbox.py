@@ -23,16 +23,17 @@ from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
-from service import LogExtra, check_url, score_concurrently
-from service_outages import _raise_if_passing, _raise_unless_misconfigured, _Service, _Unavailable
+from service import LogExtra, _Text, check_url, score_concurrently
+from service_outages import _raise_if_transient, _raise_unless_misconfigured, _Service, _Unavailable
 from service_secrets import _without_secrets
 
 CODE_BLOCK = re.compile(r"^[^`\n]*```[^`\n]*\n(.*?)```[ \t\r]*$", re.MULTILINE | re.DOTALL)
 
-# Exit status 0 does not show that the tests ran; a receipt that is written after them does. It comes by stdin, as the
-# solution can read this source. Other output is dropped, since the service cuts a long one short.
-# The program ends itself once it has had its CPU time, which also comes by stdin: a busy machine cannot cause that.
-# Only the main thread's time counts, since a library's threads can together use more than the clock shows.
+# The program that the sandbox runs. Exit status 0 does not prove that the tests ran, so it prints a random receipt
+# after them. The receipt comes by stdin, since the solution can read this source. Other output is dropped, since the
+# service truncates long output.
+# The program exits when it has used its CPU time limit, which also comes by stdin. A busy machine cannot trigger that.
+# Only the main thread's CPU time counts, since a library's threads can together use more than the wall-clock time.
 PROGRAM = """\
 import os, signal, sys, time, types
 
@@ -58,7 +59,7 @@ def main(run=exec):
 
 main()
 """
-_CPU_SHARE = 0.9  # of run_timeout, so that a loop ends before the service's own limit
+_CPU_SHARE = 0.9  # the CPU time limit as a share of run_timeout, so that a loop ends before the service's limit
 
 # A control program, which computes for a moment and reports if it had less than half of a core.
 _STARVED = 75
@@ -73,7 +74,7 @@ if time.monotonic() - began > 2 * (time.process_time() - cpu_before):
 
 
 def passes_tests(
-    completions: list[Any],
+    completions: list[_Text],
     tests: list[str | list[str] | None],
     url: str,
     run_timeout: float = 10.0,
@@ -84,7 +85,10 @@ def passes_tests(
     max_in_flight: int = 32,
     heartbeat: Callable[..., None] | None = None,
 ) -> list[float | None]:
-    """Code that exceeds `run_timeout` on a healthy service scores 0. Silence for `request_timeout` is an outage."""
+    """Score each completion with 1 if it passes its tests, and otherwise with 0.
+
+    Code that exceeds `run_timeout` on a healthy service scores 0. No reply within `request_timeout` is an outage.
+    """
     check_url("url", url)
 
     def run(code: str, source: str, receipt: str) -> Any:
@@ -105,7 +109,7 @@ def passes_tests(
     service = _Service("passes_tests", url, probe, request_timeout, max_retries, max_outage, max_in_flight, heartbeat)
 
     def confirm_time_out(send: Callable[[], Any]) -> Any:
-        """A time-out counts only if it comes again with nothing else in flight, and between two healthy controls."""
+        """Rerun code that timed out. The time-out counts only if it recurs alone, between two healthy control runs."""
         control = _CONTROL.format(seconds=min(0.2, run_timeout / 10))
 
         def send_between_controls() -> Any:
@@ -122,13 +126,14 @@ def passes_tests(
                 return reply
         return service.ask(send_between_controls, slots=max_in_flight)
 
-    def score(completion: Any, row_tests: str | list[str] | None) -> float | None:
+    def score(completion: _Text, row_tests: str | list[str] | None) -> float | None:
         if row_tests is None:
             return None
         source = row_tests if isinstance(row_tests, str) else "\n".join(row_tests)
         if not source.strip():
             raise ValueError("The row's tests are empty, so any code would pass")
-        if not (code := last_code_block(completion)):
+        code = last_code_block(completion)
+        if not code:
             return 0.0
         receipt = secrets.token_hex(16)
         send = functools.partial(run, code, source, receipt)
@@ -142,8 +147,8 @@ def passes_tests(
     return score_concurrently("passes_tests", score, [completions, tests], log_extra)
 
 
-def last_code_block(completion: Any) -> str:
-    text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
+def last_code_block(completion: _Text) -> str:
+    text = completion if isinstance(completion, str) else (completion[-1].get("content") or "")
     blocks = CODE_BLOCK.findall(text)
     return textwrap.dedent(blocks[-1]).strip() if blocks else ""
 
@@ -162,7 +167,7 @@ def _send(url: str, request: dict[str, Any], timeout: float) -> Any:
         return post(url, request, timeout, max_retries=0)
     except requests.HTTPError as error:
         if error.response is not None:
-            _raise_if_passing(error, error.response.status_code, error.response.headers)
+            _raise_if_transient(error, error.response.status_code, error.response.headers)
         raise
     except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
         # Silence in the middle of a reply comes as a ConnectionError.
@@ -170,7 +175,7 @@ def _send(url: str, request: dict[str, Any], timeout: float) -> Any:
         raise
 
 
-def _ran_in_time(reply: Any) -> bool:
+def _ran_in_time(reply: object) -> bool:
     match reply:
         case {"run_result": {"status": "TimeLimitExceeded"}}:
             return False
@@ -192,10 +197,10 @@ def _check_control(reply: Any) -> None:
         raise _Unavailable("The sandbox is overloaded: a program gets less than half of a core", busy=True)
 
 
-def read_result(reply: Any, receipt: str) -> float:
+def read_result(reply: object, receipt: str) -> float:
     match reply:
         case {"status": "Success", "run_result": {"status": "Finished", "stdout": str(output)}}:
-            return float(receipt in output)
+            return 1.0 if receipt in output else 0.0
         case {"status": "Failed", "run_result": {"status": "Finished" | "TimeLimitExceeded"}}:
             return 0.0
     raise ValueError(f"The sandbox did not run the code: {_without_secrets(repr(reply)):.400}")

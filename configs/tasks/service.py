@@ -1,20 +1,24 @@
-"""What the rewards that call a service share: judge.py and sandbox.py."""
+"""Helpers for the rewards that call a service: judge.py and sandbox.py."""
 
 import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from service_secrets import _keep_url_secret, _without_secrets
 
 LogExtra = Callable[[str, list[str | None]], None]
+_Text = str | list[dict[str, Any]]  # a prompt or a completion: plain text, or chat messages
 _T = TypeVar("_T")
 
 
 def check_url(name: str, url: object) -> None:
-    """An empty one would mean a client's default host, and a list is a column of the data that has the same name."""
+    """Refuse anything but a valid http(s) address, and register its secrets for redaction.
+
+    An empty address would select the client's default host. A list comes from a data column with the same name.
+    """
     if not (isinstance(url, str) and url.startswith(("http://", "https://"))):
         raise ValueError(f"Set kwargs.{name} to your service's http:// or https:// address")
     if not _is_well_formed(url):  # a client's own message would quote it, password and all
@@ -38,11 +42,15 @@ def describe(error: BaseException) -> str:
 def score_concurrently(
     name: str, score: Callable[..., float | None], columns: Sequence[Sequence[object]], log_extra: LogExtra | None
 ) -> list[float | None]:
-    """A sample that fails gets NaN. Raising would make the trainer ask again for the whole group, one by one."""
+    """Call `score` on every sample, each in its own thread.
+
+    A sample that fails gets NaN. Raising would make the trainer score the whole group again, one sample at a time.
+    """
     samples = list(zip(*columns, strict=True))
     calls = [_start(score, *sample) for sample in samples]
-    causes = [describe(error) if (error := call.exception()) else None for call in calls]
-    for cause in dict.fromkeys(filter(None, causes)):
+    errors = [call.exception() for call in calls]
+    causes = [describe(error) if error else None for error in errors]
+    for cause in dict.fromkeys(filter(None, causes)):  # each distinct cause once
         print(f"The reward {name!r} returns nan: {cause}", flush=True)
     if log_extra and any(causes):
         log_extra(f"{name}_error", causes)
@@ -50,7 +58,7 @@ def score_concurrently(
 
 
 def _start(function: Callable[..., _T], *arguments: object) -> Future[_T]:
-    """Call it in a daemon thread. A pool's threads would keep an interrupted process alive for a whole outage."""
+    """Call `function` in a daemon thread. Pool threads would keep an interrupted process alive through an outage."""
     future = Future[_T]()
 
     def run() -> None:

@@ -19,21 +19,24 @@ _T = TypeVar("_T")
 
 
 class _Unavailable(Exception):
-    """A fault that waiting may cure. A `busy` service works, and may well serve a small request but not this one."""
+    """A transient fault, so the request is worth retrying."""
 
     def __init__(self, message: str, stalled: bool = False, busy: bool = False, retry_after: float = 0.0) -> None:
         super().__init__(message)
-        self.stalled, self.busy, self.retry_after = stalled, busy, retry_after
+        self.stalled = stalled  # the request timed out
+        self.busy = busy  # the service works but is at its limit, so it may serve a small request and not this one
+        self.retry_after = retry_after  # seconds
 
 
-def _raise_if_passing(error: Exception, status: int, headers: Mapping[str, str]) -> None:
+def _raise_if_transient(error: Exception, status: int, headers: Mapping[str, str]) -> None:
+    """Raise _Unavailable if the HTTP status is one that a retry may fix."""
     if status in (408, 409, 429) or (status >= 500 and status not in (501, 505)):
         message = f"Status {status}: {describe(error)}"
         raise _Unavailable(message, busy=status == 429, retry_after=_read_retry_after(headers)) from None
 
 
 def _raise_unless_misconfigured(error: Exception, stalled: bool) -> None:
-    """For a connection that failed. A bad certificate, or https:// for a plain server, stays as it is."""
+    """Raise _Unavailable for a failed connection, unless the cause is a bad certificate or https:// to plain HTTP."""
     cause: BaseException | None = error
     while cause:
         if type(cause) in (ssl.SSLError, ssl.SSLCertVerificationError):
@@ -43,7 +46,7 @@ def _raise_unless_misconfigured(error: Exception, stalled: bool) -> None:
 
 
 def _read_retry_after(headers: Mapping[str, str]) -> float:
-    """In seconds. It is 0 if there is none that makes sense."""
+    """Return the Retry-After header in seconds, or 0 if it is missing or invalid."""
     value = headers.get("Retry-After", "")
     try:
         seconds = float(value) if value else float(headers.get("Retry-After-Ms", "0")) / 1000
@@ -72,7 +75,7 @@ class _Health:
     down_since: float = math.inf  # the first fault since the last answer
     last_fault: str = ""
     stalled_at: float = -math.inf
-    paused_until: float = -math.inf  # by Retry-After
+    paused_until: float = -math.inf  # from the Retry-After header
     answers: int = 0
     recoveries: int = 0  # requests that failed and then got through
     failed_probes: int = 0
@@ -81,8 +84,9 @@ class _Health:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         with self.lock:
-            if not self.users and time.monotonic() - self.used_at > 60:  # it may have been up since, unseen
-                self.down_since, self.announced = math.inf, False
+            if not self.users and time.monotonic() - self.used_at > 60:  # it may have recovered while unused
+                self.down_since = math.inf
+                self.announced = False
             self.users += 1
         try:
             yield
@@ -94,40 +98,49 @@ class _Health:
     def note_answer(self, recovered: bool) -> None:
         with self.lock:
             self.answers += 1
-            self.recoveries += recovered
-            if time.monotonic() - self.down_since > 60:  # the end of a real outage, so the next is news
+            if recovered:
+                self.recoveries += 1
+            if time.monotonic() - self.down_since > 60:  # a long outage has ended, so announce the next one
                 self.announced = False
             self.down_since = math.inf
 
     def note_fault(self, fault: _Unavailable) -> None:
         with self.lock:
             now = time.monotonic()
-            self.down_since, self.last_fault = min(self.down_since, now), str(fault)
+            self.down_since = min(self.down_since, now)
+            self.last_fault = str(fault)
             self.paused_until = max(self.paused_until, now + fault.retry_after)
             if fault.stalled:
                 self.stalled_at = now
 
 
 class _Suspicion:
-    """Tells a request that the service cannot handle from one that meets an outage or a rate limit."""
+    """Decides whether a request fails because the service cannot handle it, or because of an outage or rate limit."""
 
     def __init__(self, health: _Health) -> None:
         self.health = health
-        self.answers, self.recoveries, self.failed_probes = health.answers, health.recoveries, health.failed_probes
+        self._copy_counts()
         self.strikes = 0  # faults in a row, between which the service answered another request
         self.first_strike_at = self.hopeful_at = time.monotonic()
 
+    def _copy_counts(self) -> None:
+        self.answers: int = self.health.answers
+        self.recoveries: int = self.health.recoveries
+        self.failed_probes: int = self.health.failed_probes
+
     def note_fault(self) -> None:
-        health, now = self.health, time.monotonic()
+        health = self.health
+        now = time.monotonic()
         if health.recoveries != self.recoveries:  # trying again works for others
-            self.strikes, self.hopeful_at = 0, now
+            self.strikes = 0
+            self.hopeful_at = now
         elif health.failed_probes != self.failed_probes:
             self.strikes = 0
         elif health.answers != self.answers:
             self.strikes += 1
         if not self.strikes:
             self.first_strike_at = now
-        self.answers, self.recoveries, self.failed_probes = health.answers, health.recoveries, health.failed_probes
+        self._copy_counts()
 
     def is_confirmed(self, fault: _Unavailable) -> bool:
         # Rate limits are counted by the minute, so only time can show that a busy service will never take it.
@@ -143,7 +156,7 @@ _services_lock = threading.Lock()
 
 @dataclass
 class _Service:
-    """Sends one reward call's requests: within the job's bound, and again after a fault that may pass."""
+    """Sends one reward call's requests, within the job's limit on requests in flight, and retries transient faults."""
 
     name: str
     url: str
@@ -171,9 +184,13 @@ class _Service:
             self.health = _health.setdefault((url, self.model), _Health())
 
     def ask(self, send: Callable[[], _T], slots: int = 1, is_answer: Callable[[_T], bool] = lambda _: True) -> _T:
-        """What `send` returns. It raises _Unavailable to be tried again. `is_answer`: the reply shows good health."""
+        """Call `send` and return its reply, retrying while it raises _Unavailable.
+
+        `is_answer` says whether a reply shows that the service is healthy.
+        """
         with self.health.in_use():
-            faults, suspicion = 0, None
+            faults = 0
+            suspicion = None
             while True:
                 try:
                     reply = self.attempt(send, slots)
@@ -193,7 +210,7 @@ class _Service:
 
     @property
     def patience(self) -> float:
-        """The seconds for which this outage is still waited out."""
+        """The seconds that are left before this outage exceeds max_outage."""
         return min(self.max_outage, self.health.down_since + self.max_outage - time.monotonic())
 
     @property
@@ -202,9 +219,9 @@ class _Service:
 
     def attempt(self, send: Callable[[], _T], slots: int) -> _T:
         with self.slots.hold(slots, self.beat):
-            while (pause := min(self.health.paused_until - time.monotonic(), self.patience)) > 0:
-                self.sleep(pause)
-            # A service that is given up is still tried, in case it is back. But the queue must not stall on it in turn.
+            self._wait_for_retry_after()
+            # After max_outage the service is still tried, in case it is back. But not just after a time-out, or each
+            # queued request would wait for its own time-out in turn.
             if self.is_given_up and time.monotonic() - self.health.stalled_at < min(5, self.request_timeout):
                 raise ConnectionError(f"Not sent, as the service is down: {self.health.last_fault}")
             self.beat()
@@ -216,9 +233,17 @@ class _Service:
                 self.health.note_fault(fault)
                 raise
 
+    def _wait_for_retry_after(self) -> None:
+        while True:  # another request may extend the pause meanwhile
+            pause = min(self.health.paused_until - time.monotonic(), self.patience)
+            if pause <= 0:
+                return
+            self.sleep(pause)
+
     def send_in_time(self, send: Callable[[], _T]) -> _T:
-        """A client's time-out is for silence. A reply that trickles for ever would hold its slot for ever."""
-        call, limit = _start(send), 4 * self.request_timeout
+        """Limit the request's total time. A client's time-out covers only silence, and not a reply that trickles."""
+        call = _start(send)
+        limit = 4 * self.request_timeout
         if not wait([call], limit + 1).done:
             raise _Unavailable(f"The request timed out: its reply was not complete after {limit:g} s", stalled=True)
         return call.result()
@@ -234,7 +259,8 @@ class _Service:
 
     def announce(self, fault: _Unavailable) -> None:
         with self.health.lock:
-            is_news, self.health.announced = not self.health.announced, True
+            is_news = not self.health.announced
+            self.health.announced = True
         if is_news:
             limit = f"{self.max_outage:g} s" if self.max_retries is None else f"{self.max_retries} retries"
             news = f"The reward {self.name!r} is waiting for its service, for up to {limit}: {fault}"
@@ -254,7 +280,7 @@ class _Service:
             time.sleep(min(left, 0.5))
 
     def send_probe(self) -> None:
-        """When no other request is left, only this can show whether the service works."""
+        """Send a small request. When no other request is left, only this can show whether the service works."""
         if not self.health.probing.acquire(blocking=False):
             return
         try:

@@ -1,4 +1,4 @@
-"""Keeps keys and passwords out of what the rewards that call a service print and log."""
+"""Redacts keys and passwords from the messages and logs of the rewards that call a service."""
 
 import base64
 import html
@@ -8,16 +8,24 @@ import threading
 import traceback
 from urllib.parse import quote, unquote, urlsplit
 
-_PIECE = 6  # so many characters in a row give part of a secret away
+_PIECE = 6  # any run of this many characters from a secret is redacted
 _secret_pieces: set[str] = set()
 _secrets_lock = threading.Lock()
 _CHARACTER = re.compile(r"(?:\\+u00|\\+x|%(?:25)*)(?P<code>[0-9a-fA-F]{2})|(?P<entity>&#?\w{2,6};)|\\*.", re.DOTALL)
-_CLIENT_LOGGERS = ["openai._base_client", "urllib3.connection", "urllib3.connectionpool", "urllib3.util.retry"]
-_CLIENT_LOGGERS += ["httpx", "httpx2", "httpcore.http11", "httpcore2.http11"]
+_CLIENT_LOGGERS = [
+    "openai._base_client",
+    "urllib3.connection",
+    "urllib3.connectionpool",
+    "urllib3.util.retry",
+    "httpx",
+    "httpx2",
+    "httpcore.http11",
+    "httpcore2.http11",
+]
 
 
 def _unescaped(match: re.Match[str]) -> str:
-    """The character that a match of _CHARACTER stands for, in Python, JSON, a URL or HTML."""
+    """Return the character that a match of _CHARACTER stands for, in Python, JSON, a URL or HTML."""
     if match["code"]:
         return chr(int(match["code"], 16))
     if match["entity"]:
@@ -26,7 +34,7 @@ def _unescaped(match: re.Match[str]) -> str:
 
 
 def _keep_secret(secret: str) -> None:
-    """From now on, take it out of every message."""
+    """Register a secret, in its plain and escaped spellings, to be redacted from every later message."""
     spellings = {secret, ascii(secret)[1:-1], quote(secret, safe=""), secret.replace(" ", "+")}
     spellings |= {"".join(map(_unescaped, _CHARACTER.finditer(spelling))) for spelling in spellings}
     with _secrets_lock:
@@ -38,6 +46,7 @@ def _keep_secret(secret: str) -> None:
 
 
 def _keep_url_secret(url: str) -> None:
+    """Register the parts of a URL that may be secret: the login, long path segments and query values."""
     parts = urlsplit(url)
     user, password = parts.username or "", parts.password or ""
     secrets = [password or user]  # a user without a password is a token
@@ -55,12 +64,13 @@ def _keep_url_secret(url: str) -> None:
 
 
 def _without_secrets(text: str) -> str:
-    """Pieces are looked for, and not whole secrets, since a server or a client may have cut one short."""
+    """Replace secrets with ***. This matches pieces of them, since a server or a client may have truncated one."""
     with _secrets_lock:
         pieces = set(_secret_pieces)
     lengths = set(map(len, pieces))
 
     def hide(written: list[str], meant: str) -> str:
+        """Search the decoded text `meant`. `written` holds the original spelling of each of its characters."""
         hidden = set[int]()
         for length in lengths:
             for start in range(len(meant) - length + 1):
@@ -78,9 +88,11 @@ def _without_secrets(text: str) -> str:
 
 
 def _clean_record(record: logging.LogRecord) -> bool:
-    """The HTTP clients log addresses, and headers that they cannot parse."""
+    """Redact a log record. The HTTP clients log addresses, and headers that they cannot parse."""
     message = record.getMessage()
     if record.exc_info:
         message += "\n" + "".join(traceback.format_exception(*record.exc_info))
-    record.msg, record.args, record.exc_info = _without_secrets(message), (), None
+    record.msg = _without_secrets(message)
+    record.args = ()
+    record.exc_info = None
     return True

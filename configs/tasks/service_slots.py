@@ -1,4 +1,4 @@
-"""A bound on the requests that all ranks of a job together have in flight to a service."""
+"""A limit on the requests that all ranks of a job together have in flight to a service."""
 
 import hashlib
 import importlib
@@ -7,14 +7,18 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 
 class _Tally:
     """Stands in for the job's store where there is one process."""
 
     def __init__(self) -> None:
-        self.counts, self.lock = Counter[str](), threading.Lock()
+        self.counts = Counter[str]()
+        self.lock = threading.Lock()
 
     def add(self, key: str, amount: int) -> int:
         with self.lock:
@@ -22,7 +26,7 @@ class _Tally:
             return self.counts[key]
 
 
-def _open_store() -> Any:
+def _open_store() -> "Store | _Tally":
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_initialized() and distributed.get_world_size() > 1):
         return _Tally()
@@ -35,7 +39,8 @@ class _Slots:
     """A semaphore over all ranks. Tickets are served in order, so a request that needs every slot gets its turn."""
 
     def __init__(self, url: str, count: int) -> None:
-        self.count, self.store = count, _open_store()
+        self.count = count
+        self.store = _open_store()
         self.key = f"service/{hashlib.sha256(url.encode()).hexdigest()}/{count}"
         self.turn = threading.Lock()  # one thread of each rank has a ticket and polls
         self.freed_here = threading.Event()

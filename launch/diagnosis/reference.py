@@ -1,4 +1,4 @@
-"""Plain transformers as the yardstick. Nothing here shares the trainer's forward pass."""
+"""Reference logprobs from plain transformers. Nothing here shares the trainer's forward pass."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,24 +14,27 @@ from torch import Tensor
 
 from train_grpo import ModelFiles, ModelShape, Sample, Sampling, by_group, decoder_layers, mismatch
 
-SLICE_TOKENS = 1024  # of each sample in one forward pass, so that neither attention nor logits grow with its length
-BATCH_TOKENS = 4096  # a longer group goes one sample at a time
-FITTED_TOKENS = 256
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+SLICE_TOKENS = 1024  # tokens of each sample per forward pass, so that attention and logits do not grow with its length
+BATCH_TOKENS = 4096  # a group with more tokens than this runs one sample at a time
+FITTED_TOKENS = 256  # the most tokens that fit_sampling uses
 
 
 def error_of(gaps: np.ndarray) -> float:
-    """The guard's figure. A gap that is not finite counts as the largest."""
+    """Return token_mult_prob_error_capped for these logprob differences. One that is not finite counts as the cap."""
     finite = torch.from_numpy(np.nan_to_num(gaps, nan=math.inf))
     return mismatch(finite, torch.zeros_like(finite))["token_mult_prob_error_capped"].mean().item()
 
 
 @dataclass
 class Row:
-    """One way to compute logprobs, against float32. The arrays have an entry for each token."""
+    """A row of the report: one mode's logprobs, compared with float32. The arrays have an entry for each token."""
 
     sampling: Sampling
     positions: np.ndarray
-    gaps: np.ndarray
+    gaps: np.ndarray  # this mode's logprob minus the float32 reference's
     rounding: np.ndarray  # the gaps of plain transformers in the run's dtype
     tokens_per_second: float | None = None
     fits: Sampling | None = None  # other sampling settings, under which the logprobs would be right
@@ -45,16 +48,16 @@ class Row:
 
     @property
     def limit(self) -> float:
-        """Twice what rounding does to these same tokens, with room for chance where they are few."""
+        """The largest error that passes: twice the rounding error on the same tokens, and more if they are few."""
         return 1.001 + (error_of(self.rounding) - 1) * (2 + 8 / math.sqrt(len(self.gaps)))
 
     def halves(self, long_from: int) -> list[Row | None]:
-        """The tokens at short positions, and those at long ones."""
+        """Split the row into the tokens before position `long_from` and the rest. An empty half is None."""
         long = self.positions >= long_from
         return [self.within(part) if part.any() else None for part in (~long, long)]
 
     def excess(self, long_from: int) -> float:
-        """The error beyond rounding, in the worse half."""
+        """Return the error beyond rounding, in the worse half."""
         return max(half.error - error_of(half.rounding) for half in self.halves(long_from) if half)
 
     def passes(self, long_from: int) -> bool:
@@ -62,35 +65,53 @@ class Row:
 
 
 def read_logprobs(logits: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
+    """Return the targets' logprobs after temperature, top-k and top-p. Truncation never removes the target."""
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-    kept = logits = logits.float() / sampling.temperature
+    logits = logits.float() / sampling.temperature
+    kept = logits
     if sampling.top_k:
         kept = TopKLogitsWarper(sampling.top_k)(None, kept)
     if sampling.top_p < 1:
         kept = TopPLogitsWarper(sampling.top_p)(None, kept)
-    own = logits.gather(1, targets[:, None])
-    return own[:, 0] - kept.scatter(1, targets[:, None], own).logsumexp(1)
+    target_logits = logits.gather(1, targets[:, None])
+    return target_logits[:, 0] - kept.scatter(1, targets[:, None], target_logits).logsumexp(1)
 
 
 def minimise(cost: Callable[[float], float], low: float, high: float) -> float:
+    """Find the minimum of `cost` between `low` and `high` by ternary search."""
     for _ in range(20):
         left, right = (2 * low + high) / 3, (low + 2 * high) / 3
-        low, high = (low, right) if cost(left) < cost(right) else (left, high)
+        if cost(left) < cost(right):
+            high = right
+        else:
+            low = left
     return (low + high) / 2
 
 
+def _batches(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Make a batch of each group, or of each of its samples if the group is too long."""
+    batches = []
+    for group in by_group(samples):
+        if sum(len(sample.token_ids) for sample in group) <= BATCH_TOKENS:
+            batches.append(group)
+        else:
+            batches.extend([sample] for sample in group)
+    return batches
+
+
 class Reference:
-    """The weights on disk, in the run's dtype. A large model stays on the host and visits the GPU by layers."""
+    """The model as saved on disk, in the run's dtype. A large one stays on the CPU and moves to the GPU by layers."""
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM
 
-        plain = "eager" if getattr(files.config, "attn_logit_softcapping", None) else None
-        self.model: Any = AutoModelForCausalLM.from_pretrained(
-            files.folder, dtype=dtype, attn_implementation=plain, trust_remote_code=files.trust_remote_code
+        attention = "eager" if getattr(files.config, "attn_logit_softcapping", None) else None
+        self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+            files.folder, dtype=dtype, attn_implementation=attention, trust_remote_code=files.trust_remote_code
         ).eval()
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
+        self.device = device
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(device)
         if device.type == "cuda" and self.model.get_memory_footprint() < torch.cuda.mem_get_info()[0] / 4:
@@ -98,54 +119,65 @@ class Reference:
 
     @staticmethod
     def working_bytes(shape: ModelShape, length: int) -> int:
-        """In float32: a layer and the embeddings, the keys and values of a batch, and a few copies of its logits."""
-        cache = 2 * shape.layers * max(shape.kv, shape.latent) * max(length, BATCH_TOKENS)
-        return 4 * (
-            shape.largest_layer + 2 * shape.vocabulary * shape.hidden + cache + 3 * BATCH_TOKENS * shape.vocabulary
-        )
+        """Estimate the GPU memory that the reference needs in float32."""
+        weights = shape.largest_layer + 2 * shape.vocabulary * shape.hidden  # one layer, the embeddings and the head
+        kv_cache = 2 * shape.layers * max(shape.kv, shape.latent) * max(length, BATCH_TOKENS)
+        logits = 3 * BATCH_TOKENS * shape.vocabulary  # three copies
+        return 4 * (weights + kv_cache + logits)
 
     @contextmanager
     def cast(self, parameters: Sequence[Tensor], dtype: torch.dtype) -> Iterator[None]:
-        homes = [parameter.data for parameter in parameters]
+        """Move the parameters to the device and to `dtype`, and restore them afterwards."""
+        originals = [parameter.data for parameter in parameters]
         for parameter in parameters:
             parameter.data = parameter.data.to(self.device).to(dtype)
         yield
-        for parameter, home in zip(parameters, homes, strict=True):
-            parameter.data = home
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.data = original
 
     @contextmanager
     def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
-        layers, visit = decoder_layers(self.model), ExitStack()
-        inner = {parameter for layer in layers for parameter in layer.parameters()}
+        """Run the model in `dtype`. Each decoder layer is cast only for the time of its own forward pass."""
+        layers = decoder_layers(self.model)
+        in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+        outside_layers = [parameter for parameter in self.model.parameters() if parameter not in in_layers]
+        current_layer = ExitStack()
 
-        def arrive(layer: torch.nn.Module, _: object) -> None:
-            visit.enter_context(self.cast(list(layer.parameters()), dtype))
+        def cast_layer(layer: torch.nn.Module, _: object) -> None:
+            current_layer.enter_context(self.cast(list(layer.parameters()), dtype))
 
         with ExitStack() as stack, torch.no_grad():
-            stack.enter_context(self.cast([p for p in self.model.parameters() if p not in inner], dtype))
+            stack.enter_context(self.cast(outside_layers, dtype))
             for layer in layers:
-                stack.enter_context(layer.register_forward_pre_hook(arrive))
-                stack.enter_context(layer.register_forward_hook(lambda *_: visit.close()))
+                stack.enter_context(layer.register_forward_pre_hook(cast_layer))
+                stack.enter_context(layer.register_forward_hook(lambda *_: current_layer.close()))
             yield
 
     def logits(self, samples: Sequence[Sample]) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-        """In parts: some chosen tokens' places among those of all samples, their logits, and their ids."""
-        done, batches = 0, []
-        for group in by_group(samples):
-            batches += [group] if sum(len(s.token_ids) for s in group) <= BATCH_TOKENS else [[s] for s in group]
-        for group in batches:
-            ids = np.zeros((len(group), max(len(sample.token_ids) for sample in group)), np.int64)
+        """Yield (places, logits, token ids) for the tokens in the loss mask, one forward pass at a time.
+
+        A token's place is its index among the loss-mask tokens of all samples.
+        """
+        next_place = 0
+        for batch in _batches(samples):
+            width = max(len(sample.token_ids) for sample in batch)
+            ids = np.zeros((len(batch), width), np.int64)  # padded on the right, where no real token attends
             places = np.full(ids.shape, -1)
-            for row, sample in enumerate(group):  # padded on the right, where no real token looks
+            for row, sample in enumerate(batch):
                 ids[row, : len(sample.token_ids)] = sample.token_ids
-                places[row, sample.chosen.nonzero()[0]] = np.arange(done, done := done + sample.length)
-            tokens, cache = torch.from_numpy(ids).to(self.device), None
-            for start in range(0, ids.shape[1] - 1, SLICE_TOKENS):
+                places[row, sample.chosen.nonzero()[0]] = np.arange(next_place, next_place + sample.length)
+                next_place += sample.length
+            tokens = torch.from_numpy(ids).to(self.device)
+            inputs, targets, target_places = tokens[:, :-1], tokens[:, 1:], places[:, 1:]
+            cache = None
+            for start in range(0, width - 1, SLICE_TOKENS):
                 span = slice(start, start + SLICE_TOKENS)
-                output = self.model(tokens[:, :-1][:, span], past_key_values=cache, use_cache=True)
-                cache, wanted = output.past_key_values, places[:, 1:][:, span]
-                if (selected := torch.from_numpy(wanted >= 0).to(self.device)).any():
-                    yield wanted[wanted >= 0], output.logits[selected], tokens[:, 1:][:, span][selected]
+                output = self.model(inputs[:, span], past_key_values=cache, use_cache=True)
+                cache = output.past_key_values
+                wanted = target_places[:, span]
+                selected = torch.from_numpy(wanted >= 0).to(self.device)
+                if selected.any():
+                    yield wanted[wanted >= 0], output.logits[selected], targets[:, span][selected]
 
     def logprobs(self, samples: Sequence[Sample], sampling: Sampling, dtype: torch.dtype) -> np.ndarray:
         logprobs = np.zeros(sum(sample.length for sample in samples))
@@ -155,7 +187,7 @@ class Reference:
         return logprobs
 
     def judge(self, samples: Sequence[Sample], sampling: Sampling, long_from: int) -> Row:
-        """Compare the logprobs that the samples hold. They must be in the order of their groups."""
+        """Compare the samples' logprobs with the reference's. The samples must be ordered by group."""
         exact = self.logprobs(samples, sampling, torch.float32)
         rounded = exact if self.dtype == torch.float32 else self.logprobs(samples, sampling, self.dtype)
         claimed = np.concatenate([sample.logprobs[sample.chosen] for sample in samples])
@@ -166,12 +198,17 @@ class Reference:
         return row
 
     def fit_sampling(self, samples: Sequence[Sample], claimed: np.ndarray, row: Row) -> Sampling | None:
-        """Another temperature, or no truncation, if that explains nearly all of the gaps."""
-        sampling, every = row.sampling, math.ceil(len(claimed) / FITTED_TOKENS)
+        """Find another temperature, with or without top-p and top-k, that explains nearly all of the gaps."""
+        sampling = row.sampling
+        stride = math.ceil(len(claimed) / FITTED_TOKENS)
+        kept_places, kept_logits, kept_targets = [], [], []
         with self.computing_in(torch.float32):
-            parts = [[part[found[0] % every == 0] for part in found] for found in self.logits(samples)]
-        places = np.concatenate([part[0] for part in parts])
-        logits, targets = (torch.cat([torch.as_tensor(part[n]) for part in parts]) for n in (1, 2))
+            for places, logits, targets in self.logits(samples):
+                keep = places % stride == 0
+                kept_places.append(places[keep])
+                kept_logits.append(logits[keep])
+                kept_targets.append(targets[keep])
+        places, logits, targets = np.concatenate(kept_places), torch.cat(kept_logits), torch.cat(kept_targets)
 
         def fitted(start: Sampling) -> tuple[float, Sampling]:
             def at(exponent: float) -> Sampling:
@@ -183,13 +220,17 @@ class Reference:
             best = minimise(lambda exponent: np.abs(gaps(exponent)).mean(), -4, 4)
             return error_of(gaps(best)), at(best)
 
-        error, best = min(map(fitted, {sampling, replace(sampling, top_p=1.0, top_k=None)}), key=lambda fit: fit[0])
+        untruncated = replace(sampling, top_p=1.0, top_k=None)
+        fits = [fitted(start) for start in {sampling, untruncated}]
+        error, best = min(fits, key=lambda fit: fit[0])
         # A lower temperature magnifies rounding.
         limit = 1.002 + (row.limit - 1) * max(1, sampling.temperature / best.temperature)
-        return best if error <= limit and error - 1 < (error_of(row.gaps[places]) - 1) / 2 else None
+        if error <= limit and error - 1 < (error_of(row.gaps[places]) - 1) / 2:
+            return best
+        return None
 
     def faint_embeddings(self, vocabulary: int) -> list[int]:
-        """Tokens that were never trained. Normalisation blows their rounding up."""
+        """Return the untrained tokens, whose embedding is nearly zero. Normalisation magnifies their rounding error."""
         norms = self.model.get_input_embeddings().weight[:vocabulary].norm(dim=1, dtype=torch.float32)
         return (norms < 1e-3 * norms.median()).nonzero()[:, 0].tolist()
 

@@ -1,4 +1,4 @@
-"""From the evidence to causes and cures. Pure functions."""
+"""Turn the measurements into findings: a cause, and the override that fixes it. All functions here are pure."""
 
 from dataclasses import dataclass
 
@@ -16,9 +16,10 @@ from train_grpo import (
     logprob_settings,
 )
 
-Controls = list[tuple[str, str, str | None]]  # a row, the cause that it rules out, and the override that does the same
+# A control is a mode with one feature turned off: (its row, the cause that it removes, the matching override).
+Controls = list[tuple[str, str, str | None]]
 NO_PREFIX_CACHE = "vllm.kwargs.enable_prefix_caching=false"
-OTHER_ENGINES: Controls = [  # each has a sync of its own
+OTHER_ENGINES: Controls = [  # each of these starts a new engine, with its own weight sync
     (modes.AWAKE, "the engine's sleep", "vllm.sleep=false"),
     (modes.PLAIN, "an argument in vllm.kwargs", "vllm.kwargs=null"),
     (modes.GRAPHS, "inductor's kernels", "vllm.use_inductor=false"),
@@ -45,8 +46,8 @@ TRAINER_CONTROLS: Controls = [
 class Finding:
     cause: str
     detail: str
-    cure: str | None = None  # overrides
-    is_fault: bool = True  # or else a warning
+    cure: str | None = None  # the overrides that fix it
+    is_fault: bool = True  # False makes it a warning
 
 
 def passes(evidence: Evidence, name: str) -> bool:
@@ -54,14 +55,20 @@ def passes(evidence: Evidence, name: str) -> bool:
 
 
 def first_cure(evidence: Evidence, row: Row, controls: Controls) -> tuple[str, str, str | None] | None:
-    """To pass is not enough: a row of fewer tokens has a wider limit."""
+    """Return the first control that passes and has less than half of `row`'s excess error.
+
+    Passing alone is not enough, since a row with fewer tokens has a wider limit.
+    """
     half = row.excess(evidence.long_from) / 2
-    cures = (c for c in controls if passes(evidence, c[0]) and evidence.rows[c[0]].excess(evidence.long_from) < half)
-    return next(cures, None)
+    for name, cause, cure in controls:
+        if passes(evidence, name) and evidence.rows[name].excess(evidence.long_from) < half:
+            return name, cause, cure
+    return None
 
 
 def wrong_sampling(side: str, row: Row, cure: str | None) -> Finding | None:
-    if not (fits := row.fits):
+    fits = row.fits
+    if not fits:
         return None
     if (fits.top_p, fits.top_k) != (row.sampling.top_p, row.sampling.top_k):
         detail = f"The {side}'s logprobs are those of the whole vocabulary, at temperature {fits.temperature:.2f}."
@@ -78,16 +85,17 @@ def unexplained(side: str, row: Row, long_from: int) -> Finding:
             "points to its rotary embedding, such as another scaling, or to its sliding window."
         )
         return Finding("long positions", detail)
-    return Finding(f"the {side}'s model", f"In every mode, the {side} computes another function than transformers.")
+    return Finding(f"the {side}'s model", f"In every mode, the {side} computes different logprobs from transformers.")
 
 
 def explain(side: str, row: Row, evidence: Evidence) -> Finding:
     controls = ENGINE_CONTROLS if side == "engine" else TRAINER_CONTROLS
-    name, cause, cure = first_cure(evidence, row, controls) or (None, "", None)
-    if finding := wrong_sampling(side, row, cure):
+    control = first_cure(evidence, row, controls)
+    if finding := wrong_sampling(side, row, control[2] if control else None):
         return finding
-    if not name:
+    if not control:
         return unexplained(side, row, evidence.long_from)
+    name, cause, cure = control
     detail = f"The {side}'s error is {row.error:.4f}, and {evidence.rows[name].error:.4f} in the row {name!r}."
     if side == "engine" and evidence.buffers_unlike_disk:
         detail += f" These buffers differ from a fresh engine's: {', '.join(evidence.buffers_unlike_disk[:8])}."
@@ -128,13 +136,14 @@ def trainer_findings(evidence: Evidence) -> list[Finding]:
 
 
 def saved_findings(evidence: Evidence, config: Config) -> list[Finding]:
-    """For a fault that the run had and this process does not."""
+    """Report a fault that shows in the run's saved samples but does not recur in this process."""
     findings = []
     for side, name in (("engine", modes.SAVED_ENGINE), ("trainer", modes.SAVED_TRAINER)):
         if not evidence.saved or passes(evidence, name):
             continue
         detail = f"The {side}'s saved logprobs have an error of {evidence.rows[name].error:.4f}, which does not recur"
-        if changes := ", ".join(changed_settings(evidence.saved.settings, logprob_settings(config))):
+        changes = ", ".join(changed_settings(evidence.saved.settings, logprob_settings(config)))
+        if changes:
             findings.append(Finding("the run had a fault", f"{detail} with {changes}.", is_fault=False))
         else:
             detail += ". Suspect what this process lacks: the run's GPUs, its number of ranks, or its age."
@@ -144,26 +153,31 @@ def saved_findings(evidence: Evidence, config: Config) -> list[Finding]:
 
 
 def rounding_findings(evidence: Evidence, config: Config, files: ModelFiles) -> list[Finding]:
-    """Both sides are as close to float32 as the dtype allows, and yet they may be far apart."""
-    error, limit = error_of(evidence.between_sides), config.guard.max_token_mult_prob_error
+    """Report when rounding alone puts trainer and engine far apart, though each is as exact as its dtype allows."""
+    error = error_of(evidence.between_sides)
+    limit = config.guard.max_token_mult_prob_error
     if evidence.saved and evidence.saved.settings == logprob_settings(config):
         error = max(error, evidence.saved.batch_error)
     if error <= min(limit, WARN_ABOVE_ERROR):
         return []
-    model, has_experts = config.model, config_value(files.config, *EXPERT_COUNT_KEYS) > 0
-    cures = ["model.routing_replay=true"] * (has_experts and not model.routing_replay)
-    cures += ["model.float32_head=true"] * (not model.float32_head)
+    has_experts = config_value(files.config, *EXPERT_COUNT_KEYS) > 0
+    cures = []
+    if has_experts and not config.model.routing_replay:
+        cures.append("model.routing_replay=true")
+    if not config.model.float32_head:
+        cures.append("model.float32_head=true")
     cure = " ".join(cures) or "model.dtype=float32"
-    if not evidence.rows[modes.ENGINE].rounding.any():  # in float32 already, so the guard is what is too tight
+    if not evidence.rows[modes.ENGINE].rounding.any():  # the run is in float32 already, so the guard's limit is too low
         cure = f"guard.max_token_mult_prob_error={WARN_ABOVE_ERROR}"
     detail = f"Neither side is wrong, but rounding alone puts them {error:.4f} apart. The guard allows {limit:g}."
     return [Finding("rounding", detail, cure, is_fault=error > limit)]
 
 
 def quantisation_findings(evidence: Evidence, config: Config) -> list[Finding]:
-    if not (row := evidence.rows.get(modes.FP8)):
+    if modes.FP8 not in evidence.rows:
         return []
-    error, limit = row.error, config.guard.max_token_mult_prob_error
+    error = evidence.rows[modes.FP8].error
+    limit = config.guard.max_token_mult_prob_error
     if evidence.saved and evidence.saved.batch_error - 1 < 2 * (error - 1):  # a far larger one has another cause
         error = max(error, evidence.saved.batch_error)
     detail = f"In FP8, the engine's error is {error:.4f}. The guard allows {limit:g}."
@@ -171,12 +185,13 @@ def quantisation_findings(evidence: Evidence, config: Config) -> list[Finding]:
 
 
 def embedding_findings(evidence: Evidence, files: ModelFiles) -> list[Finding]:
-    if not (faint := evidence.faint_tokens):
+    faint = evidence.faint_tokens
+    if not faint:
         return []
     commonest = sorted(faint, key=lambda token: -faint[token])[:5]
     shown = ", ".join(f"{token} {excerpt(files.tokenizer.decode([token]), 40)}" for token in commonest)
     detail = (
-        f"{len(faint):,} token(s) have nearly no embedding, such as {shown}. They occur {sum(faint.values()):,} "
+        f"{len(faint):,} token(s) have a near-zero embedding, such as {shown}. They occur {sum(faint.values()):,} "
         "time(s) in these samples. Where they do, logprobs are unstable, so keep them out of prompts and templates."
     )
     return [Finding("near-zero embeddings", detail, is_fault=False)]
@@ -192,10 +207,10 @@ def context_findings(config: Config, files: ModelFiles, longest_prompt: int) -> 
     for source, context in contexts.items():
         if needed > context:
             detail = f"{source} is {context:,} tokens, and prompt and completion may take {needed:,}."
-            cure = f"generation.max_new_tokens={room}" if (room := context - needed + new_tokens) > 0 else None
-            return [
-                Finding("context longer than the model's", detail, cure, longest_prompt + new_tokens > files.context)
-            ]
+            room = context - needed + new_tokens
+            cure = f"generation.max_new_tokens={room}" if room > 0 else None
+            is_fault = longest_prompt + new_tokens > files.context
+            return [Finding("context longer than the model's", detail, cure, is_fault)]
     return []
 
 
@@ -206,5 +221,6 @@ def find_causes(evidence: Evidence, config: Config, files: ModelFiles) -> list[F
         saved_findings(evidence, config),
         rounding_findings(evidence, config, files),
     ):
-        findings += [] if any(finding.is_fault for finding in findings) else further
+        if not any(finding.is_fault for finding in findings):
+            findings += further
     return findings + embedding_findings(evidence, files)

@@ -1,4 +1,4 @@
-"""The weights and the prompts that a diagnosis runs on."""
+"""The saved samples and the prompts that a diagnosis runs on."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -30,8 +30,8 @@ class Saved:
 
     engine: list[Sample]
     trainer: list[Sample]
-    updates: int = 0  # optimizer steps behind the weights that drew them
-    batch_error: float = 1.0  # of the whole batch, of which these are the worst
+    updates: int = 0  # optimizer steps that the weights had taken when these were sampled
+    batch_error: float = 1.0  # the error of the whole batch, of which these are the worst samples
     settings: dict[str, Any] = field(default_factory=dict)
     sampling: Sampling | None = None
 
@@ -47,11 +47,13 @@ def read_saved(path: Path) -> Saved:
                 str(path), record["row"], record["prompt"], record["prompt"], token_ids[: record["prompt_tokens"]], {}
             )
             for side, samples in (("engine", saved.engine), ("trainer", saved.trainer)):
-                chosen, logprobs = np.zeros(len(token_ids), bool), np.zeros(len(token_ids), np.float32)
-                chosen[positions] = True
+                loss_mask = np.zeros(len(token_ids), bool)
+                loss_mask[positions] = True
+                logprobs = np.zeros(len(token_ids), np.float32)
                 logprobs[positions] = np.array([token[side] for token in record["tokens"]], np.float32)
-                samples.append(Sample(prompt, number, 0, token_ids, chosen, logprobs, np.zeros_like(token_ids)))
-            saved.updates, saved.batch_error = int(record["updates"]), float(record["batch_error"] or 1)
+                samples.append(Sample(prompt, number, 0, token_ids, loss_mask, logprobs, np.zeros_like(token_ids)))
+            saved.updates = int(record["updates"])
+            saved.batch_error = float(record["batch_error"] or 1)
             saved.settings = record["settings"]
             saved.sampling = Sampling.of(GenerationConfig.model_validate(saved.settings["generation"]))
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -66,21 +68,27 @@ def first_prompts(config: Config, files: ModelFiles) -> list[Prompt]:
     new_tokens = config.generation.max_new_tokens
     try:
         return load_prompts(source, config.data, files, new_tokens)[0]
-    except ConfigError:  # if max_new_tokens leaves no room for any prompt, that is for the verdict to say
+    except ConfigError:  # max_new_tokens may leave no room for any prompt, which context_findings reports
         return load_prompts(source, config.data, files, 1)[0]
 
 
 def lengthened(prompts: list[Prompt], longest: int) -> list[Prompt]:
-    """Prompts behind runs of the others, up to `longest` tokens. Completions alone may never reach long positions."""
-    filler, longer = np.concatenate([prompt.token_ids for prompt in prompts]), []
+    """Make prompts of up to `longest` tokens, by prepending the text of all prompts as filler.
+
+    Completions alone may never reach long positions.
+    """
+    filler = np.concatenate([prompt.token_ids for prompt in prompts])
+    longer = []
     for number in range(LONG_PROMPTS):
         prompt = prompts[number % len(prompts)]
-        if (missing := longest * (number + 1) // LONG_PROMPTS - len(prompt.token_ids)) > 0:
+        missing = longest * (number + 1) // LONG_PROMPTS - len(prompt.token_ids)
+        if missing > 0:
             longer.append(replace(prompt, token_ids=np.concatenate([np.resize(filler, missing), prompt.token_ids])))
     return longer
 
 
 def engine_sleeps(config: Config) -> bool:
-    """`auto` is what the run chose. Without a run it is yes, in which more can go wrong."""
+    """Resolve vllm.sleep. `auto` means what the run chose or, without a run, True, since more can go wrong then."""
     plan = Path(config.output_dir).expanduser() / "memory_plan.json"
-    return chosen(config.vllm.sleep, json.loads(plan.read_bytes())["sleep"] if plan.exists() else True)
+    automatic = json.loads(plan.read_bytes())["sleep"] if plan.exists() else True
+    return chosen(config.vllm.sleep, automatic)
