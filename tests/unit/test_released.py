@@ -1,14 +1,52 @@
-"""A program that calls what a release defined keeps working."""
+"""A program that calls what a release defined keeps working.
 
-import functools
+The programs are support/released_*.py. To run them, and those of integration/test_released_live.py, against the
+train_grpo.py in another folder, add: -o "pythonpath=FOLDER tests/support"
+"""
+
 import inspect
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
-from launching import TESTS
+import released_usage as usage
 
-import train_grpo
+CHECKS = usage.load_checks(usage.FAST_PROGRAMS)
+has_run = set()
 
-RELEASED = [line.split() for line in (TESTS / "stored/interface.txt").read_text().splitlines()]
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_program_against_the_release_gets_the_same_results(name, tmp_path, model):
+    has_run.add(name)
+    usage.run_check(CHECKS[name], folder=tmp_path, model=model())
+
+
+def test_the_programs_use_every_released_name(tmp_path_factory, model):
+    for name in sorted(CHECKS.keys() - has_run):
+        usage.run_check(CHECKS[name], folder=tmp_path_factory.mktemp(name), model=model())
+    assert usage.left_out(live=False) == []
+
+
+def test_only_a_direct_call_counts_as_one():
+    program = "tg.Layout(1).engines, tg.group_advantages([1, 2]), tg.excerpt"
+    with patch.multiple(usage, read=set(), called=set()):
+        eval(compile(usage.instrumented(program, "eval"), "", "eval"), {"tg": usage.train_grpo, "noted": usage.noted})
+        unused = set(usage.left_out(live=False))
+    assert not unused & {"Layout", "Layout.engines", "group_advantages"}
+    assert {"Layout.engine_ranks", "Layout.ranks", "deviation", "excerpt"} <= unused
+
+
+def test_every_check_fails_on_a_module_of_empty_lambdas(tmp_path_factory, model):
+    empty = SimpleNamespace(**dict.fromkeys(usage.TOP_LEVEL, lambda *args, **kwargs: None))
+    failures = AssertionError, AttributeError, TypeError, FileNotFoundError, pytest.fail.Exception
+    for name, check in CHECKS.items():
+        with patch.dict(check.__globals__, tg=empty), pytest.raises(failures):
+            usage.run_check(check, folder=tmp_path_factory.mktemp(name), model=model())
+
+
+def test_a_star_import_gives_every_released_name():
+    exec("from train_grpo import *", imported := {})
+    assert sorted(usage.TOP_LEVEL - imported.keys()) == []
 
 
 def broken_calls(function, released):
@@ -27,14 +65,14 @@ def broken_calls(function, released):
 
 def test_released_names_and_arguments_remain():
     problems = []
-    for name, *arguments in RELEASED:
+    for name, *arguments in usage.SIGNATURES:
         try:
-            found = functools.reduce(getattr, name.split("."), train_grpo)
+            found = usage.resolve(name)
         except AttributeError:
             problems.append(f"{name} is gone")
         else:
             problems += [f"{name}: {how}" for how in broken_calls(found, arguments)] if arguments else []
-    assert len(RELEASED) > 300 and problems == []
+    assert len(usage.SIGNATURES) > 300 and problems == []
 
 
 @pytest.mark.parametrize(
