@@ -8,18 +8,55 @@ A step samples a group of completions for each prompt and minimises the mean ove
 
     w * max(-A * r, -A * clip(r, 1 - ratio_clip_min, 1 + ratio_clip_max)) + kl_penalty * KL(policy, reference)
 
-A is the sample's reward, standardised within its group. r is policy / previous policy. w is previous
-policy / engine, truncated. Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO and others.
+A is the advantage: the sample's reward, standardised within its group. r is PPO's ratio, policy / previous policy.
+w is the truncated importance sampling weight, previous policy / engine, which corrects for vLLM's logprobs.
+Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO and others.
 `--help` lists every setting. The same command resumes a run that was stopped.
 """
 
-# Sections, each using only those above it:
-# Errors, Config, Ranks, LoRA, Data, Rewards, Dialogues, Objective, Packing, Layout, Memory, Policy, Engine,
-# Checkpoints, Run, Watch, Loop.
+# Begin with Trainer.step. Each section uses only the sections above it.
+#
+# Errors             the errors that end a run, with their exit codes
+# Config             every setting, and how files and overrides are read
+# Ranks              this process's place in the job, and collectives on the host
+# Libraries          the tested versions of vLLM and DeepSpeed, and how they are patched
+# Model families     ModelFamily: all that depends on a model's architecture
+# Weight files       reading and writing safetensors
+# LoRA               all that differs when an adapter is trained
+# Samples            Prompt and Sample, the records that flow through a step
+# Data               from a data file to tokenised prompts
+# Rewards            the built-in rewards, and calling the user's
+# Objective          advantages, the loss and its terms, the learning rate
+# Routing replay     making the trainer use the experts that the engine chose
+# Packing            from samples to packs: micro-batches without padding
+# Layout             which ranks form an engine
+# Memory             the plan that settles every `auto` memory setting
+# Model              the forward pass over a pack, and the chunked output head
+# DeepSpeed adapter  the only code that touches DeepSpeed
+# Policy             the model in ZeRO-3: logprobs, gradients, the optimizer step
+# Fingerprints       proving that the engine holds the weights that it was sent
+# vLLM adapter       the only code that touches vLLM
+# Dialogues          environments and tools, for episodes of several turns
+# Engine             the weight sync, requests in flight, and a rollout
+# Checkpoints        the stored format
+# Metrics            the figures and records that are logged of samples
+# Run                the output folder and the console
+# Watchdog           ending the whole job on a signal, an error or a hang
+# Set-up             what training, the dry run and the diagnosis all begin with
+# Progress           how far the run has come, and where its time goes
+# Collector          the prompt stream, a step's scored samples, and validation
+# Carry-over         partial rollouts, which go on in later steps
+# Guard              the checks of logprob mismatch and gradient norm
+# Update             from samples with advantages to optimizer steps
+# Saving             writing a checkpoint, also after an error
+# Trainer            the loop
+# Released names     delegates that keep programs for earlier releases working. A reader can stop before it.
+#
 # Slow libraries are imported where they are needed, so that --help and a config error answer at once.
 
 from __future__ import annotations
 
+import abc
 import argparse
 import ast
 import asyncio
@@ -46,6 +83,7 @@ import json
 import lzma
 import math
 import numbers
+import operator
 import os
 import pickle
 import pkgutil
@@ -65,14 +103,27 @@ import unicodedata
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
 from statistics import fmean, median_low, pstdev
 from types import ModuleType, SimpleNamespace
-from typing import Annotated, Any, Literal, NoReturn, Self, TextIO, TypeVar, cast, get_args
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    Self,
+    TextIO,
+    TypeVar,
+    cast,
+    get_args,
+)
 
 import numpy as np
 import psutil
@@ -83,15 +134,30 @@ import torch.nn.functional as F
 import xxhash
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+from pydantic.fields import FieldInfo
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
+if TYPE_CHECKING:
+    import peft
+    from datasets import Dataset
+    from torch.utils.tensorboard import SummaryWriter
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainerState
+    from wandb.sdk.wandb_run import Run as WandbRun
+
 __version__ = "0.2.0"
+
+# What programs and files outside this script may build on.
+__all__ = [
+    "Config", "ConfigError", "Environment", "GuardError", "LogprobSource", "ModelFamily", "Prompt", "ResourceError",
+    "RewardError", "RewardFunction", "Run", "RunError", "Sample", "Stopped", "Trainer", "load_config", "main",
+]  # fmt: skip
 
 T = TypeVar("T")
 Metrics = dict[str, float]
 Message = dict[str, Any]  # of a chat
+_NamedTensors = Iterable[tuple[str, Tensor]]
 GIB = 1 << 30
 
 
@@ -99,7 +165,7 @@ GIB = 1 << 30
 
 
 class RunError(Exception):
-    """A failure whose message says all there is to say, so no traceback is shown."""
+    """An expected failure. Its message is printed without a traceback."""
 
     exit_code = 1
 
@@ -117,7 +183,7 @@ class GuardError(RunError):
 
 
 class Disagreement(GuardError):
-    """Found by all ranks at once, while the weights are still those of the last whole step."""
+    """A failed check that all ranks see together, while the weights are still those of the last complete step."""
 
 
 class RewardError(RunError):
@@ -133,11 +199,12 @@ class ResourceError(RunError):
 
 
 class Stopped(RunError):
-    """No failure: the run ends early because it was asked to."""
+    """The run was asked to end early. This is not a failure."""
 
     def __init__(self, reason: str, consequence: str = "") -> None:
         super().__init__(f"Stopped by {reason}. {consequence}")
-        self.reason, self.exit_code = reason, 130 if reason == "Ctrl-C" else 0
+        self.reason = reason
+        self.exit_code = 130 if reason == "Ctrl-C" else 0
 
 
 class _NetworkError(RunError):
@@ -145,11 +212,11 @@ class _NetworkError(RunError):
 
 
 class _RankLost(RunError):
-    """A rank died or froze, and its shards with it."""
+    """A rank died or froze, so its shards of the model are lost."""
 
 
 def _error_chain(error: BaseException) -> list[BaseException]:
-    """With the errors behind it, also those that `from None` hides."""
+    """Return the error and all its causes, including those that `from None` hides."""
     chain = [error]
     for link in chain:
         chain.extend(behind for behind in (link.__cause__, link.__context__) if behind and behind not in chain)
@@ -172,7 +239,7 @@ def _is_network_fault(error: BaseException) -> bool:
 
 
 def _loading_error(message: str, cause: BaseException) -> RunError:
-    """For an input that may have to be downloaded. Only a network fault is worth another attempt."""
+    """Return the error for an input that failed to load. Only a network fault makes the launcher try again."""
     if _is_network_fault(cause):
         return _NetworkError(f"{message}\nThis looks like a network fault, so the same command may work later.")
     return ConfigError(message)
@@ -199,10 +266,11 @@ RESERVED_VLLM_KWARGS = {
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel",
     "enable_sleep_mode", "max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes",
 }  # fmt: skip
-# pydantic reports each member of a union such as `bool | "auto"` under a name of its own.
+# In an error's location, pydantic adds a name for each member of a union such as `bool | "auto"`.
 UNION_MEMBER = r"bool$|str$|list\[|literal\[|constrained-|function-before\["
 
-# LaTeX's commands after their first letter has become an escape. Tabs and line breaks also come before other words.
+# A LaTeX command whose first letter was read as an escape: "\frac" becomes a form feed and "rac".
+# Tabs and line breaks also come before ordinary words, so only known commands count after them.
 _SWALLOWED_COMMAND = re.compile(
     r"[\a\x08\v][a-zA-Z]+|\f(?:ra[ck]|box|orall|lat|rown)|\x1b(?:psilon|xp|ta|ll|quiv|nd|mp[ht]|xists)"
     r"|\t(?:imes|heta|riangle|herefore|frac|extstyle|(?:ext(?:bf|it|rm)?|ilde) ?\{)"
@@ -212,8 +280,11 @@ _SWALLOWED_COMMAND = re.compile(
 )
 
 
+# ---- Finding files and functions
+
+
 def _shipped_files() -> Path:
-    """The folder of configs/ and launch/: the checkout, or the one that a wheel installs beside this script."""
+    """Return the folder that holds configs/ and launch/: the checkout, or the one that a wheel installs."""
     here = Path(__file__).absolute().parent
     in_checkout = (here / "configs" / "algorithms").is_dir() and (here / "launch").is_dir()
     if not in_checkout and (here / "train_grpo_files").is_dir():
@@ -222,7 +293,7 @@ def _shipped_files() -> Path:
 
 
 def _or_shipped(name: str | Path, folder: Path = Path()) -> Path:
-    """`name` in `folder`. If it is not there and begins with configs/, the file that came with the trainer."""
+    """Return `folder / name`. If that is missing and `name` begins with configs/, try the shipped file."""
     own, shipped = folder / name, _shipped_files() / name
     if not own.exists() and Path(name).parts[:1] == ("configs",) and shipped.is_file():
         return shipped
@@ -230,7 +301,7 @@ def _or_shipped(name: str | Path, folder: Path = Path()) -> Path:
 
 
 def _tool_command(subcommand: str) -> str:
-    """How a message names the tool launch/SUBCOMMAND.py."""
+    """Return the name by which a message refers to the tool launch/SUBCOMMAND.py."""
     if (Path(__file__).parent / "launch" / f"{subcommand}.py").is_file():
         return f"launch/{subcommand}.py"
     return f"`train-grpo {subcommand}`"
@@ -249,8 +320,10 @@ def locate_function(spec: str, info: pydantic.ValidationInfo) -> str:
     file, colon, function = spec.rpartition(":")
     if not colon or not function.isidentifier():
         raise ValueError(f"{spec!r} must look like FILE.py:FUNCTION or MODULE:FUNCTION")
-    if file.endswith(".py") and not Path(file := locate(file, info)).is_file():
-        raise ValueError(f"{file} is neither in the working directory nor beside the config")
+    if file.endswith(".py"):
+        file = locate(file, info)
+        if not Path(file).is_file():
+            raise ValueError(f"{file} is neither in the working directory nor beside the config")
     return f"{file}:{function}"
 
 
@@ -273,9 +346,9 @@ def check_template(template: str) -> str:
 
 
 def read_template_file(kwargs: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
-    """transformers would take a path for a template, and every prompt would be that path."""
+    """If chat_template is a path, read that file. transformers would use the path itself as the template."""
     template = kwargs.get("chat_template")
-    if not isinstance(template, str) or "{" in template or template.isidentifier():  # a name of one of the model's
+    if not isinstance(template, str) or "{" in template or template.isidentifier():  # a named template of the model
         return kwargs
     try:
         return kwargs | {"chat_template": Path(locate(template, info)).read_text("utf-8-sig")}
@@ -283,18 +356,21 @@ def read_template_file(kwargs: dict[str, Any], info: pydantic.ValidationInfo) ->
         raise ValueError(f"chat_template is neither a Jinja template nor a file of one: {error}") from error
 
 
+# ---- Keeping values as they were typed
+
+
 class _Spelled:
-    """A value of YAML's that remembers how it was typed. As text, 2026.10 is not 2026.1, and no is not false."""
+    """A YAML number or boolean that remembers its text, so that a text setting gets 2026.10 and not 2026.1."""
 
     text: str
     value: bool | int | float
 
-    def __str__(self) -> str:  # which pydantic asks for where a setting is text
+    def __str__(self) -> str:  # pydantic calls this for a text setting
         return self.text
 
 
 class _SpelledInt(_Spelled, int):
-    """Or a boolean, which has no subclasses."""
+    """An integer or a boolean, since bool cannot be subclassed."""
 
 
 class _SpelledFloat(_Spelled, float):
@@ -304,7 +380,9 @@ class _SpelledFloat(_Spelled, float):
 def _map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, dict):
         return {_unspelled(key): _map_leaves(value, change) for key, value in tree.items()}
-    return [_map_leaves(item, change) for item in tree] if isinstance(tree, list) else change(tree)
+    if isinstance(tree, list):
+        return [_map_leaves(item, change) for item in tree]
+    return change(tree)
 
 
 def _unspelled(value: Any) -> Any:
@@ -312,20 +390,21 @@ def _unspelled(value: Any) -> Any:
 
 
 def _as_typed(value: Any) -> Any:
-    return (
-        json.dumps(value) if isinstance(value, bool) else str(value) if isinstance(value, int | float | date) else value
-    )
+    """Return a boolean, number or date as the text that was typed for it."""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return str(value) if isinstance(value, int | float | date) else value
 
 
 class _Arguments(dict[str, Any]):
-    """A free-form mapping, and what was typed for it."""
+    """Free-form keyword arguments that remember how each was typed in the config."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         super().__init__(read_booleans(_map_leaves(given, _unspelled)))
         self.given = given
 
     def as_given(self, name: str) -> Any:
-        """Unless a program has changed it since."""
+        """Return an argument as it was typed, or its current value if a program has changed it."""
         is_unchanged = name in self.given and _Arguments({name: self.given[name]})[name] == self[name]
         return self.given[name] if is_unchanged else self[name]
 
@@ -335,54 +414,62 @@ for _dumper in (yaml.SafeDumper, yaml.Dumper):
 
 
 def _dump_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A saved "True" keeps its quotes."""
+    """Return the arguments to save. A "True" that was typed as text stays text."""
     if not isinstance(arguments, _Arguments):
         return arguments
     return {name: _map_leaves(arguments.as_given(name), _unspelled) for name in arguments}
 
 
+def _fits_annotation(value: object, annotation: Any) -> bool:
+    forms = [value, tuple(value)] if isinstance(value, list) else [value]
+    for form in forms:
+        with suppress(Exception):  # pydantic does not know every annotation
+            pydantic.TypeAdapter(annotation).validate_python(form, strict=True)
+            return True
+    return False
+
+
 def _restore_text(arguments: dict[str, Any], function: Callable[..., Any]) -> None:
-    """Give a parameter that is typed as text what was typed for it. The config then saves it as text."""
-
-    def fits(value: Any, annotation: Any) -> bool:
-        for form in (value, tuple(value)) if isinstance(value, list) else (value,):
-            with suppress(Exception):  # pydantic does not know every annotation
-                pydantic.TypeAdapter(annotation).validate_python(form, strict=True)
-                return True
-        return False
-
+    """Where `function` expects text, replace a parsed argument by what was typed: 1.10 becomes "1.10"."""
     with suppress(TypeError, ValueError):  # no signature
         parameters = inspect.signature(function).parameters
         with suppress(Exception):  # an annotation may name what only a type checker imports
             parameters = inspect.signature(function, eval_str=True).parameters
         for name in arguments.keys() & parameters.keys():
             given = arguments.as_given(name) if isinstance(arguments, _Arguments) else arguments[name]
-            text, parameter = _map_leaves(given, _as_typed), parameters[name]
-            if parameter.annotation is parameter.empty:
-                is_text = isinstance(parameter.default, str) and isinstance(given, str)
+            text = _map_leaves(given, _as_typed)
+            annotation = parameters[name].annotation
+            if annotation is inspect.Parameter.empty:
+                wants_text = isinstance(parameters[name].default, str) and isinstance(given, str)
             else:
-                is_text = fits(text, parameter.annotation) and not fits(arguments[name], parameter.annotation)
-            arguments[name] = text if is_text else arguments[name]
+                wants_text = _fits_annotation(text, annotation) and not _fits_annotation(arguments[name], annotation)
+            if wants_text:
+                arguments[name] = text
 
 
 def _swallowed_backslash(text: str) -> str | None:
-    """In JSON and in YAML's double quotes, \\boxed is a backspace and "oxed". Says so, if that has happened."""
-    if not (found := _SWALLOWED_COMMAND.search(text)):
+    """Describe a LaTeX command that was read as an escape, if any. In JSON, \\boxed is a backspace and "oxed"."""
+    found = _SWALLOWED_COMMAND.search(text)
+    if not found:
         return None
-    letter = "abtnvfreLP"["\a\b\t\n\v\f\r\x1b\u2028\u2029".index(found[0][0])]
+    letters = dict(zip("\a\b\t\n\v\f\r\x1b\u2028\u2029", "abtnvfreLP", strict=True))
+    letter = letters[found[0][0]]
     command = f"\\{letter}{found[0][1:].rstrip('{')}"
     return f"the \\{letter} of {command} was read as a control character; write \\{command}"
 
 
+# ---- Short forms of settings
+
+
 def read_booleans(value: Any) -> Any:
-    """Free-form mappings have no schema to tell that "False" is false."""
+    """Turn "true" and "false", in any letter case, into booleans. A free-form mapping has no schema to do so."""
     if isinstance(value, dict):
         return {key: read_booleans(item) for key, item in value.items()}
     return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def only(supported: object, feature: str) -> AfterValidator:
-    """A key that is part of the interface, although only one of its values works."""
+    """Return a validator that accepts only the value `supported`."""
 
     def check(value: T) -> T:
         if value != supported:
@@ -393,13 +480,14 @@ def only(supported: object, feature: str) -> AfterValidator:
 
 
 def read_duration(value: Any) -> Any:
-    """Seconds, from a number of them, from 3h30m, or from Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
+    """Return the seconds in a plain number, in 3h30m, or in Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
     if not isinstance(value, str):
         return value
-    text, units = value.lower().replace(" ", ""), {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+    text = value.lower().replace(" ", "")
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # 2-12:00:00
         return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), units.values(), strict=True))
-    if re.fullmatch(r"(\d+(\.\d+)?(d|h|min|m|s))+", text):
+    if re.fullmatch(r"(\d+(\.\d+)?(d|h|min|m|s))+", text):  # 3h30m
         return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)([dhms])", text))
     if not text.isdigit():
         raise ValueError(f"{value!r} must be seconds, or look like 3h30m, 03:30:00 or 2-12:00:00")
@@ -407,18 +495,20 @@ def read_duration(value: Any) -> Any:
 
 
 def expand(value: Any, key: str) -> Any:
-    """A source or a reward may be given as the string of its main key."""
+    """Expand a string, which is the short form of a source or a reward, to {key: string}."""
     return {key: value} if isinstance(value, str) else value
 
 
 def _expand_source(value: Any) -> Any:
-    is_files = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    is_name = isinstance(value, float | date)  # a folder such as 2026.10
-    return {"path": _as_typed(value)} if is_name else {"path": value} if is_files else expand(value, "path")
+    if isinstance(value, float | date):  # a folder such as 2026.10
+        return {"path": _as_typed(value)}
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return {"path": value}
+    return expand(value, "path")
 
 
 def _locate_data(path: Any, info: pydantic.ValidationInfo) -> Any:
-    """A path, a pattern such as data/*.jsonl, or a list of those."""
+    """Like `locate`, for a path, a pattern such as data/*.jsonl, or a list of those."""
     if isinstance(path, list):
         return [_locate_data(item, info) for item in path]
     if glob.has_magic(path) and not Path(locate(path, info)).exists():
@@ -430,27 +520,34 @@ def _locate_data(path: Any, info: pydantic.ValidationInfo) -> Any:
 
 
 def _is_one_source(value: Any) -> bool:
-    return isinstance(source := _expand_source(value), dict) and "path" in source
+    source = _expand_source(value)
+    return isinstance(source, dict) and "path" in source
 
 
 def name_validation_sets(value: Any) -> Any:
-    sets = {"default": value} if value and _is_one_source(value) else value or {}
+    """Return the validation sets by name. A single source is called "default"."""
+    if not value:
+        return {}
+    sets = {"default": value} if _is_one_source(value) else value
     if not isinstance(sets, dict):
         raise ValueError("must be one source, or a mapping from names to sources")
     return {str(name): _expand_source(source) for name, source in sets.items() if source is not None}
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def read_scale(value: Any) -> Any:
-    """NeMo-RL's setting of this name is true or false, and a typed None arrives as null."""
-    return {"true": "group", "false": "none"}.get(name := str(_unspelled(value)).lower(), name)
+    """Read normalize_rewards. It accepts NeMo-RL's true and false, and null for "none"."""
+    name = str(_unspelled(value)).lower()
+    return {"true": "group", "false": "none"}.get(name, name)
 
 
 def read_switch(value: Any) -> Any:
-    """A section that is off by default may be given as true or false."""
+    """Read an optional section: true turns it on with its defaults, and false turns it off."""
     value = {"true": {}, "false": None}.get(str(_unspelled(value)).lower(), value)
     if isinstance(value, str | int | float):
         raise ValueError(f"must be true, false or a mapping such as {{r: 16}}, not {excerpt(value, 60)}")
@@ -458,18 +555,25 @@ def read_switch(value: Any) -> Any:
 
 
 def read_modules(value: Any) -> Any:
-    """peft reads a string as a regular expression, and q_proj,v_proj would then match nothing."""
+    """Split q_proj,v_proj into a list. peft would read the string as a regular expression that matches nothing."""
     is_names = isinstance(value, str) and re.fullmatch(r"\w+([,\s]+\w+)*", value.strip())
     return re.findall(r"\w+", value) if is_names else value
 
 
+def _split_at_commas(value: Any) -> list[Any]:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else as_list(value)
+
+
 def list_tools(value: Any) -> list[Any]:
-    return [tool.strip() for tool in value.split(",")] if isinstance(value, str) else as_list(value)
+    return _split_at_commas(value)
 
 
 def list_rewards(value: Any) -> list[Any]:
-    return [expand(reward, "name") for reward in (value if isinstance(value, list) else [value])]
+    rewards = value if isinstance(value, list) else [value]
+    return [expand(reward, "name") for reward in rewards]
 
+
+# ---- The settings
 
 Auto = Literal["auto"]
 Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
@@ -497,21 +601,21 @@ class Section(pydantic.BaseModel):
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _date_as_text(cls, value: Any) -> Any:
-        """Such as output_dir: 2026-12-28."""
+        """Turn a date back into text, as in output_dir: 2026-12-28."""
         if isinstance(value, list):
             return [cls._date_as_text(item) for item in value]
         return value.isoformat() if type(value) is date else value
 
 
 class LoraConfig(Section):
-    r: PositiveInt | None = setting(None, "The rank. null is the adapter's, or else 8.")
-    lora_alpha: float | None = setting(None, "The scale is this over r. null is the adapter's, or else 8.", gt=0)
+    r: PositiveInt | None = setting(None, "The LoRA rank. null: the adapter's, or 8.")
+    lora_alpha: float | None = setting(None, "The update is scaled by lora_alpha / r. null: the adapter's, or 8.", gt=0)
     target_modules: Annotated[str | list[str] | None, BeforeValidator(read_modules)] = setting(
-        None, "Names of linear layers, or a regular expression. null is the adapter's, or else all-linear."
+        None, "Names of linear layers, or a regular expression. null: the adapter's, or all-linear."
     )
-    use_rslora: bool | None = setting(None, "Scale by the root of r. null is the adapter's, or else false.")
+    use_rslora: bool | None = setting(None, "Scale by lora_alpha / sqrt(r). null: the adapter's, or false.")
     lora_dropout: Annotated[float, only(0, "The engine has no dropout, so it")] = setting(0, "Must be 0.")
-    adapter: Location | None = setting(None, "Folder or hub id of a peft adapter to begin from.")
+    adapter: Location | None = setting(None, "Folder or hub id of a peft adapter to start from.")
     merge: bool = setting(False, "Also write a merged model, to final/merged.")
 
 
@@ -519,10 +623,10 @@ class ModelConfig(Section):
     name: Location = setting(..., "Hub id or folder of a causal language model in safetensors.")
     dtype: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, float32 on a CPU.")
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
-    offload: bool | Auto = setting("auto", "Keep the trainer's and the reference's weight shards in host memory.")
-    compile: bool = setting(True, "Compile the trainer's layers and head on a GPU.")
-    float32_head: bool = setting(False, "Trainer and engine both give float32 logits, which brings them closer.")
-    routing_replay: bool = setting(False, "In a mixture of experts, the trainer uses those that the engine chose.")
+    offload: bool | Auto = setting("auto", "Offload the weight shards of policy and reference to CPU memory.")
+    compile: bool = setting(True, "Use torch.compile for the trainer's layers and LM head on a GPU.")
+    float32_head: bool = setting(False, "Compute logits in float32 in trainer and engine, to reduce their mismatch.")
+    routing_replay: bool = setting(False, "MoE: the trainer routes each token to the experts that the engine used.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     lora: Annotated[LoraConfig | None, BeforeValidator(read_switch)] = setting(
         None, "Train a LoRA adapter: true, or a mapping."
@@ -535,7 +639,7 @@ class SourceConfig(Section):
     )
     subset: str | None = setting(None, "The subset of a folder or hub id.")
     split: str | None = setting("train", "The split of a folder or hub id.")
-    limit: PositiveInt | None = setting(None, "Use only the first so many usable rows.")
+    limit: PositiveInt | None = setting(None, "Use only the first N usable rows.")
     prompt_key: str | None = setting(None, "Overrides data.prompt_key.")
     answer_key: str | None = setting(None, "Overrides data.answer_key.")
     prompt_template: Template | None = setting(None, "Overrides data.prompt_template.")
@@ -544,8 +648,10 @@ class SourceConfig(Section):
 
 
 class ValidationConfig(SourceConfig):
-    split: str | None = setting(None, "Of a folder or hub id. null is validation, or else test, or else its only one.")
-    samples: PositiveInt = setting(1, "Completions per prompt: the k of avg@k, and the largest of pass@k.")
+    split: str | None = setting(
+        None, "The split of a folder or hub id. null: validation, else test, else the only one."
+    )
+    samples: PositiveInt = setting(1, "Completions per prompt: the k of avg@k, and the largest k of pass@k.")
     temperature: float | None = setting(None, "0 is greedy; null is generation.temperature.", ge=0)
     top_p: float = setting(1.0, "Nucleus sampling.", gt=0, le=1)
     top_k: PositiveInt | None = setting(None, "Sample among the k likeliest tokens.")
@@ -554,27 +660,27 @@ class ValidationConfig(SourceConfig):
 
 class DataConfig(Section):
     train: Annotated[SourceConfig | None, BeforeValidator(_expand_source)] = setting(
-        ..., "A source: its path, or a mapping. --eval needs none."
+        ..., "The training data: a path, or a mapping of the keys below. --eval needs none."
     )
     validation: Annotated[dict[Name, ValidationConfig], BeforeValidator(name_validation_sets)] = setting(
-        {}, "One source, or several by name."
+        {}, "Validation data: one source, or several by name."
     )
     prompt_key: str = setting("prompt", "The column of plain prompts or chats. May be nested, as in a.b.")
     answer_key: str | None = setting("answer", "The column that rewards receive as `answer`. May be nested.")
     prompt_template: Template | None = setting(None, "Text around {prompt}; in a chat, around the last user turn.")
     system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
-    map: Function | None = setting(None, "FILE.py:FUNCTION, from row to row, applied first. None drops the row.")
+    map: Function | None = setting(None, "FILE.py:FUNCTION, applied first to each row. Returning None drops the row.")
     use_chat_template: bool = setting(True, "false sends plain text even if the tokenizer has a template.")
-    continue_final_message: bool = setting(False, "Where a chat ends with the assistant's words, the model goes on.")
+    continue_final_message: bool = setting(False, "If a chat ends with an assistant message, the model continues it.")
     chat_template_kwargs: Annotated[Kwargs, AfterValidator(read_template_file)] = setting(
-        {}, "Passed to the chat template, such as enable_thinking. chat_template is another one, or its file."
+        {}, "Passed to the chat template, such as enable_thinking. chat_template replaces it, by text or a file."
     )
     max_prompt_tokens: PositiveInt | None = setting(
-        None, "Longer prompts are dropped. null is the model's context less max_new_tokens."
+        None, "Longer prompts are dropped. null: the model's context length minus max_new_tokens."
     )
     drop_invalid_rows: bool = setting(False, "Drop and count rows with a bad prompt or answer, instead of stopping.")
     drop_duplicates: bool = setting(False, "Keep only the first of rows with the same prompt and answer.")
-    shuffle: bool = setting(True, "Draw training prompts in a new random order in each pass.")
+    shuffle: bool = setting(True, "Shuffle the training prompts again in each epoch.")
 
     @pydantic.model_validator(mode="after")
     def fill_sources(self) -> Self:
@@ -591,15 +697,17 @@ class DataConfig(Section):
 
     @property
     def _continues(self) -> bool:
-        """TRL's users know the setting as an argument of the template."""
+        """Whether continue_final_message is set, either here or, as in TRL, among the template's arguments."""
         return self.continue_final_message or bool(self.chat_template_kwargs.get("continue_final_message"))
 
     @pydantic.field_serializer("train", "validation", mode="wrap")
     def without_inherited_keys(self, value: Any, dump: Callable[[Any], Any]) -> Any:
-        """Keep a saved config open to overrides such as data.prompt_key."""
+        """Leave out what a source inherits, so that overrides such as data.prompt_key work on a saved config."""
         if isinstance(value, dict):
             return {name: self.without_inherited_keys(source, dump) for name, source in value.items()}
-        return value and value.model_dump(exclude=set(DataConfig.model_fields) - value.model_fields_set)
+        if value is None:
+            return None
+        return value.model_dump(exclude=set(DataConfig.model_fields) - value.model_fields_set)
 
 
 class RewardConfig(Section):
@@ -607,15 +715,15 @@ class RewardConfig(Section):
         ..., "math, exact_match, format, environment, FILE.py:FUNCTION or MODULE:FUNCTION."
     )
     label: Name | None = setting(None, "Its name in metrics and samples. null is the function's name.")
-    weight: float = setting(1.0, "Its factor in the total reward.")
-    kwargs: _UserKwargs = setting({}, "Further arguments of the function.")
+    weight: float = setting(1.0, "Its weight in the total reward.")
+    kwargs: _UserKwargs = setting({}, "Extra keyword arguments for the function.")
     timeout: float = setting(300.0, "Seconds allowed for one call, which scores one group.", gt=0)
-    concurrency: PositiveInt = setting(32, "Calls at once on each rank.")
+    concurrency: PositiveInt = setting(32, "The most concurrent calls on each rank.")
     main_thread: bool | Auto = setting(
-        "auto", "Call it on the main thread, after generation. auto: once it has tried to set a signal alarm."
+        "auto", "Call it on the main thread, after generation. auto: only if it tries to set a signal alarm."
     )
     on_error: Literal["stop", "skip"] = setting("stop", "skip leaves a failed sample out of baseline and loss.")
-    max_failure_rate: float = setting(0.25, "With skip, stop if more of a step's samples fail.", ge=0, le=1)
+    max_failure_rate: float = setting(0.25, "With skip, stop if a larger share of a step's samples fails.", ge=0, le=1)
     pass_threshold: float = setting(1.0, "The score that counts as a pass in pass@k.")
 
     @property
@@ -625,22 +733,20 @@ class RewardConfig(Section):
 
 class EnvironmentConfig(Section):
     name: Function | None = setting(
-        None, "FILE.py:CLASS. It is made from a data row, and answers the model's messages."
+        None, "FILE.py:CLASS. Each episode builds one from its data row, and it replies to the model's messages."
     )
-    kwargs: _UserKwargs = setting({}, "Further arguments of the class.")
+    kwargs: _UserKwargs = setting({}, "Extra keyword arguments for the class.")
     tools: Annotated[list[Annotated[str, AfterValidator(locate_tool)]], BeforeValidator(list_tools)] = setting(
         [], "What the model may call: FILE.py:FUNCTION, MODULE:FUNCTION, or the name of a method of the class."
     )
-    tool_parser: str = setting(
-        "auto", "vLLM's parser of tool calls. auto: one that reads what the chat template writes."
-    )
-    max_turns: PositiveInt = setting(8, "The model's messages in an episode.")
-    max_turn_tokens: PositiveInt | None = setting(None, "In one of them. generation.max_new_tokens bounds the episode.")
-    max_observation_tokens: PositiveInt = setting(1024, "A longer message of a tool or the environment is cut.")
-    timeout: Seconds = setting(60, "Allowed for one call of a tool or the environment.")
-    concurrency: PositiveInt | None = setting(None, "Episodes that are answered at once on each engine. null is all.")
-    unfinished_reward: float = setting(0.0, "The environment's reward where a limit ends the episode.")
-    max_failure_rate: float = setting(0.9, "Stop if more of the episodes fail in three rollouts in a row.", ge=0, le=1)
+    tool_parser: str = setting("auto", "vLLM's tool call parser. auto picks one that matches the chat template.")
+    max_turns: PositiveInt = setting(8, "The most assistant turns in an episode.")
+    max_turn_tokens: PositiveInt | None = setting(None, "Tokens per turn. max_new_tokens limits the whole episode.")
+    max_observation_tokens: PositiveInt = setting(1024, "Longer observations (tool or environment replies) are cut.")
+    timeout: Seconds = setting(60, "Seconds allowed for one call of a tool or the environment.")
+    concurrency: PositiveInt | None = setting(None, "Episodes being replied to at once, per engine. null: all.")
+    unfinished_reward: float = setting(0.0, "The environment's reward if a turn or token limit ends the episode.")
+    max_failure_rate: float = setting(0.9, "Stop if a larger share of episodes fails 3 rollouts in a row.", ge=0, le=1)
 
     @property
     def is_used(self) -> bool:
@@ -656,34 +762,36 @@ class EnvironmentConfig(Section):
 
 class RewardShapingConfig(Section):
     overlong_buffer_length: float = setting(
-        0, "The last tokens before max_new_tokens, over which a penalty grows. Below 1, a share of it. 0 is off.", ge=0
+        0,
+        "DAPO's length penalty grows over this many tokens before max_new_tokens. Below 1: a share of it. 0 is off.",
+        ge=0,
     )
-    overlong_buffer_penalty: float = setting(1.0, "Taken from the reward at max_new_tokens.", ge=0)
+    overlong_buffer_penalty: float = setting(1.0, "Subtracted from the reward at max_new_tokens.", ge=0)
 
 
 class GrpoConfig(Section):
     num_prompts_per_step: PositiveInt = setting(32, "Prompts in a rollout, over all ranks.")
-    num_generations_per_prompt: int = setting(16, "The size of a group.", ge=2)
-    max_num_steps: int = setting(100, "Rollouts in the run.", ge=0)
-    val_period: int = setting(10, "Validate every so many steps. 0 is never in between.", ge=0)
+    num_generations_per_prompt: int = setting(16, "Completions sampled for each prompt: the group size.", ge=2)
+    max_num_steps: int = setting(100, "Steps in the run. Each samples one rollout and trains on it.", ge=0)
+    val_period: int = setting(10, "Validate every N steps. 0 turns periodic validation off.", ge=0)
     val_at_start: bool = setting(True, "Validate before the first step.")
     val_at_end: bool = setting(True, "Validate after the last step.")
-    train_global_batch_size: PositiveInt | None = setting(None, "Samples per update. null is the whole rollout.")
-    num_epochs: PositiveInt = setting(1, "Passes over each rollout.")
+    train_global_batch_size: PositiveInt | None = setting(None, "Samples per update. null: the whole rollout.")
+    num_epochs: PositiveInt = setting(1, "Training passes over each rollout.")
     carry_over_steps: int = setting(
-        0, "Keep the engine full with the samples of up to so many later steps. 0 is strictly on-policy.", ge=0, le=64
+        0, "Partial rollouts: start samples up to N steps early, to keep the engine full. 0 is on-policy.", ge=0, le=64
     )
     carry_over_kv_cache: bool = setting(
-        False, "Paused samples keep the KV cache of older weights, and are not read again. The engine cannot sleep."
+        False, "Paused samples keep their KV cache from older weights and skip the prefill. The engine cannot sleep."
     )
     use_leave_one_out_baseline: bool = setting(False, "The baseline is the mean of the group's other samples.")
     normalize_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(read_scale)] = setting(
-        "group", "group, batch or none: whose standard deviation divides the advantages."
+        "group", "Divide advantages by the standard deviation of the group or of the batch: group, batch or none."
     )
-    use_dynamic_sampling: bool = setting(False, "Draw prompts until num_prompts_per_step groups differ in reward.")
-    dynamic_sampling_reward: str | None = setting(None, "The reward that must differ. null is the weighted sum.")
-    dynamic_sampling_max_gen_batches: PositiveInt = setting(10, "Rounds in a step. Then it trains on what it has.")
-    batch_multiplier: float = setting(1.0, "A round draws so many times num_prompts_per_step.", ge=1, le=100)
+    use_dynamic_sampling: bool = setting(False, "Keep sampling until num_prompts_per_step groups vary in reward.")
+    dynamic_sampling_reward: str | None = setting(None, "The reward that must vary in a group. null: the weighted sum.")
+    dynamic_sampling_max_gen_batches: PositiveInt = setting(10, "The most sampling rounds before a step trains.")
+    batch_multiplier: float = setting(1.0, "Prompts per sampling round / num_prompts_per_step.", ge=1, le=100)
     reward_shaping: RewardShapingConfig = setting({}, "")
     overlong_filtering: bool = setting(False, "Samples cut off at max_new_tokens count in the baseline, not the loss.")
 
@@ -693,12 +801,12 @@ class GrpoConfig(Section):
 
 
 class GenerationConfig(Section):
-    temperature: float = setting(1.0, "Applied by engine and trainer alike.", ge=0.01)  # vLLM raises lower ones
-    top_p: float = setting(1.0, "Nucleus sampling, after top_k. The trainer renormalises alike.", gt=0, le=1)
+    temperature: float = setting(1.0, "Applied in both engine and trainer.", ge=0.01)  # vLLM raises lower ones
+    top_p: float = setting(1.0, "Nucleus sampling, after top_k. The trainer renormalises too.", gt=0, le=1)
     top_k: Annotated[int | None, Field(ge=2), BeforeValidator(lambda k: None if k in (0, -1) else k)] = setting(
         None, "Sample among the k likeliest tokens. null, 0 or -1 is all. 1 would leave nothing to learn."
     )
-    max_new_tokens: PositiveInt = setting(1024, "The longest completion.")
+    max_new_tokens: PositiveInt = setting(1024, "The most tokens in a completion.")
     stop_strings: Texts = setting([], "A completion ends with the first of these, in validation too.")
 
     @pydantic.field_validator("stop_strings")
@@ -716,31 +824,36 @@ class GenerationConfig(Section):
 
 class LossConfig(Section):
     normalization: Literal["token", "sequence", "constant"] = setting(
-        "token", "token: mean of all tokens. sequence: mean of samples' means. constant: over samples x max_new_tokens."
+        "token",
+        "token: mean over all tokens. sequence: mean of sample means. constant: sum / (samples x max_new_tokens).",
     )
     sequence_level_importance_ratios: SequenceLevel = setting(
-        False, "One ratio for a sample: true is the geometric mean of its tokens' ratios, product is their product."
+        False, "Use one policy ratio per sample. true: the geometric mean of its token ratios. product: their product."
     )
     force_on_policy_ratio: bool = setting(False, "Fix the ratio at 1 and skip the previous-policy pass.")
     ratio_clip_min: float = setting(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
     ratio_clip_max: float = setting(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
     ratio_clip_c: float | None = setting(None, "Dual clipping: caps the ratio where the advantage is negative.", gt=1)
-    use_cispo: bool = setting(False, "The clipped ratio only weighs the logprob, so every token keeps a gradient.")
-    reference_policy_kl_penalty: float = setting(0.0, "At 0 no reference model is loaded.", ge=0)
+    use_cispo: bool = setting(False, "CISPO: weight the logprob by the clipped ratio, so every token keeps a gradient.")
+    reference_policy_kl_penalty: float = setting(0.0, "The KL coefficient. At 0 no reference model is loaded.", ge=0)
     reference_policy_kl_type: Literal["k1", "k2", "k3"] = setting(
-        "k3", "k1, k2 or k3. k1 pulls towards the reference only with use_on_policy_kl_approximation."
+        "k3", "The KL estimator: k1, k2 or k3. k1 pulls towards the reference only with use_on_policy_kl_approximation."
     )
-    use_on_policy_kl_approximation: bool = setting(False, "Weigh the KL by policy / the policy that drew the token.")
-    entropy_bonus: float = setting(0.0, "Times each token's entropy, taken from its loss.", ge=0)
-    use_importance_sampling_correction: bool = setting(True, "Weigh each token by previous policy / engine.")
-    sequence_level_correction: SequenceLevel = setting(False, "One such weight for a sample, as for the ratio.")
-    truncated_importance_sampling_ratio: float = setting(2.0, "The upper bound of that weight.", ge=1)
-    truncated_importance_sampling_ratio_min: float = setting(0.0, "Its lower bound.", ge=0, le=1)
+    use_on_policy_kl_approximation: bool = setting(False, "Weight each token's KL by policy / sampling policy.")
+    entropy_bonus: float = setting(0.0, "This times each token's entropy is subtracted from its loss.", ge=0)
+    use_importance_sampling_correction: bool = setting(
+        True, "Multiply each token's loss by the importance sampling weight, previous policy / engine."
+    )
+    sequence_level_correction: SequenceLevel = setting(
+        False, "Use one importance sampling weight per sample: true (geometric mean) or product."
+    )
+    truncated_importance_sampling_ratio: float = setting(2.0, "Upper bound of the importance sampling weight.", ge=1)
+    truncated_importance_sampling_ratio_min: float = setting(0.0, "Lower bound of that weight.", ge=0, le=1)
     truncated_importance_sampling_type: Literal["truncate", "mask"] = setting(
-        "truncate", "truncate moves a weight outside the bounds onto them. mask makes it 0."
+        "truncate", "truncate clamps an importance sampling weight to its bounds. mask sets it to 0 outside them."
     )
     seq_logprob_error_threshold: float | None = setting(
-        None, "Samples whose own token_mult_prob_error is above this get no loss.", gt=1
+        None, "Mask out of the loss any sample whose own token_mult_prob_error is above this.", gt=1
     )
 
     @property
@@ -763,27 +876,28 @@ class OptimizerConfig(Section):
     max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. null is no clipping.", gt=0)
     warmup_steps: int = setting(0, "Steps of linear warm-up.", ge=0)
     decay: Literal["constant", "linear", "cosine"] = setting("constant", "constant, linear or cosine, after warm-up.")
-    min_lr_ratio: float = setting(0.1, "The last step's share of the peak, with a decay.", ge=0, le=1)
-    offload: bool | Auto = setting("auto", "Keep the float32 weights and Adam's moments in host memory.")
+    min_lr_ratio: float = setting(0.1, "With a decay, the final learning rate as a share of the peak.", ge=0, le=1)
+    offload: bool | Auto = setting("auto", "Offload the float32 weights and Adam's moments to CPU memory.")
 
 
 class PackingConfig(Section):
     tokens: PositiveInt | Auto = setting("auto", "Tokens per micro-batch. A longer sample gets one to itself.")
-    share_prompts: bool = setting(True, "Samples of a group in one pack pass their prompt through the model once.")
+    share_prompts: bool = setting(True, "A group's samples in one micro-batch share one forward pass of their prompt.")
 
 
 class VllmConfig(Section):
     tensor_parallel_size: PositiveInt = setting(1, "TP: ranks that share each layer of an engine.")
     pipeline_parallel_size: PositiveInt = setting(1, "PP: stages of an engine, which has TP x PP ranks.")
     expert_parallel_size: PositiveInt = setting(1, "Ranks that share a layer's experts: 1, TP, or all ranks / PP.")
-    use_inductor: bool = setting(True, "false uses vLLM's own kernels and keeps CUDA graphs.")
-    decode_steps: int = setting(8, "The most decode steps that follow from one decision of the scheduler.", ge=1, le=64)
+    use_inductor: bool = setting(True, "Compile with Inductor. false uses vLLM's own kernels, still with CUDA graphs.")
+    decode_steps: int = setting(8, "Multi-step decode: the most decode steps per scheduler call.", ge=1, le=64)
     quantization: Annotated[Literal["fp8"] | None, BeforeValidator(lambda v: str(v).lower() if v else None)] = setting(
-        None, "fp8 rounds the engine's linear layers and experts at each sync. The loss corrects for the mismatch."
+        None,
+        "fp8 quantises the engine's linear layers and experts at each weight sync. The loss corrects the mismatch.",
     )
     moe_backend: str = setting("triton", "vLLM's kernels for mixture-of-experts layers on a GPU.")
     sleep: bool | Auto = setting("auto", "Free the engine's memory during training.")
-    kv_cache_gib: pydantic.PositiveFloat | Auto = setting("auto", "The KV cache on each rank.")
+    kv_cache_gib: pydantic.PositiveFloat | Auto = setting("auto", "The size of the KV cache on each rank, in GiB.")
     kwargs: Kwargs = setting({}, "Merged over the arguments of vllm.LLM.")
 
     @pydantic.field_validator("kwargs")
@@ -798,36 +912,39 @@ class VllmConfig(Section):
 
 class GuardConfig(Section):
     max_token_mult_prob_error: float = setting(
-        1.25, "Stop above this error, of all engines or of one, with each token's logprob gap capped at 5.", gt=1
+        1.25, "Stop if the mismatch, mean exp(min(|logprob gap|, 5)), exceeds this overall or on one engine.", gt=1
     )
     warn_grad_norm_ratio: float | None = setting(
-        10.0, "Warn of a gradient norm of so many times the recent median. null is never.", gt=1
+        10.0, "Warn when the gradient norm reaches this times its recent median. null: never.", gt=1
     )
     max_grad_norm_ratio: float | None = setting(
-        10000.0, "Stop at so many times that median, without applying the update. null is never.", gt=1
+        10000.0,
+        "Stop, without applying the update, when the gradient norm reaches this times that median. null: never.",
+        gt=1,
     )
     hang_timeout: Seconds | Auto = setting(
-        "auto", "End the job if no rank advances for so long. auto: 30m, or six times the longest other timeout."
+        "auto",
+        "Watchdog: end the job after this long without progress. auto: 30m, or 6 times the longest other timeout.",
     )
 
 
 class CheckpointConfig(Section):
-    save_period: PositiveInt | None = setting(50, "Save every so many steps, and at the end. null: only when stopped.")
-    keep_last: PositiveInt = setting(2, "Keep the latest so many checkpoints.")
+    save_period: PositiveInt | None = setting(50, "Save every N steps, and at the end. null: only when stopped.")
+    keep_last: PositiveInt = setting(2, "Keep the latest N checkpoints.")
     keep_every: PositiveInt | None = setting(None, "Also save and keep the steps that are multiples of this.")
-    keep_top_k: int = setting(0, "Also save and keep the best so many steps by metric_name.", ge=0)
-    metric_name: str = setting("val/reward", "A name in metrics.jsonl.")
-    higher_is_better: bool = setting(True, "Of that metric.")
-    resume_from: Location | None = setting(None, "A checkpoint to return to, or another run or its checkpoint.")
+    keep_top_k: int = setting(0, "Also save and keep the best k steps by metric_name.", ge=0)
+    metric_name: str = setting("val/reward", "The metric in metrics.jsonl that ranks steps for keep_top_k.")
+    higher_is_better: bool = setting(True, "Whether a higher value of metric_name is better.")
+    resume_from: Location | None = setting(None, "A checkpoint of any run, or another run, to resume from.")
     time_limit: Seconds | None = setting(None, "Save and exit before this time is up: seconds, 3h30m or 03:30:00.")
 
 
 class LoggerConfig(Section):
     max_samples: int | None = setting(None, "Training samples saved each step. null is all.", ge=0)
-    sample_fields: Annotated[list[Literal["prompt_text", "logprobs"]], BeforeValidator(list_tools)] = setting(
+    sample_fields: Annotated[list[Literal["prompt_text", "logprobs"]], BeforeValidator(_split_at_commas)] = setting(
         [], "Also saved with each sample: prompt_text, as the model saw it, and the engine's logprobs."
     )
-    sample_columns: Annotated[list[str], BeforeValidator(list_tools)] = setting(
+    sample_columns: Annotated[list[str], BeforeValidator(_split_at_commas)] = setting(
         [], "The data's columns that are saved with each sample. May be nested."
     )
     verbose: bool = setting(False, "Leave libraries' and rewards' output on the console instead of in logs/.")
@@ -836,12 +953,14 @@ class LoggerConfig(Section):
 
 
 class Config(Section):
-    seed: int = setting(0, "Decides the order of prompts and every sample.", ge=0)
+    seed: int = setting(0, "Seeds the order of prompts and all sampling.", ge=0)
     output_dir: str = setting("runs/default", "Where the run is written. A run found there is resumed.", min_length=1)
     model: ModelConfig = setting({}, "")
     data: DataConfig = setting({}, "")
     rewards: Annotated[list[RewardConfig], BeforeValidator(list_rewards)] = setting(
-        ["math"], "Names or mappings, to be weighted and summed. With environment.name: [environment].", min_length=1
+        ["math"],
+        "Reward names or mappings, weighted and summed. With environment.name, the default is [environment].",
+        min_length=1,
     )
     environment: Annotated[EnvironmentConfig, BeforeValidator(lambda value: expand(value or {}, "name"))] = setting(
         {}, ""
@@ -856,7 +975,7 @@ class Config(Section):
     guard: GuardConfig = setting({}, "")
     checkpoint: CheckpointConfig = setting({}, "")
     logger: LoggerConfig = setting({}, "")
-    checks: Texts = setting([], "What the finished run's metrics should satisfy, for `train-grpo check`.")
+    checks: Texts = setting([], "Conditions on the finished run's metrics, for `train-grpo check`.")
 
     @property
     def overlong_buffer_tokens(self) -> float:
@@ -873,7 +992,8 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def check_reward_names(self) -> Self:
-        titles, named = [reward.title for reward in self.rewards], self.grpo.dynamic_sampling_reward
+        titles = [reward.title for reward in self.rewards]
+        named = self.grpo.dynamic_sampling_reward
         title, count = Counter(titles).most_common(1)[0]
         if count > 1:
             raise ValueError(f"rewards: {count} are called {title!r}; give each its own label")
@@ -913,23 +1033,25 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def take_over_offloading(self) -> Self:
-        """From DeepSpeed's names for these two settings. The memory plan and Policy carry them out."""
+        """Move DeepSpeed's offload settings to model.offload and optimizer.offload, which the memory plan reads."""
         zero = self.deepspeed.get("zero_optimization", {})
         if not isinstance(zero, dict) or zero.get("stage", 3) != 3:
             raise ValueError("deepspeed.zero_optimization: must be a mapping, and its stage must be 3")
         for key, name in {"offload_optimizer": "optimizer", "offload_param": "model"}.items():
-            asked, section = zero.pop(key, None) or {}, getattr(self, name)
+            section = getattr(self, name)
+            asked = zero.pop(key, None) or {}
             device = asked.get("device", "none") if isinstance(asked, dict) else asked
             if device not in ("none", "cpu") or (device == "cpu" and section.offload is False):
                 raise ValueError(f"deepspeed.zero_optimization.{key}: remove it, and set {name}.offload instead")
-            section.offload = True if device == "cpu" else section.offload
+            if device == "cpu":
+                section.offload = True
         return self
 
     @pydantic.model_validator(mode="after")
     def check_together(self) -> Self:
-        """The checkpoint's metric and the validation sets."""
-        saving = self.checkpoint
-        if saving.keep_top_k and (metric := saving.metric_name).startswith("val/"):
+        """Check that a validation set can supply checkpoint.metric_name."""
+        metric = self.checkpoint.metric_name
+        if self.checkpoint.keep_top_k and metric.startswith("val/"):
             if not self.data.validation:
                 raise ValueError(f"checkpoint.metric_name: {metric} needs data.validation, or keep_top_k=0")
             sets = tuple(f"val/{name}/" for name in self.data.validation)
@@ -938,8 +1060,11 @@ class Config(Section):
         return self
 
 
+# ---- Help and error messages
+
+
 def idle_settings(config: Config) -> Iterator[str]:
-    """Those that were changed, and do nothing for want of another."""
+    """Yield a warning for each setting that was changed but has no effect without another."""
     grpo, shaping = config.grpo, config.grpo.reward_shaping
     if config.logger.wandb and not config.logger.wandb_enabled:
         yield "logger.wandb does nothing without logger.wandb_enabled=true"
@@ -955,14 +1080,15 @@ def idle_settings(config: Config) -> Iterator[str]:
         yield "the settings under environment do nothing without environment.name or environment.tools"
 
 
-def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key with its pydantic field. N stands for a position and NAME for a name."""
+def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, pydantic.fields.FieldInfo]]:
+    """Yield every dotted key with its pydantic field. N stands for a position and NAME for a name."""
     for name, info in section.model_fields.items():
         if info.description:
             yield prefix + name, info
+        separator = {"rewards": ".N.", "validation": ".NAME."}.get(name, ".")
         for inner in (info.annotation, *get_args(info.annotation)):
             if isinstance(inner, type) and issubclass(inner, Section):
-                yield from config_keys(inner, prefix + name + {"rewards": ".N.", "validation": ".NAME."}.get(name, "."))
+                yield from config_keys(inner, prefix + name + separator)
 
 
 def config_help() -> str:
@@ -973,30 +1099,44 @@ def config_help() -> str:
     return "\n".join(lines)
 
 
+def _keys_and_sections() -> list[str]:
+    keys = [name for name, _ in config_keys()]
+    sections = {key[: dot.start()] for key in keys for dot in re.finditer(r"(?<![A-Z])\.", key)}  # not .N or .NAME
+    return [*keys, *sorted(sections)]
+
+
+def _suggest_key(parent: str, leaf: str, known: Sequence[str], typed_parent: str) -> str:
+    """Suggest a key of that name in another section, or else a similar one in `parent`."""
+    synonyms = {"learning_rate": "lr", "beta": "kl_penalty", "stop": "stop_strings", "rank": "r", "lora_rank": "r"}
+    leaf = synonyms.get(leaf, leaf)  # the names in TRL, vLLM and verl
+    prefix = f"{parent}." if parent else ""
+    siblings = sorted({name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)})
+    elsewhere = [name for name in known if name.endswith((f".{leaf}", f"_{leaf}")) or name == leaf]
+    is_typo = leaf not in siblings and difflib.get_close_matches(leaf, siblings, cutoff=0.8)
+    if is_typo or not elsewhere:
+        return did_you_mean(leaf.lower(), siblings) or f" The keys here are {', '.join(siblings)}."
+    meant = min(elsewhere, key=lambda name: (name != leaf, len(name)))
+    if meant == leaf and parent:
+        return f" {meant!r} belongs at the top level, not under {typed_parent!r}."
+    home = meant.rpartition(".")[0]
+    if home == parent:
+        return f" Did you mean {meant!r}?"
+    return f" Did you mean {meant!r}? It belongs under {home!r}."
+
+
 def explain_unknown_key(key: str) -> str:
     if key in ("preset", "algorithm"):
         return "unknown key. Choose an algorithm with --preset NAME, or list its file under `defaults`."
     if ":" in key:
         return "unknown key. A colon needs a space after it."
-    leaves = [name for name, _ in config_keys()]
-    sections = {name[: dot.start()] for name in leaves for dot in re.finditer(r"(?<![A-Z])\.", name)}
-    known = [*leaves, *sorted(sections)]
-    general = re.sub(r"^rewards\.\d+", "rewards.N", re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key))
+    known = _keys_and_sections()
+    general = re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key)  # as --help spells it
+    general = re.sub(r"^rewards\.\d+", "rewards.N", general)
     parent, _, leaf = general.rpartition(".")
-    if general in known:  # so it was written as one key
-        return f"unknown key. In YAML, dots do not nest: put {leaf!r} under {key.rpartition('.')[0]!r}, indented."
-    synonyms = {"learning_rate": "lr", "beta": "kl_penalty", "stop": "stop_strings", "rank": "r", "lora_rank": "r"}
-    leaf = synonyms.get(leaf, leaf)  # TRL's, vLLM's and verl's
-    prefix = f"{parent}." if parent else ""
-    siblings = sorted({name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)})
-    elsewhere = [name for name in known if name.endswith((f".{leaf}", f"_{leaf}")) or name == leaf]
-    if elsewhere and (not difflib.get_close_matches(leaf, siblings, cutoff=0.8) or leaf in siblings):
-        meant = min(elsewhere, key=lambda name: (name != leaf, len(name)))
-        if meant == leaf and parent:
-            return f"unknown key. {meant!r} belongs at the top level, not under {key.rpartition('.')[0]!r}."
-        home = meant.rpartition(".")[0]
-        return f"unknown key. Did you mean {meant!r}?" + f" It belongs under {home!r}." * (home != parent)
-    return "unknown key." + (did_you_mean(leaf.lower(), siblings) or f" The keys here are {', '.join(siblings)}.")
+    typed_parent = key.rpartition(".")[0]
+    if general in known:  # so the dotted path was written as one YAML key
+        return f"unknown key. In YAML, dots do not nest: put {leaf!r} under {typed_parent!r}, indented."
+    return "unknown key." + _suggest_key(parent, leaf, known, typed_parent)
 
 
 def explain_invalid_config(error: pydantic.ValidationError) -> str:
@@ -1011,12 +1151,18 @@ def explain_invalid_config(error: pydantic.ValidationError) -> str:
             problems[key].append(problem["msg"].removeprefix("Value error, "))
         else:
             problems[key].append(f"{problem['msg']} (got {excerpt(problem['input'], 60)})")
-    lines = [f"  {key}{': ' if key else ''}{'; or: '.join(messages)}" for key, messages in problems.items()]
-    return "\n".join(["The config is not valid (--help lists every key):", *lines])
+    lines = ["The config is not valid (--help lists every key):"]
+    for key, messages in problems.items():
+        text = "; or: ".join(messages)
+        lines.append(f"  {key}: {text}" if key else f"  {text}")
+    return "\n".join(lines)
+
+
+# ---- Reading YAML files and overrides
 
 
 class ConfigLoader(yaml.SafeLoader):
-    """PyYAML alone reads 1e-6 as text and a time limit of 3:30 as 210, and lets a repeated key win in silence."""
+    """A YAML loader that reads 1e-6 as a number and a time limit of 3:30 as text, and rejects repeated keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         for key, count in Counter(str(key.value) for key, _ in node.value).items():
@@ -1025,13 +1171,16 @@ class ConfigLoader(yaml.SafeLoader):
         for key, section in node.value:
             if key.value in ("checkpoint", "guard") and isinstance(section, yaml.MappingNode):
                 for _, value in section.value:
-                    value.tag = "tag:yaml.org,2002:str" if ":" in value.value else value.tag
+                    if ":" in value.value:  # YAML would read 3:30 in base 60, as 210
+                        value.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
     def construct_scalar(self, node: Any) -> Any:
         text = node.value if getattr(node, "style", "") == '"' else ""
-        backspace = "\\b was read as a control character; write \\\\b" * ("\b" in text)  # as in a regular expression
-        if problem := _swallowed_backslash(text) or backspace:
+        problem = _swallowed_backslash(text)
+        if not problem and "\b" in text:  # as in a regular expression
+            problem = "\\b was read as a control character; write \\\\b"
+        if problem:
             raise yaml.MarkedYAMLError(problem=f"{problem}, or use single quotes", problem_mark=node.start_mark)
         return super().construct_scalar(node)
 
@@ -1040,7 +1189,7 @@ ConfigLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]
 
 
 class _SpellingLoader(ConfigLoader):
-    """For Config, which knows where text is wanted."""
+    """Also keeps the text of each number and boolean, for the settings that expect text."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
@@ -1053,20 +1202,20 @@ class _SpellingLoader(ConfigLoader):
 
 def _explain_yaml(error: Exception) -> str:
     advice = "\nIn double quotes a backslash begins an escape. Use single quotes, or write each backslash twice."
-    return str(error) + advice * ("escape" in str(error))
+    return f"{error}{advice}" if "escape" in str(error) else str(error)
 
 
 def merge(base: Any, over: Any) -> Any:
-    """Mappings merge key by key; anything else is replaced."""
+    """Return `over` merged onto `base`. Mappings merge key by key, and anything else is replaced."""
     if isinstance(base, dict) and isinstance(over, dict):
         return base | {key: merge(base.get(key), value) for key, value in over.items()}
     return over
 
 
 def read_config_file(
-    path: Path, folders: list[Path], heirs: tuple[Path, ...] = (), _loader: Any = ConfigLoader
+    path: Path, folders: list[Path], heirs: tuple[Path, ...] = (), _loader: type[ConfigLoader] = ConfigLoader
 ) -> dict[str, Any]:
-    """A YAML file merged over its `defaults`. Adds the folder of each file to `folders`."""
+    """Return a YAML file merged over its `defaults`, and add the folder of each file to `folders`."""
     path = path.expanduser().resolve()
     if path in heirs:
         raise ConfigError(f"{path} inherits from itself through `defaults`")
@@ -1080,18 +1229,20 @@ def read_config_file(
     folders.append(path.parent)
     parents = own.pop("defaults", None) or []
     inherited: dict[str, Any] = {}
-    for parent in parents if isinstance(parents, list) else [parents]:
-        file_above = _or_shipped(str(parent), path.parent)
-        inherited = merge(inherited, read_config_file(file_above, folders, (*heirs, path), _loader))
+    for parent in as_list(parents):
+        parent_file = _or_shipped(str(parent), path.parent)
+        inherited = merge(inherited, read_config_file(parent_file, folders, (*heirs, path), _loader))
     # A section whose lines are all commented out reads as null.
     return merge(inherited, {k: v for k, v in own.items() if v is not None or k not in Config.model_fields})
 
 
-def parse_override_value(text: str, _loader: Any = ConfigLoader) -> Any:
-    """YAML for lists, mappings, quoted strings, numbers and null. Other text stays as typed, with its # and :."""
-    if re.fullmatch(
-        r"(?is)\[.*\]|\{(\s*|.*:.*)\}|\".*\"|'.*'|null|true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", text
-    ):
+# An override that is read as YAML: a list, a mapping, a quoted string, null, a boolean or a number.
+_YAML_VALUE = re.compile(r"(?is)\[.*\]|\{(\s*|.*:.*)\}|\".*\"|'.*'|null|true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?")
+
+
+def parse_override_value(text: str, _loader: type[ConfigLoader] = ConfigLoader) -> Any:
+    """Parse the value in key=value. Text that does not look like YAML stays as typed, with any # and :."""
+    if _YAML_VALUE.fullmatch(text):
         try:
             return yaml.load(text, _loader)
         except yaml.YAMLError as error:
@@ -1100,28 +1251,41 @@ def parse_override_value(text: str, _loader: Any = ConfigLoader) -> Any:
     return None if text == "None" else text
 
 
+def _overridden(old: Any, new: Any, key: str) -> Any:
+    if key == "lora" and isinstance(old, dict) and str(_unspelled(new)).lower() == "true":
+        return old  # it is on already, and keeps its settings
+    if key == "validation" and _is_one_source(new) and not _is_one_source(old):
+        return new  # one source replaces the named sets
+    return merge(old, new)
+
+
+def _override_reward(rewards: Any, position: str, keys: list[str], value: Any) -> list[Any]:
+    rewards = list_rewards(rewards or Config.model_fields["rewards"].default)
+    if not position.isdigit() or int(position) >= len(rewards):
+        raise ConfigError(f"rewards.{position}: use a position from 0 to {len(rewards) - 1}, or give the whole list")
+    rewards[int(position)] = apply_override(rewards[int(position)], keys, value)
+    return rewards
+
+
 def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> Any:
+    """Return `tree` with `value` set at the path `keys`. `within` is the key under which `tree` itself stands."""
     if not keys:
-        is_on_already = within == "lora" and isinstance(tree, dict) and str(_unspelled(value)).lower() == "true"
-        replaces_sets = within == "validation" and _is_one_source(value) and not _is_one_source(tree)
-        return tree if is_on_already else value if replaces_sets else merge(tree, value)
+        return _overridden(tree, value, within)
     key, *rest = keys
-    is_saved_form = within == "validation" and isinstance(tree, dict) and list(tree) == ["default"]
-    if is_saved_form and key in ValidationConfig.model_fields and not rest:  # of a single source without a name
-        key, rest = "default", keys
     if within == "rewards":
-        tree = list_rewards(tree or Config.model_fields["rewards"].default)
-        if not key.isdigit() or int(key) >= len(tree):
-            raise ConfigError(f"rewards.{key}: use a position from 0 to {len(tree) - 1}, or give the whole list")
-        tree[int(key)] = apply_override(tree[int(key)], rest, value)
-        return tree
+        return _override_reward(tree, key, rest, value)
+    # A single validation source is saved under the name "default", and data.validation.limit=5 still refers to it.
+    is_saved_source = within == "validation" and isinstance(tree, dict) and list(tree) == ["default"]
+    if is_saved_source and key in ValidationConfig.model_fields and not rest:
+        key, rest = "default", keys
     tree = expand(tree, "name") if within == "environment" else _expand_source(tree)
-    tree = tree if isinstance(tree, dict) else {}
+    if not isinstance(tree, dict):
+        tree = {}
     return tree | {key: apply_override(tree.get(key), rest, value, key)}
 
 
 def locate_preset(preset: str) -> Path:
-    """A file, or the name of one in configs/algorithms/."""
+    """Return the path of a preset, given as a file or as a name in configs/algorithms/."""
     known = {path.stem: path for path in sorted((_shipped_files() / "configs" / "algorithms").glob("*.yaml"))}
     name = re.sub(r"[-. _]+", "_", preset.lower()).replace("drgrpo", "dr_grpo")
     path = known.get(name, _or_shipped(preset).expanduser())
@@ -1134,13 +1298,15 @@ def locate_preset(preset: str) -> Path:
 def _given_settings(
     tree: dict[str, Any], files: Iterable[Path], overrides: Iterable[str], folders: list[Path]
 ) -> dict[str, Any]:
+    """Return `tree` with the files and then the overrides applied, not yet validated."""
     for file in files:
         tree = merge(tree, read_config_file(file, folders, _loader=_SpellingLoader))
+    # The environment goes first, since its class decides the default reward that rewards.0 refers to.
     for override in sorted(overrides, key=lambda text: not text.lstrip("+").startswith("environment")):
         key, equals, text = override.lstrip("+").partition("=")
         if not equals or not key:
             raise ConfigError(f"{override!r} must look like key.path=value. A config file goes after --config.")
-        match tree.get("environment"):  # its class decides the default that rewards.0 refers to
+        match tree.get("environment"):
             case str() | {"name": str()} if key.startswith("rewards."):
                 tree = {"rewards": ["environment"]} | tree
         tree = apply_override(tree, key.strip().split("."), parse_override_value(text, _SpellingLoader))
@@ -1155,7 +1321,8 @@ def _validated(tree: dict[str, Any], folders: list[Path]) -> Config:
 
 
 def _config_files(path: str | Path | None, presets: Iterable[str]) -> list[Path]:
-    return ([_or_shipped(path)] if path else []) + [locate_preset(preset) for preset in presets]
+    files = [_or_shipped(path)] if path else []
+    return files + [locate_preset(preset) for preset in presets]
 
 
 def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), presets: Iterable[str] = ()) -> Config:
@@ -1166,20 +1333,23 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = (), p
 
 
 def _saved_settings(run_or_checkpoint: Path) -> dict[str, Any]:
-    """Those that an evaluation of it needs. The training data may be gone, and the run may have moved."""
+    """Return a run's saved settings for an evaluation. Its training data may be gone, and it may have moved."""
     if not (run_or_checkpoint / "config.yaml").is_file():
         raise ConfigError(f"checkpoint.resume_from: {run_or_checkpoint} is no run or checkpoint with a config.yaml.")
-    tree, folder = read_config_file(run_or_checkpoint / "config.yaml", []), run_or_checkpoint.resolve()
+    folder = run_or_checkpoint.resolve()
+    tree = read_config_file(run_or_checkpoint / "config.yaml", [])
     tree = merge(tree, {"data": {"train": None}, "checkpoint": {"resume_from": None, "keep_top_k": 0}})
     return tree | {"output_dir": str(folder.parents[1] if folder.parent.name == "checkpoints" else folder)}
 
 
 def _load_evaluation_config(path: str | None, overrides: Sequence[str], presets: Iterable[str]) -> Config:
-    """Unless model and data are given, the settings begin as those of the checkpoint or run that is named."""
-    files, folders = _config_files(path, presets), list[Path]()
-    telling = [text for text in overrides if not text.lstrip("+").startswith("rewards.")]  # positions may come later
+    """Load the config for --eval. Unless model and data are given, start from the named run's saved settings."""
+    files = _config_files(path, presets)
+    folders: list[Path] = []
+    # rewards.N may refer to a saved reward, so it cannot be applied before the saved settings are known.
+    early_overrides = [text for text in overrides if not text.lstrip("+").startswith("rewards.")]
     base: dict[str, Any] = {"data": {"train": None}}
-    match _given_settings({}, files, telling, []):
+    match _given_settings({}, files, early_overrides, []):
         case {"model": {"name": _}, "data": {"validation": _}}:
             pass
         case {"checkpoint": {"resume_from": start}} if start:
@@ -1193,16 +1363,22 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, Config]:
+# ---- The command line
+
+
+def _argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=config_help(), formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--version", action="version", version=f"train_grpo {__version__}")
     parser.add_argument("--config", metavar="FILE", help="a YAML file, or a recipe such as configs/gsm8k.yaml")
     parser.add_argument(
-        "--preset", action="append", default=[], metavar="NAME",
+        "--preset",
+        action="append",
+        default=[],
+        metavar="NAME",
         help="grpo, dapo, dr_grpo, gspo, cispo, rloo or a YAML file, applied over --config; may be repeated",
-    )  # fmt: skip
+    )
     parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="applied over the files, in order")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="only validate the run's checkpoint, or else the model")
@@ -1210,7 +1386,11 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
     parser.add_argument("--ranks", type=int, metavar="N", help="for --dry-run; by default this node's GPUs")
     parser.add_argument("--gpu-gib", type=float, metavar="G", help="for --dry-run; by default this node's card, or 80")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
-    parsed, unknown = parser.parse_known_intermixed_args(arguments)
+    return parser
+
+
+def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, Config]:
+    parsed, unknown = _argument_parser().parse_known_intermixed_args(arguments)
     if unknown:
         advice = did_you_mean(unknown[0], ["--config", "--preset", "--dry-run", "--eval", "--ranks", "--gpu-gib"])
         raise ConfigError(f"{unknown[0]} is no option.{advice} Give a setting as key.path=value, without dashes.")
@@ -1221,15 +1401,14 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
     return parsed, load(parsed.config, parsed.overrides, parsed.preset)
 
 
-def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
-    return parse_command(arguments)[1]
+# ---- Importing the user's code
 
 
 @functools.cache
 def import_file(file: str) -> ModuleType:
     name = f"train_grpo_user_{Path(file).stem}_{stable_hash(file):x}"
     spec: Any = importlib.util.spec_from_file_location(name, file)
-    sys.path.append(str(Path(file).parent))  # for the file's neighbours
+    sys.path.append(str(Path(file).parent))  # so that it can import the files beside it
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -1248,7 +1427,7 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 
 def stable_hash(*parts: object) -> int:
-    """63 bits that are the same in every process."""
+    """Return a 63-bit hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
@@ -1266,16 +1445,21 @@ def _ranks_on_this_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
+def _set_default_environment(**variables: str) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+
+
 class Ranks:
     """This process's place in the job. Trainer and engine share the default process group."""
 
     TIMEOUT = timedelta(hours=2)  # for all ranks to arrive, and for the trainer's collectives
-    HOST_TIMEOUT = timedelta(days=365)  # ranks wait on the host while the slowest one generates. Watch finds hangs.
+    HOST_TIMEOUT = timedelta(days=365)  # ranks wait while the slowest one generates. The watchdog finds hangs.
 
     def __init__(self) -> None:
-        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
-            os.environ.setdefault(name, value)
-        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        _set_default_environment(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        self.rank = int(os.environ["RANK"])
+        self.size = int(os.environ["WORLD_SIZE"])
         self.first = self.rank == 0
         self.gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if self.gpu else torch.device("cpu")
@@ -1283,34 +1467,42 @@ class Ranks:
             torch.cuda.set_device(self.device)
         else:
             os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
-            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+            _set_default_environment(VLLM_CPU_OMP_THREADS_BIND="nobind")
         if _ranks_on_this_node() == self.size:  # nothing needs to be reachable from outside
-            loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
-            for name, value in loopback.items():
-                os.environ.setdefault(name, value)
+            _set_default_environment(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
         if not dist.is_initialized():
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if self.size == 1 else {}
-            dist.init_process_group("nccl" if self.gpu else "gloo", timeout=self.TIMEOUT, **alone)
+            self._join_the_job()
         self.host_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
         self.watch_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
         self._spare_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
         self._this_thread = threading.local()
         self.running_requests: Collection[str] = ()
         self.peak_bytes = 0  # on the GPU, since it was last reset
-        # These are for the Watch.
+        # The watchdog reads these.
         self.step: int | None = None  # None during start-up
         self.phase = "start-up"
         self.progress = 0  # grows with each piece of work
         self.stop_reason = ""
         self._save_after_error: Callable[[], None] = lambda: None  # the trainer sets it
 
-    def gather(self, value: T, group: Any = None) -> list[T]:
-        """Every rank's value, on every rank of a gloo group or else of the job."""
-        group = group or getattr(self._this_thread, "group", self.host_group)
-        values = [value] * group.size()
+    def _join_the_job(self) -> None:
+        backend = "nccl" if self.gpu else "gloo"
+        if self.size == 1:  # which needs no launcher and no port
+            dist.init_process_group(backend, timeout=self.TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group(backend, timeout=self.TIMEOUT)
+
+    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+        """All-gather a Python object, over a gloo group or else over all ranks."""
+        members: dist.ProcessGroup = group or getattr(self._this_thread, "group", self.host_group)
+        values = [value] * members.size()
         if len(values) > 1:
-            dist.all_gather_object(values, value, group=group)
+            dist.all_gather_object(values, value, group=members)
         return values
+
+    def _gather_lists(self, items: Iterable[T]) -> list[T]:
+        """All ranks' items in one list, in the order of the ranks."""
+        return [item for share in self.gather(list(items)) for item in share]
 
     def from_first(self, make: Callable[[], T]) -> T:
         """Run `make` on the first rank only, and give every rank the result."""
@@ -1331,14 +1523,21 @@ class Ranks:
             del self._this_thread.group
 
     def advance(self) -> None:
+        """Tell the watchdog that this rank is getting on."""
         self.progress += 1
 
-    def maximum(self, values: Sequence[int], group: Any = None) -> list[int]:
-        """Of each value, over a gloo group or else over all ranks."""
+    def maximum(self, values: Sequence[int], group: dist.ProcessGroup | None = None) -> list[int]:
+        """All-reduce each value to its maximum, over a gloo group or else over all ranks."""
         result = torch.tensor(values, dtype=torch.int64)
         if self.size > 1:
             dist.all_reduce(result, dist.ReduceOp.MAX, group=group or self.host_group)
         return result.tolist()
+
+    def _stop_if_asked(self, further_reason: str = "") -> None:
+        """Collective. Raises Stopped on all ranks if any has a reason. Call it only before a step's first update."""
+        reason = self.stop_reason or further_reason
+        if any(self.maximum([bool(reason)])):
+            raise Stopped(min(filter(None, self.gather(reason))))
 
     def fence(self) -> None:
         """Return when every rank is here and no device has work in flight."""
@@ -1358,9 +1557,10 @@ class Ranks:
         self.fence()
 
     def trainers_turn(self) -> None:
-        """Precedes every collective of the trainer."""
+        """Call this before every collective of the trainer. It checks that the engine is idle."""
         self.advance()
-        for request in self.running_requests:
+        if self.running_requests:
+            request = next(iter(self.running_requests))
             raise GuardError(f"Rank {self.rank} began a collective of the trainer while its engine ran {request}.")
 
     def measure_memory(self) -> int:
@@ -1373,11 +1573,192 @@ class Ranks:
         return total - free
 
 
-# ============================================================ LoRA
+# ============================================================ Libraries
+
+_TESTED_VERSIONS = {"vllm": "0.26.0", "deepspeed": "0.20.3"}
+
+
+@functools.cache
+def _installed_versions() -> dict[str, str]:
+    versions = {}
+    for package in ("torch", "vllm", "vllm-cpu", "deepspeed", "transformers"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _installed_version(library: str) -> str:
+    """Without the name of the build, as in 0.26.0+cu130."""
+    versions = _installed_versions()
+    version = versions.get(library) or versions.get(f"{library}-cpu", "an unknown version")
+    return version.partition("+")[0]
+
+
+def _is_tested(library: str) -> bool:
+    """Patches that only buy speed are left out on any other version, where they could be wrong in silence."""
+    return _installed_version(library) == _TESTED_VERSIONS[library]
+
+
+def _version_warnings() -> Iterator[str]:
+    for library, tested in _TESTED_VERSIONS.items():
+        if not _is_tested(library):
+            yield (
+                f"train_grpo is tested with {library} {tested}, and this is {_installed_version(library)}. The run may "
+                f"fail, and will be slower, since it leaves out its speed-ups of {library}."
+            )
+
+
+def _patch(owner: object, name: str, replacement: object) -> None:
+    """Replace an attribute of a library. If the library had renamed it, an assignment would do nothing in silence."""
+    if not hasattr(owner, name):
+        title = getattr(owner, "__name__", type(owner).__name__)
+        tested = " and ".join(f"{library} {version}" for library, version in _TESTED_VERSIONS.items())
+        raise ConfigError(f"The installed {title} has no {name}, which train_grpo relies on. Install {tested}.")
+    setattr(owner, name, replacement)
+
+
+@contextmanager
+def _patched(owner: type | ModuleType, name: str, replacement: object) -> Iterator[None]:
+    """`_patch` for the duration of a block."""
+    original = inspect.getattr_static(owner, name, None)  # a static method stays one
+    _patch(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+# ============================================================ Model families
+
+EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+# The next two tables are built in so that the script runs these families when it is copied alone.
+# Any other family's facts go into configs/models/.
+ROUTERS = {
+    "qwen3_moe": ("softmax", ("logits", "weights", "experts")),
+    "mixtral": ("softmax", ("logits", "weights", "experts")),
+    "granitemoe": ("softmax", ("experts", "weights", "logits")),
+    "deepseek_v3": ("sigmoid", ("logits", "weights", "experts")),
+}
+_BUILT_IN_FAMILIES: dict[str, dict[str, Any]] = {
+    "deepseek_v3": {"packs_latent_attention": True},
+    "nemotron": {"passes_pack_bounds": False},
+}
+
+
+def config_value(model_config: PreTrainedConfig, *names: str) -> int:
+    """The first of these keys that is set, or 0. Model families call the same size by different names."""
+    for name in names:
+        if value := getattr(model_config, name, None):
+            return value
+    return 0
+
+
+def _undo_transformers_renaming(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
+@dataclass(frozen=True)
+class ModelFamily:
+    """All that the trainer knows of a model's architecture. A size that the model does not have is 0.
+
+    Most of it is read from the transformers config. Where that is wrong or not enough, configs/models/MODEL_TYPE.py
+    defines `describe(family)`, which returns the record with its corrections.
+    """
+
+    model_type: str
+    vocabulary: int
+    context: int  # the most tokens in a sequence
+    layers: int
+    hidden: int
+    # Attention
+    heads: int
+    kv_heads: int
+    head_size: int  # of queries and keys
+    has_wider_values: bool  # than its keys
+    latent_rank: int  # with latent attention (MLA)
+    latent_rotary_size: int  # cached beside the latent vector
+    layer_types: tuple[str, ...]  # empty if the config lists none
+    sliding_window: int
+    attention_logit_cap: float
+    # Feed-forward layers
+    dense_width: int
+    has_dense_layers: bool
+    experts: int
+    experts_per_token: int
+    shared_experts: int
+    expert_width: int
+    # Output head
+    logit_scale: float
+    logit_cap: float
+    # Packing
+    passes_pack_bounds: bool = True  # its layers hand unknown keyword arguments on to the attention function
+    packs_latent_attention: bool = False  # it expands the latent vectors before it calls the attention function
+    # For routing replay: "softmax" or "sigmoid", and the order in which the router returns its three results.
+    router: tuple[str, tuple[str, ...]] | None = None
+    # From the model and some of its tensors by name, those tensors as its checkpoints and vLLM name and split them.
+    to_checkpoint_names: Callable[[PreTrainedModel, dict[str, Tensor]], dict[str, Tensor]] = _undo_transformers_renaming
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig | ModelFamily) -> ModelFamily:
+        if isinstance(config, ModelFamily):
+            return config
+        family = cls._read(config)
+        family = replace(family, **_BUILT_IN_FAMILIES.get(family.model_type, {}))
+        for file in (_shipped_files() / "configs" / "models").glob("*.py"):
+            if file.stem == family.model_type:
+                family = load_function(f"{file}:describe")(family)
+                if not isinstance(family, ModelFamily):
+                    raise ConfigError(f"{file}: describe must return the family, not {excerpt(family, 60)}.")
+        return family
+
+    @classmethod
+    def _read(cls, config: PreTrainedConfig) -> ModelFamily:
+        read = functools.partial(config_value, config)
+        model_type = getattr(config, "model_type", "")
+        heads = read("num_attention_heads")
+        experts = read(*EXPERT_COUNT_KEYS)
+        return cls(
+            model_type=model_type,
+            vocabulary=read("vocab_size"),
+            context=read("max_position_embeddings"),
+            layers=read("num_hidden_layers"),
+            hidden=read("hidden_size"),
+            heads=heads,
+            kv_heads=read("num_key_value_heads") or heads,
+            head_size=read("qk_head_dim", "head_dim") or read("hidden_size") // max(heads, 1),
+            has_wider_values=read("v_head_dim") > read("qk_head_dim"),
+            latent_rank=read("kv_lora_rank"),
+            latent_rotary_size=read("qk_rope_head_dim"),
+            layer_types=tuple(getattr(config, "layer_types", None) or ()),
+            sliding_window=read("sliding_window"),
+            attention_logit_cap=read("attn_logit_softcapping"),
+            dense_width=read("intermediate_size"),
+            has_dense_layers=not experts or bool(read("first_k_dense_replace", "mlp_only_layers")),
+            experts=experts,
+            experts_per_token=read("num_experts_per_tok"),
+            shared_experts=read("n_shared_experts"),
+            expert_width=read("moe_intermediate_size", "intermediate_size"),
+            logit_scale=(read("logit_scale") or 1) / (read("logits_scaling") or 1),
+            logit_cap=read("final_logit_softcapping"),
+            router=ROUTERS.get(model_type),
+        )
+
+
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    layer_classes = model._no_split_modules or []
+    return [module for module in model.modules() if type(module).__name__ in layer_classes]
+
+
+# ============================================================ Weight files
+
+BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
+EXPORT_SHARD_BYTES = 4 * GIB  # the most that a rank holds in host memory while it writes, or one tensor
 
 
 def fetch_folder(name: str, *patterns: str) -> Path:
-    """A local folder, or those files of a hub id."""
+    """A local folder, or else a folder with the matching files of a hub id."""
     from huggingface_hub import snapshot_download
 
     if Path(name).is_dir():
@@ -1385,3721 +1766,6 @@ def fetch_folder(name: str, *patterns: str) -> Path:
     if name.startswith((".", "/", "~")):
         raise FileNotFoundError("no such folder")
     return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
-
-
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
-
-
-def peft_name(name: str) -> str:
-    """What an adapter's file calls a parameter."""
-    return "base_model.model." + name.replace(".default.", ".")
-
-
-def lora_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
-
-
-def lora_scales(model: nn.Module) -> dict[str, float]:
-    return {name: layer.scaling["default"] for name, layer in lora_layers(model).items()}
-
-
-def round_without_bias(matrix: Tensor, seed: int) -> Tensor:
-    """From float32 to bfloat16, up or down at random, and alike on every device.
-
-    Base weights lie on bfloat16's grid, so the nearest value would drop most of a young adapter.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    rows, columns = (
-        torch.randint(1 << 16, [size], generator=generator, dtype=torch.int32).to(matrix.device)
-        for size in matrix.shape
-    )
-    bits = (rows[:, None] ^ columns).add_(matrix.view(torch.int32))
-    return bits.bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
-
-
-def merge_adapter(tensors: Mapping[str, Tensor], scales: Mapping[str, float]) -> dict[str, Tensor]:
-    """The tensors of a model without LoRA. Sums are new tensors: taking a delta off again would not round back."""
-    merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items() if not is_adapter(name)}
-    for layer, scale in scales.items():
-        if (weight := f"{layer}.weight") in merged:
-            base, (down, up) = merged[weight], (tensors[f"{layer}.lora_{side}.default.weight"] for side in "AB")
-            total = torch.addmm(base.float(), up.float(), down.float(), alpha=scale)
-            merged[weight] = round_without_bias(total, stable_hash(layer)) if base.dtype == torch.bfloat16 else total
-    return merged
-
-
-class Adapter:
-    """A run's LoRA settings as peft takes them, and the weights to begin from."""
-
-    def __init__(self, config: LoraConfig, base_model: str) -> None:
-        import peft
-
-        self.source, self.stored = config.adapter, dict[str, Tensor]()
-        asked = config.model_dump(include={"r", "lora_alpha", "target_modules", "use_rslora"}, exclude_none=True)
-        self.settings = peft.LoraConfig(**{"target_modules": "all-linear"} | asked)
-        if self.source:
-            self.settings, ours = self.read(self.source), self.settings
-            for key in asked:
-                if (theirs := getattr(self.settings, key)) != getattr(ours, key):
-                    raise ConfigError(f"model.lora.{key}: {self.source} has {excerpt(theirs)}. Set it to null.")
-        self.settings.lora_dropout, self.settings.init_lora_weights = 0.0, True
-        self.settings.task_type, self.settings.base_model_name_or_path = "CAUSAL_LM", base_model
-        self.settings.inference_mode = False
-
-    def read(self, source: str) -> Any:
-        import peft
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
-        try:
-            folder = fetch_folder(source, "adapter_config.json", "adapter_model.safetensors")
-            self.stored = load_file(folder / "adapter_model.safetensors")
-            settings = peft.PeftConfig.from_pretrained(str(folder))
-        except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
-            raise _loading_error(
-                f"model.lora.adapter: {source!r} is no peft adapter in safetensors, here or on the hub: {error}\n"
-                f"A run has one in final/, and {_tool_command('export')} makes one of a checkpoint.",
-                error,
-            ) from error
-        if type(settings) is not peft.LoraConfig:
-            raise ConfigError(f"model.lora.adapter: {source} has a {type(settings).__name__}, and is no LoRA adapter.")
-        if re.match("pissa|olora|corda|loftq|lora_ga", str(settings.init_lora_weights)):
-            raise ConfigError(
-                f"model.lora.adapter: {source} was begun with {settings.init_lora_weights}, which changes the base "
-                "weights. Have peft convert it to plain LoRA."
-            )
-        return settings
-
-    def inject(self, model: Any) -> None:
-        """Wrap the model's linear layers. Only the adapter is left to be trained."""
-        import peft
-
-        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        if self.settings.target_modules == "all-linear" and getattr(model.config, "num_experts_per_tok", None):
-            self.settings.target_modules = {name.rpartition(".")[2] for name in linear if ".self_attn." in name}
-        choices = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear if re.search(r"\.\d+\.", name)))
-        targets = self.settings.target_modules
-        listed = [] if isinstance(targets, str) or self.source else sorted(targets)
-        for target in listed:  # peft lets a misspelling pass
-            if not any(f".{name}".endswith(f".{target}") for name in linear):
-                raise ConfigError(f"model.lora.target_modules: {target!r} is none of the linear layers {choices}.")
-        try:
-            peft.inject_adapter_in_model(self.settings, model)
-        except (ValueError, re.error) as error:
-            raise ConfigError(f"model.lora: {str(error)[:300]}\nThe linear layers are {choices}.") from error
-        plain = {
-            f"{name}.lora_{side}.default.weight"
-            for name, layer in lora_layers(model).items()
-            if name in linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
-            if layer is not model.get_output_embeddings()
-            for side in "AB"
-        }
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad and name not in plain:
-                raise ConfigError(
-                    f"model.lora: would train {name}. Only plain LoRA on the linear layers {choices} is supported: "
-                    "no embeddings, head, routers, experts, biases, DoRA or modules_to_save."
-                )
-
-    def describe(self, outline: nn.Module) -> str:
-        size = sum(tensor.numel() for name, tensor in outline.named_parameters() if is_adapter(name))
-        start = f", begun from {self.source}" if self.source else ""
-        return f"LoRA: {size:,} parameters of rank {self.settings.r} in {len(lora_layers(outline))} layers{start}"
-
-    def check_stored(self, outline: nn.Module) -> None:
-        wanted = {peft_name(name): tensor.shape for name, tensor in outline.named_parameters() if is_adapter(name)}
-        for key in wanted | self.stored if self.source else []:
-            if key not in self.stored or self.stored[key].shape != wanted.get(key):
-                raise ConfigError(f"model.lora.adapter: {self.source} is not for this model: they differ at {key}.")
-
-    def initial(self, name: str, shape: torch.Size, seed: int) -> Tensor:
-        """As peft begins, but from a seed of the tensor's own, so that the number of ranks does not matter."""
-        if self.source:
-            return self.stored[peft_name(name)]
-        bound = shape[1] ** -0.5 if ".lora_A." in name else 0.0
-        return torch.empty(shape).uniform_(
-            -bound, bound, generator=torch.Generator().manual_seed(stable_hash(seed, name))
-        )
-
-
-# ============================================================ Data
-
-THINK_TAG = re.compile(r"(?i)[<\[]/?think[>\]]")
-CSV_SEPARATORS = ",;\t|"
-CSV_HEADER_LINES = 20  # searched for the header, which a title may precede
-_FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"
-_UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that is not UTF-8 is read
-_MAX_PROMPT_CHARACTERS = 10_000_000
-_PIECE_CHARACTERS = 100_000  # tokenised at once, since a tokenizer needs hundreds of bytes for each
-MATH_WORKERS = min(8, os.cpu_count() or 1)  # answers checked at once on each rank
-
-
-class InvalidRow(ValueError):
-    """The message completes the sentence "FILE, row N: ..."."""
-
-
-@dataclass
-class Prompt:
-    source: str
-    row: int  # from 1
-    content: str | list[dict[str, Any]]  # as rewards see it
-    text: str  # as the model sees it
-    token_ids: np.ndarray
-    columns: dict[str, Any]
-
-    @property
-    def place(self) -> str:
-        return f"{self.source}, row {self.row}"
-
-
-@dataclass(frozen=True)
-class Dialogue:
-    """What an episode adds to a sample's record. Its tokens are the sample's."""
-
-    messages: tuple[Message, ...] = ()  # after the prompt
-    events: tuple[str, ...] = ()  # of DIALOGUE_EVENTS
-    turn_start: int = 0  # where in the completion the model's latest turn begins
-    reward: float | None = None  # with which the environment ended
-    error: str = ""  # with which it failed
-    answered: bool = False  # by the environment's `step`, at least once
-
-    @property
-    def turns(self) -> int:
-        return sum(message["role"] == "assistant" for message in self.messages)
-
-
-@dataclass
-class Sample:
-    """The one record that flows from the engine to the loss. Its four arrays have an entry for every token."""
-
-    prompt: Prompt
-    group: int  # the prompt's draw number
-    index: int  # within the group
-    token_ids: np.ndarray
-    chosen: np.ndarray  # by the policy, and so trained on
-    logprobs: np.ndarray  # that the engine drew it with
-    versions: np.ndarray  # of the weights that it was drawn from
-    engine: int = 0  # that drew it
-    completion: str = ""
-    finish_reason: str = ""
-    rewards: dict[str, float | None] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    logged_metrics: list[tuple[str, float]] = field(default_factory=list)
-    logged_columns: dict[str, Any] = field(default_factory=dict)
-    reward: float | None = None  # None keeps the sample out of the baseline and the loss
-    advantage: float = 0.0
-    dropped: bool = False  # with its group, by dynamic sampling
-    experts: np.ndarray | None = None  # that the engine chose, with routing replay: [tokens - 1, layers, choices]
-    dialogue: Dialogue | None = None  # from the end of the first turn
-    awaits_reply: bool = False
-    episode: Any = None  # the live environment, on its engine's first rank and until the end
-    stale_cache_end: int = 0  # tokens before this position may have been drawn on the KV cache of older weights
-
-    @classmethod
-    def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
-        chosen, logprobs, versions = (np.zeros(len(prompt.token_ids), kind) for kind in (bool, np.float32, np.int32))
-        return cls(prompt, group, index, prompt.token_ids, chosen, logprobs, versions)
-
-    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], version: int, chosen: bool = True) -> None:
-        self.token_ids = np.append(self.token_ids, np.array(token_ids, np.int32))
-        self.chosen = np.append(self.chosen, np.full(len(token_ids), chosen))
-        self.logprobs = np.append(self.logprobs, np.array(logprobs, np.float32))
-        self.versions = np.append(self.versions, np.full(len(token_ids), version, np.int32))
-
-    def owed_to(self, version: int) -> np.ndarray:
-        """For each token, whether those weights alone chose it, so that their logprob must be the engine's."""
-        return self.chosen & (self.versions == version) & (np.arange(len(self.chosen)) >= self.stale_cache_end)
-
-    def drawn_by(self, version: int) -> Sample:
-        """A copy in which only the tokens of those weights count as chosen."""
-        return replace(self, chosen=self.owed_to(version), episode=None)
-
-    @property
-    def completion_ids(self) -> list[int]:
-        return self.token_ids[len(self.prompt.token_ids) :].tolist()
-
-    @property
-    def turn_ids(self) -> list[int]:
-        return self.completion_ids[self.dialogue.turn_start if self.dialogue else 0 :]
-
-    @property
-    def completion_length(self) -> int:
-        """With the tokens of tools and the environment, which `length` leaves out."""
-        return len(self.token_ids) - len(self.prompt.token_ids)
-
-    @property
-    def length(self) -> int:
-        return int(self.chosen.sum())
-
-    @property
-    def place(self) -> str:
-        return f"{self.prompt.place}, sample {self.index}, completion {excerpt(self.completion)}"
-
-
-def start_group(prompt: Prompt, number: int, size: int) -> list[Sample]:
-    return [Sample.start(prompt, number, index) for index in range(size)]
-
-
-def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
-    ordered = sorted(samples, key=lambda sample: (sample.group, sample.index))
-    return [list(group) for _, group in itertools.groupby(ordered, lambda sample: sample.group)]
-
-
-class ModelFiles:
-    """A model's folder, config and tokenizer: all that can be known without its weights."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        from transformers import AutoConfig, AutoTokenizer
-        from transformers import GenerationConfig as CheckpointGenerationConfig
-
-        self.name, self.trust_remote_code = config.name, config.trust_remote_code
-        try:
-            self.folder = self.fetch("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
-            if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
-                raise ValueError("it holds an adapter. Give it as model.lora.adapter, and its base model here.")
-            self.config: Any = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
-        except (OSError, ValueError) as error:
-            message = f"model.name: {config.name!r} is no model folder or reachable hub id: {error}"
-            raise _loading_error(message, error) from error
-        for key, kind in {"vision_config": "Vision models", "quantization_config": "Quantised checkpoints"}.items():
-            if getattr(self.config, key, None):
-                raise ConfigError(f"model.name: {config.name} has a {key}. {kind} are not supported.")
-        self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20
-        ends = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
-        if (self.folder / "generation_config.json").exists():
-            ends.append(CheckpointGenerationConfig.from_pretrained(self.folder).eos_token_id)
-        self.stop_ids = sorted({int(token) for end in ends if end is not None for token in np.ravel(end)})
-        added = self.tokenizer.added_tokens_decoder.items()
-        self.hidden_ids = {i for i, token in added if token.special and not THINK_TAG.match(token.content)}
-        self.hidden_ids.update(self.stop_ids)
-        self.adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
-        self.adapter = Adapter(config.lora, config.name) if config.lora else None
-        self.tool_schemas: list[dict[str, Any]] = []  # that every prompt shows
-        self._embeddings: int = getattr(self.config, "vocab_size", None) or len(self.tokenizer)
-
-    def fetch(self, *patterns: str) -> Path:
-        return fetch_folder(self.name, *patterns)
-
-    def render(
-        self, content: str | list[dict[str, Any]], system: str | None, data: DataConfig
-    ) -> tuple[str, list[int]]:
-        """A prompt's text and token ids, with one BOS if the model uses it."""
-        text = self._prompt_text(content, system, data)
-        return text, self.encode(text)
-
-    def _prompt_text(self, content: str | list[Message], system: str | None, data: DataConfig) -> str:
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        if system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        if self.uses_template(data):
-            continues = data._continues and messages[-1]["role"] == "assistant"
-            going_on = {"add_generation_prompt": False, "continue_final_message": True} if continues else {}
-            return self.apply_template(messages, data, **going_on)
-        if any(message.get("tool_calls") for message in messages):
-            raise InvalidRow("the chat has tool calls, which need a chat template")
-        bos = self.tokenizer.bos_token if self.adds_bos else ""
-        return bos + "\n\n".join(message["content"].removeprefix(bos) for message in messages)
-
-    def _template_marks(self, data: DataConfig) -> re.Pattern[str]:
-        """Finds text that has been through this chat template, or through one of the usual kind."""
-        if not self.uses_template(data):
-            return re.compile("(?!)")
-        mark, before, after = "\0", "", ""
-        with suppress(Exception):  # a template may need more than one turn
-            before, _, after = self.apply_template([{"role": "user", "content": mark}], data).partition(mark)
-        added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
-        controls = [text for text in added if text.strip() and text in before + after and not THINK_TAG.match(text)]
-        usual = r"<[|｜]\w[\w▁]*[|｜]>|(<s>\s*)?\[INST\]|(<bos>)?<start_of_turn>"
-        openings = [usual, *map(re.escape, filter(None, [self.tokenizer.bos_token, *controls]))]
-        marks = [rf"\A\s*({'|'.join(openings)})"]
-        if len(ending := after.strip()) > 3:
-            marks.append(re.escape(ending) + ("" if any(text in ending for text in controls) else r"\s*\Z"))
-        return re.compile("|".join(marks))
-
-    def _encode_prompt(self, text: str, longest: int) -> list[int] | None:
-        """None if it has more tokens than `longest`."""
-        if len(text) > _PIECE_CHARACTERS:
-            parts = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
-            if any(count > 2 * longest for count in itertools.accumulate(len(self.encode(part)) for part in parts)):
-                return None
-        token_ids = self.encode(text)
-        if not token_ids:
-            raise InvalidRow("the prompt has no tokens")
-        if (token := max(token_ids)) >= self._embeddings:
-            raise InvalidRow(
-                f"the token {excerpt(self.tokenizer.convert_ids_to_tokens(token))} has the id {token}, and the "
-                f"model has embeddings only for ids below {self._embeddings}"
-            )
-        return token_ids if len(token_ids) <= longest else None
-
-    def uses_template(self, data: DataConfig) -> bool:
-        template = data.chat_template_kwargs.get("chat_template") or self.tokenizer.chat_template
-        return data.use_chat_template and bool(template)
-
-    def apply_template(self, messages: Sequence[Message], data: DataConfig, **changes: Any) -> str:
-        options = {"add_generation_prompt": True, "tools": self.tool_schemas or None} | data.chat_template_kwargs
-        options.pop("continue_final_message", None)  # which depends on the chat
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def decode(self, token_ids: Iterable[int]) -> str:
-        """Without special tokens, except the think tags that rewards look for."""
-        visible = [token for token in token_ids if token not in self.hidden_ids]
-        return self.tokenizer.decode(visible, clean_up_tokenization_spaces=False)
-
-
-def same_name(one: object, other: object) -> bool:
-    return str(one).strip().casefold() == str(other).strip().casefold()
-
-
-def lookup(row: Any, key: str) -> Any:
-    """A column by its name or dotted path, in any letter case."""
-    if not isinstance(row, Mapping):
-        raise KeyError(key)
-    names = [key] if key in row else [name for name in row if same_name(name, key)]
-    if len(names) > 1:
-        raise InvalidRow(f"the columns {names} could both be {key!r}")
-    if names:
-        return row[names[0]]
-    outer, dot, inner = key.partition(".")
-    if not dot:
-        raise KeyError(key)
-    return lookup(lookup(row, outer), inner)
-
-
-def _file_kind(path: Path) -> str:
-    """Its suffix, without that of a compression."""
-    return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
-
-
-def _read_text(path: Path) -> str:
-    """A byte that is not UTF-8 spoils only its own row."""
-    with _DECOMPRESSORS.get(path.suffix.lower(), open)(
-        path, "rt", encoding="utf-8-sig", errors="surrogateescape"
-    ) as file:
-        text: str = file.read()
-    if "\0" in text[:8]:  # UTF-16
-        raise ValueError(_NOT_UTF8)
-    return text
-
-
-def _explain_json(error: Exception) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return excerpt(error)
-    return error.msg.removesuffix(" at") + (", so write each backslash twice" if "escape" in error.msg else "")
-
-
-def read_json_rows(path: Path) -> Iterator[Any]:
-    """A list of rows, or one row a line. Not through `datasets`, which turns "007" into 7 and dates into times."""
-    text = _read_text(path)
-    try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if text.lstrip().startswith("[") and _file_kind(path) == ".json":
-            raise ValueError(f"not valid JSON at line {getattr(error, 'lineno', 1)}: {_explain_json(error)}") from error
-        is_indented = re.match(r"\s*\{\n\s", text)  # one object after another, as jq prints them
-        for line in re.split(r"(?<=\n\})\n", text) if is_indented else text.split("\n"):
-            try:
-                yield InvalidRow(_NOT_UTF8) if _UNDECODED.search(line) else json.loads(line) if line.strip() else {}
-            except (ValueError, RecursionError) as broken:
-                where = f"column {getattr(broken, 'colno', 1)}"
-                yield InvalidRow(f"not valid JSON at {where} ({_explain_json(broken)}): {excerpt(line, 80)}")
-    else:
-        is_spoilt = _UNDECODED.search(text)
-        for row in whole if isinstance(whole, list) else [whole]:
-            yield InvalidRow(_NOT_UTF8) if is_spoilt and _UNDECODED.search(json.dumps(row, ensure_ascii=False)) else row
-
-
-def _find_header(lines: Sequence[str], prompt_key: str | None) -> tuple[int, str, list[str]]:
-    """Its line, separator and names. It is the first line that names the prompt's column, or else the widest."""
-    splits = [
-        (at, separator, next(csv.reader([line[:10_000]], delimiter=separator), []))
-        for at, line in enumerate(lines[:CSV_HEADER_LINES])
-        for separator in CSV_SEPARATORS
-    ]
-    headers = [split for split in splits if any(same_name(name, prompt_key) for name in split[2])]
-    return min(headers or splits, key=lambda split: (split[0] if headers else 0, -len(split[2]), split[0]))
-
-
-def _quoted_records(lines: Sequence[str], start: int, separator: str) -> Iterator[list[str] | InvalidRow]:
-    """After a record whose quotes are broken, it goes on at that record's second line."""
-    while start < len(lines):
-        reader = csv.reader(map(lines.__getitem__, range(start, len(lines))), delimiter=separator, strict=True)
-        first = start
-        try:
-            for record in reader:
-                yield record
-                start = first + reader.line_num
-        except csv.Error:
-            yield InvalidRow(
-                f"a quote in line {start + 1} is not closed at the end of its field; put the whole field in quotes, "
-                f"and write each quote within it twice: {excerpt(lines[start], 80)}"
-            )
-            start += 1
-
-
-def _tsv_records(lines: Sequence[str], header: int, width: int) -> list[Any]:
-    """Spreadsheets and pandas quote a TSV as they do a CSV. Other programs write each text as it is."""
-    quoted: list[Any] = list(_quoted_records(lines, header + 1, "\t"))
-    literal = [line[:-1].split("\t") for line in lines[header + 1 :]]
-
-    def misfits(records: list[Any]) -> int:
-        return sum(isinstance(row, InvalidRow) or (len(row) != width and any(map(str.strip, row))) for row in records)
-
-    if '"' in lines[header] or misfits(quoted) < misfits(literal):
-        return quoted
-    if any(isinstance(record, InvalidRow) for record in quoted):
-        return literal
-    if len(quoted) < len(literal):
-        line = next(n for n, record in enumerate(quoted, header + 2) if "\n" in "".join(record))
-        raise ValueError(f"the quote in line {line} may be text, or begin a field of several lines; use JSONL or CSV")
-    cells = [pair for records in zip(literal, quoted, strict=True) for pair in zip(*records, strict=False)]
-    in_quotes, bare = ([cell for raw, cell in cells if (raw != cell) == was] for was in (True, False))
-    # Such a program quotes every cell that has a quote in it. Excel also quotes every cell with a comma.
-    by_comma = len(in_quotes) > 2 and all("," in cell for cell in in_quotes) and "," not in "".join(bare)
-    return quoted if '"' not in "".join(bare) and ('"' in "".join(in_quotes) or by_comma) else literal
-
-
-def _cell_reader(cells: Iterable[str]) -> Callable[[str], Any]:
-    """For a column: to numbers or booleans if all its cells are those. 007 is no number."""
-    filled = {cell.strip().lower() for cell in cells} - {""}
-    if filled <= {"true", "false"}:
-        return lambda cell: cell.strip().lower() == "true"
-    if all(re.fullmatch(r"[-+]?(((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?|inf)", cell) for cell in filled):
-        return lambda cell: int(Decimal(cell)) if float(cell).is_integer() else float(cell)
-    return str
-
-
-def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
-    """Not through `datasets`, which turns 007 into 7, and drops a stray quote or merges the rows after it."""
-    csv.field_size_limit(sys.maxsize)
-    lines = [line + "\n" for line in _read_text(path).removesuffix("\n").split("\n")]
-    at, separator, names = _find_header(lines, source.prompt_key)
-    with suppress(csv.Error):  # a name may have a line break
-        header = csv.reader(itertools.islice(lines, at, CSV_HEADER_LINES), delimiter=separator, strict=True)
-        names = next(header)
-        at += header.line_num - 1
-    if any(map(_UNDECODED.search, names)):
-        raise ValueError(_NOT_UTF8)
-    names = [name.strip() or f"Unnamed: {number}" for number, name in enumerate(names)]
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"{count} columns are called {name!r}")
-    if not any(map(str.strip, lines[at + 1 :])):
-        raise ValueError("there are no rows under the header")
-    separator = "\t" if len(names) == 1 and _file_kind(path) == ".tsv" else separator
-    records = _tsv_records(lines, at, len(names)) if separator == "\t" else _quoted_records(lines, at + 1, separator)
-
-    def as_row(record: list[str] | InvalidRow) -> dict[str, Any] | InvalidRow:
-        if isinstance(record, InvalidRow):
-            return record
-        if any(map(_UNDECODED.search, record)):
-            return InvalidRow(_NOT_UTF8)
-        if "".join(record[len(names) :]).strip():
-            return InvalidRow(f"it has more fields than the header; put text that contains {separator!r} in quotes")
-        row = dict(zip(names, record + [""] * len(names), strict=False))
-        answer = next((row[name] for name in row if same_name(name, source.answer_key)), "")
-        if separator == ";" and re.fullmatch(r"\s*-?\d[\d.\s]*,\d+\s*", answer):  # the mark of a decimal-comma locale
-            return InvalidRow(f"the answer {answer!r} may have a decimal comma; use a point, or ', ' in a list")
-        return row
-
-    rows = list(map(as_row, records))
-    others = [
-        name for name in names if not same_name(name, source.prompt_key) and not same_name(name, source.answer_key)
-    ]
-    readers = {name: _cell_reader(row[name] for row in rows if isinstance(row, dict)) for name in others}
-    for row in rows:
-        if isinstance(row, dict):
-            row.update({name: read(row[name]) if row[name].strip() else None for name, read in readers.items()})
-        yield row
-
-
-def _dataset_rows(dataset: Any) -> Iterator[Any]:
-    """A row that cannot be decoded does not take the others with it."""
-    for start in range(0, len(dataset), 1000):
-        numbers = range(start, min(start + 1000, len(dataset)))
-        try:
-            yield from list(dataset.select(numbers))
-        except Exception:  # Arrow's, or that of an image's decoder
-            for number in numbers:
-                try:
-                    yield dataset[number]
-                except Exception as error:
-                    yield InvalidRow(f"it cannot be decoded: {excerpt(error)}")
-
-
-def _file_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
-    import datasets
-
-    if (kind := _file_kind(path)) not in _FILE_KINDS:
-        raise ValueError(f"a data file must end in one of {', '.join(_FILE_KINDS)}, or text also in .gz, .bz2 or .xz")
-    if not path.stat().st_size:
-        raise ValueError("the file is empty")
-    if kind == ".parquet":
-        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))))
-    return read_csv_rows(path, source) if kind in (".csv", ".tsv") else read_json_rows(path)
-
-
-@contextmanager
-def _reading(path: str | Path) -> Iterator[None]:
-    import datasets
-
-    try:
-        yield
-    except RunError:
-        raise
-    except Exception as error:  # datasets and Arrow share no narrower base
-        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
-        reason = _NOT_UTF8 if isinstance(cause, UnicodeError) else str(cause).strip()
-        raise _loading_error(f"Cannot read {path}: {reason}", error) from error
-
-
-def _numbered(path: str, rows: Iterable[Any]) -> Iterator[tuple[str, int, Any]]:
-    return ((path, number, row) for number, row in enumerate(rows, 1))
-
-
-class _Rows:
-    """A source's rows, each with its file and its number there."""
-
-    def __init__(self, source: SourceConfig) -> None:
-        self.source, self.title = source, ", ".join(as_list(source.path))
-        self.chosen_splits: list[str] = []  # where the source names none
-
-    def __iter__(self) -> Iterator[tuple[str, int, Any]]:
-        for name in as_list(self.source.path):
-            for path in self.matches(name):
-                with _reading(path):
-                    yield from self.of_file(path) if Path(path).is_file() else self.of_data_set(path)
-
-    @staticmethod
-    def matches(name: str) -> list[str]:
-        path = Path(name)
-        if not path.exists() and glob.has_magic(name):
-            if not (files := sorted(filter(os.path.isfile, glob.glob(name, recursive=True)))):
-                raise ConfigError(f"data: no file matches {name}.")
-            return files
-        if not path.exists() and _file_kind(path) in _FILE_KINDS:
-            neighbours = map(str, path.parent.glob(f"*{path.suffix}"))
-            raise ConfigError(f"data: there is no file {path}.{did_you_mean(name, neighbours)}")
-        return [name]
-
-    def of_file(self, path: str) -> Iterator[tuple[str, int, Any]]:
-        with _reading(path):
-            yield from _numbered(path, _file_rows(Path(path), self.source))
-
-    def of_data_set(self, path: str) -> Iterator[tuple[str, int, Any]]:
-        """`split` may be an expression of `datasets`, such as train[:100]+test."""
-        import datasets
-
-        splits = self.splits(path)
-        if not isinstance(splits, Mapping):  # one that save_to_disk wrote alone
-            if self.source.split in (None, "train", str(splits.split)):
-                yield from _numbered(path, _dataset_rows(splits))
-                return
-            splits = {"train": splits}
-        expression = self.source.split or self.held_out(path, list(splits))
-        for term in list(splits) if expression == "all" else re.split(r"\s*\+\s*", expression):
-            if (name := term.partition("[")[0]) not in splits:
-                raise ValueError(f"Unknown split {name!r}. It has {', '.join(splits)}.")
-            rows = self.of_folder(splits[name]) if isinstance(splits[name], list) else splits[name]
-            (part,) = datasets.ReadInstruction.from_spec(term).to_absolute({name: len(rows)})
-            if isinstance(rows, list):
-                yield from rows[part.from_ : part.to]
-            elif part.to > part.from_:
-                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to))))
-
-    def splits(self, path: str) -> Any:
-        """By name: a Dataset, or the text files of a folder, which are read as they would be by their paths."""
-        import datasets
-
-        if any(Path(path, name).is_file() for name in ("state.json", "dataset_dict.json")):
-            return datasets.load_from_disk(path).with_format(None)
-        if Path(path).is_dir():
-            config = datasets.load_dataset_builder(path, self.source.subset).config
-            files = {str(split): list(names) for split, names in (config.data_files or {}).items()}
-            kinds = {_file_kind(Path(name)) for names in files.values() for name in names}
-            has_own_format = any(getattr(config, key, None) for key in ("field", "column_names", "features"))
-            has_own_format |= getattr(config, "encoding", None) not in (None, "utf-8")
-            if kinds and kinds <= set(_FILE_KINDS) - {".parquet"} and not has_own_format:
-                return files
-        return datasets.load_dataset(path, self.source.subset)
-
-    def of_folder(self, files: Iterable[str]) -> list[tuple[str, int, Any]]:
-        """As in `datasets`, a column that only some rows have is None in the others."""
-        rows = [placed for file in files for placed in self.of_file(file) if placed[2] != {}]
-        columns = dict.fromkeys(name for _, _, row in rows if isinstance(row, dict) for name in row)
-        return [(file, number, columns | row if isinstance(row, dict) else row) for file, number, row in rows]
-
-    def held_out(self, path: str, names: list[str]) -> str:
-        usual: list[str] = [name for name in ("validation", "test") if name in names]
-        choices = usual or [name for name in names if name != "train"]
-        if len(choices) > 1 and choices[0] != "validation":
-            raise ConfigError(f"data.validation: {path} has the splits {', '.join(names)}. Choose one with `split`.")
-        self.chosen_splits.append((choices or names)[0])
-        return self.chosen_splits[-1]
-
-
-def read_rows(source: SourceConfig) -> Iterator[Any]:
-    return (row for _, _, row in _Rows(source))
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def check_chat(messages: list[Any], continues: bool = False) -> None:
-    for message in messages:
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InvalidRow(f"a chat message needs a role and a content, not {excerpt(message, 80)}")
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise InvalidRow(f"a chat message's content must be text, not {excerpt(message.get('content'), 80)}")
-    if messages[-1]["role"] == "assistant" and not continues:
-        raise InvalidRow(
-            "the chat ends with the assistant's turn; to have the model go on from there, set "
-            "data.continue_final_message=true, or else remove that turn with data.map"
-        )
-    if is_blank(messages[-1].get("content")):
-        raise InvalidRow("the prompt is empty")
-
-
-def _chat_in_text(text: str) -> Any:
-    """A table holds a chat as JSON, or as Python or NumPy prints it. Other text stays as it is."""
-    chat = text.strip()
-    if re.match(r'"\[\s*\{\s*\\"', chat):  # encoded twice
-        with suppress(ValueError):
-            chat = json.loads(chat)
-    if not re.match(r"""\[?\s*\{\s*["']""", chat):
-        return text
-    has_speaker = re.search(r"""["'](role|from)["']\s*:\s*["'](?i:system|developer|user|human)["']""", chat)
-    if not (has_speaker and re.search(r"""(content|value)["']\s*:""", chat)):
-        return text
-    if not chat.endswith(("]", "}")) and re.search(r"\}\s*\]|^\{", chat):  # a question about such JSON
-        return text
-    for read in (json.loads, lambda printed: ast.literal_eval(re.sub(r"\}\n +\{", "}, {", printed))):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return as_list(read(chat))
-    raise InvalidRow(
-        f"the prompt looks like a chat saved as text, but cannot be read; save it as JSON: {excerpt(chat, 80)}"
-    )
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _text_of_blocks(blocks: list[Any]) -> str:
-    for block in blocks:
-        if not isinstance(block, Mapping) or not isinstance(block.get("text"), str):
-            raise InvalidRow(f"a chat message's content may have only blocks of text, not {excerpt(block, 80)}")
-    return "".join(block["text"] for block in blocks)
-
-
-def _plain_chat(chat: list[Any]) -> list[Any]:
-    """As chat templates take it: text as content, and a call's arguments as a mapping."""
-    if not all(isinstance(message, Mapping) for message in chat):
-        return chat
-    # Arrow gives each message and each call the keys of all the others, which a template would write as null.
-    is_padded = any(turn.get("tool_calls", ()) is None and turn.get("role") != "assistant" for turn in chat)
-    messages = []
-    for given in _without_nulls(chat) if is_padded else copy.deepcopy(chat):
-        message = {
-            key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])
-        }
-        if isinstance(message.get("content"), list):
-            message["content"] = _text_of_blocks(message["content"])
-        for call in message.get("tool_calls", []):
-            message.setdefault("content", "")
-            function = call.get("function", call)
-            if isinstance(function.get("arguments"), str):  # OpenAI's form, which a template would encode again
-                with suppress(ValueError):
-                    function["arguments"] = json.loads(function["arguments"])
-        messages.append(message)
-    return messages
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(item)
-
-
-def _check_text(value: Any, title: str) -> None:
-    for text in _texts_in(value):
-        if problem := _swallowed_backslash(text):
-            raise InvalidRow(f"in {title}, {problem}")
-        if half := re.search("[\ud800-\udfff]", text):
-            raise InvalidRow(f"{title} has {half[0]!a}, which is half of a character, as in text that was cut short")
-
-
-def map_row(row: Any, mapper: Callable[[dict[str, Any]], Any]) -> dict[str, Any] | None:
-    """The row with the columns that the user's function gives, or None if it drops the row."""
-    if isinstance(row, InvalidRow):
-        raise row
-    if not isinstance(row, Mapping):
-        raise InvalidRow(f"a row must be an object with named columns, not {excerpt(row, 80)}")
-    try:
-        changes = mapper(dict(row))
-        return None if changes is None else {**row, **changes}
-    except Exception as error:
-        raise InvalidRow(f"data.map failed with {excerpt(error)}") from error
-
-
-def read_prompt(
-    row: dict[str, Any], source: SourceConfig, needs_answer: bool, continues: bool = False
-) -> tuple[Any, dict[str, Any]]:
-    """A row's prompt, in its template, and the columns that rewards receive."""
-
-    def column(key: str | None, setting_name: str) -> Any:
-        try:
-            return lookup(row, str(key))
-        except KeyError:
-            raise InvalidRow(f"no column {key!r} among {excerpt(list(row))}; set data.{setting_name}") from None
-
-    content, columns = column(source.prompt_key, "prompt_key"), dict(row)
-    if needs_answer or source.answer_key not in (None, "answer") or any(same_name(name, "answer") for name in row):
-        columns["answer"] = column(source.answer_key or "answer", "answer_key")
-    if (size := sum(map(len, _texts_in(content)))) > _MAX_PROMPT_CHARACTERS:
-        raise InvalidRow(f"the prompt has {size:,} characters, and the limit is {_MAX_PROMPT_CHARACTERS:,}")
-    content = _chat_in_text(content) if isinstance(content, str) else content
-    _check_text(content, "the prompt")
-    _check_text(columns.get("answer"), "the answer")
-    if is_blank(content) or content == []:
-        raise InvalidRow("the prompt is empty")
-    template = source.prompt_template or "{prompt}"
-    if isinstance(content, str):
-        return template.replace("{prompt}", content), columns
-    if not isinstance(content, list):
-        raise InvalidRow(f"the prompt must be text or a list of messages, not {excerpt(content, 80)}")
-    check_chat(messages := _plain_chat(content), continues)
-    for message in [message for message in messages if message["role"] == "user"][-1:]:
-        message["content"] = template.replace("{prompt}", message["content"])
-    return messages, columns
-
-
-def _user_texts(content: str | list[Message]) -> list[str]:
-    return [content] if isinstance(content, str) else [turn["content"] for turn in content if turn["role"] == "user"]
-
-
-def _questions(content: str | list[Message], source: SourceConfig) -> list[str]:
-    """What the user says, without the source's prompt_template."""
-    before, _, after = (source.prompt_template or "").partition("{prompt}")
-    return [text.removeprefix(before).removesuffix(after) for text in _user_texts(content)]
-
-
-def _row_problem(error: Exception) -> str:
-    """A template or a tokenizer may raise anything."""
-    from jinja2 import TemplateError
-
-    return (
-        str(error) if isinstance(error, InvalidRow | TemplateError) else f"it cannot be made a prompt: {excerpt(error)}"
-    )
-
-
-def _answer_problems(prompts: Sequence[Prompt], check_answer: Callable[[Any], str | None]) -> list[str | None]:
-    def problem(prompt: Prompt) -> str | None:
-        try:
-            return check_answer(prompt.columns["answer"])
-        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-            return f"the reference answer {excerpt(prompt.columns['answer'], 80)} cannot be read: {excerpt(error)}"
-
-    with ThreadPoolExecutor(MATH_WORKERS) as pool:
-        return list(pool.map(problem, prompts))
-
-
-def load_prompts(
-    source: SourceConfig,
-    data: DataConfig,
-    model: ModelFiles,
-    max_new_tokens: int,
-    check_answer: Callable[[Any], str | None] | None = None,
-    whole_rows: bool = False,
-    reward_columns: Collection[str] = (),
-) -> tuple[list[Prompt], str]:
-    """A source's usable prompts, and a line that counts the rest. `check_answer` says what is wrong with one.
-
-    With `whole_rows`, any column tells two rows apart, as it does for an environment.
-    """
-    if max_new_tokens >= model.context:
-        raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
-    longest = min(data.max_prompt_tokens or model.context, model.context - max_new_tokens)
-    prompts: list[Prompt] = []
-    invalid: list[tuple[str, int, str]] = []
-    seen: set[int] = set()
-    too_long = repeated = filtered = 0
-    mapper, template_marks = load_function(source.map) if source.map else dict, model._template_marks(data)
-    for file, number, row in (rows := _Rows(source)):
-        if isinstance(row, Mapping) and all(map(is_blank, row.values())):
-            continue
-        try:
-            if (mapped := map_row(row, mapper)) is None:
-                filtered += 1
-                continue
-            content, columns = read_prompt(mapped, source, check_answer is not None, data._continues)
-            for name in (columns.keys() & reward_columns) - {"answer"}:  # which read_prompt has checked
-                _check_text(columns[name], f"the column {name!r}")
-            texts = [*_user_texts(content), *_questions(content, source)]
-            if any(map(template_marks.search, texts)):
-                raise InvalidRow(
-                    "the prompt has been through a chat template already; set data.use_chat_template=false"
-                )
-            identity = stable_hash(content, sorted(columns.items()) if whole_rows else columns.get("answer"))
-            repeated += identity in seen
-            if identity in seen and data.drop_duplicates:
-                continue
-            seen.add(identity)
-            token_ids = model._encode_prompt(text := model._prompt_text(content, source.system_prompt, data), longest)
-        except Exception as error:
-            invalid.append((file, number, _row_problem(error)))
-            if len(invalid) >= 100 and not data.drop_invalid_rows:
-                break
-            continue
-        if token_ids is None:
-            too_long += 1
-            continue
-        prompts.append(Prompt(file, number, content, text, np.array(token_ids, np.int32), columns))
-        if len(prompts) == source.limit and not data.drop_invalid_rows:
-            break
-    if check_answer:
-        checked = list(zip(prompts, _answer_problems(prompts, check_answer), strict=True))
-        invalid += [(prompt.source, prompt.row, problem) for prompt, problem in checked if problem]
-        prompts = [prompt for prompt, problem in checked if not problem]
-    first_reports: dict[str, str] = {}  # one for each kind of problem
-    for file, number, problem in sorted(invalid):
-        first_reports.setdefault(problem, f"{file}, row {number}: {problem}")
-    examples = list(first_reports.values())[:5]
-    if invalid and not data.drop_invalid_rows:
-        advice = ["To drop such rows instead, set data.drop_invalid_rows=true."] if prompts else []
-        raise ConfigError("\n".join(examples + ["... and more rows."] * (len(invalid) > len(examples)) + advice))
-    prompts = prompts[: source.limit]
-    counts = {
-        f"dropped as longer than {longest:,} tokens": too_long,
-        "dropped as invalid": len(invalid),
-        "dropped by data.map": filtered,
-        "dropped as repeats" if data.drop_duplicates else "are repeats (see data.drop_duplicates)": repeated,
-    }
-    usable = f"{len(prompts):,} prompts" + "".join(f" from the split {name!r}" for name in rows.chosen_splits[:1])
-    summary = ", ".join([usable, *(f"{n:,} {what}" for what, n in counts.items() if n)])
-    if not prompts:
-        raise ConfigError("\n".join([f"{rows.title} has no usable row: {summary}", *examples]))
-    return prompts, "\n  ".join([summary, *examples])
-
-
-def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
-    """Of what each asks, whatever its source's template, system prompt and spacing."""
-    for prompt in prompts:
-        if whole_rows:
-            yield stable_hash(sorted(prompt.columns.items()))
-        else:
-            yield stable_hash([text.split() for text in _questions(prompt.content, source)])
-
-
-def _check_picklable(prompts: Iterable[Prompt]) -> None:
-    for prompt in prompts:
-        for name, value in prompt.columns.items():
-            try:
-                pickle.dumps(value)
-            except Exception as error:  # an object may raise anything from its __reduce__
-                raise ConfigError(
-                    f"{prompt.place}: the column {name!r} from data.map cannot be sent to other ranks ({error}). "
-                    "Use plain values, or objects of classes at the top level of a file."
-                ) from error
-
-
-@functools.lru_cache(maxsize=2)
-def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
-
-
-def draw_prompt(prompts: Sequence[T], draw: int, seed: int, shuffle: bool) -> T:
-    """The prompt of a draw number. The position in the data is that number and nothing else."""
-    epoch, position = divmod(draw, len(prompts))
-    return prompts[epoch_order(len(prompts), seed, epoch)[position] if shuffle else position]
-
-
-# ============================================================ Rewards
-
-NUMBER = r"-?\d+(?:\.\d+)?"
-ANSWER_MARKER = re.compile(r"(?i)####|\banswer\**(?: ?:| is\b:?)\**")
-AMOUNT = re.compile(r"(?P<number>-?\d+(?:[,\s]\d{3})*(?:\.\d+)?(?:[eE][-+]\d\d)?)(?P<words>[.,]? +[^\W\d_]{3}.*)?")
-# Words after a number that change it: a second answer, a scale, a second unit, a function or a calculation.
-NOT_A_UNIT = re.compile(r"\b(and|or) +\W?\d|^ +(hundred|thousand|[a-z]+illion)|^ +\w+( +\d|\()|=")
-_POLL_SECONDS = 0.1  # how often a wait for a reward looks for a reason to give up
-CHECKED_TAIL = 20_000  # characters; a final answer is at the end, and the patterns below stay quick
-
-
-_LATEX_WORD = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_ANSWER_TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)(</answer>|\Z)")
-# In LaTeX's delimiters. A dollar sign before a digit closes nothing: it is a price.
-_FORMULA = r"\$\$[^$]+\$\$|(?<!\\)\$(?:\\.|[^$\\\n])+\$(?!\d)|\\\(.{1,500}?\\\)|\\\[(?s:.{1,2000}?)\\\]"
-_FORMULA_PART = r"\\(?:pi|sqrt|[dt]?frac|infty|times|cdot)|\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?|\{[^{}]*\}|[-+*/^=()×]"
-_BARE_FORMULA = re.compile(rf"{_FORMULA}|(?P<bare>(?<![\w^{{])(?=-?[\d\\(])(?:(?:{_FORMULA_PART}) *)+)")
-# Those that math-verify does not read, or reads only within delimiters.
-_SIGNS = str.maketrans({
-    "−": "-", "–": "-", "⁄": "/", "∕": "/", "∗": "*", "·": r"\cdot ", "⋅": r"\cdot ", "∙": r"\cdot ", "π": r"\pi ",
-    "∞": r"\infty ", "°": r"^{\circ}", "≈": r"\approx ", "⩽": "≤", "⩾": "≥", "∓": r"\mp ", "ℝ": r"\mathbb{R}",
-    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
-})  # fmt: skip
-# Too short to pass for words, so that they would be read as variables. Without a space, 2mg is a product.
-_SHORT_UNIT = re.compile(
-    r"((?<=[\d}]) *([kcm]m|kg|mi|ft|lb|oz|hr|m(?=/))|(?<=\d) +(m[glL]|m(?=\^)))(/[a-z]+)?(\^\{?\d\}?)?$"
-    r"|(?<=circ\}) *[CF]$"
-)
-_REMARK = re.compile(
-    r"(?<=\S)\.\** +(?=[A-Z(])|(?:, +so|,? +(?:because|since|which|where|for (?:all|any|every)))\b"
-    r"| \((?:[a-z]{4}\w*[ )]|[^()]*(?:=|\d x \d))"
-)
-_ANSWER_IN_WORDS = re.compile(
-    r"(?i)\b(no (real )?(solution|answer)|none|impossible|undefined|zero|two|three|four|five|six|seven|eight|nine|ten"
-    r"|eleven|twelve|\w+teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|(don.t|not) know)"
-    r"s?\b"
-)
-_ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
-# What tables and spreadsheets hold in place of a value.
-_MISSING = re.compile(
-    r"(?i)[#<(]?(n[./]?a|na[nt]|none|null|nil|unknown|missing|blank|empty|error|tbd|todo)[>).]?"
-    r"|#[a-z/0]+[!?]|\\N|[-–—?]+"
-)
-
-
-def has_prose(text: str) -> bool:
-    """Whether there are words, beside others, outside LaTeX commands."""
-    return bool(re.search(r"[^\W\d_]{3} +\w|\w +[^\W\d_]{3}", _LATEX_WORD.sub(" ", text)))
-
-
-def _as_latex(text: str) -> str:
-    """Mathematics in Unicode signs or as typed on a keyboard, such as 2√3, x², 1½ and 3 x 10^-4."""
-    plain = functools.partial(unicodedata.normalize, "NFKC")
-    text = re.sub("[⁰¹²³⁴-⁻ⁿ]+", lambda raised: f"^{{{plain(raised[0])}}}", text)
-    text = re.sub("[₀-₋]+", lambda lowered: f"_{{{plain(lowered[0])}}}", text)
-    text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*plain(part[0]).split("⁄")), text)
-    text = plain(text.translate(_SIGNS)).translate(_SIGNS)  # which may give further signs
-    text = re.sub(" {3,}", "  ", text)  # a long run would make later patterns slow
-    text = re.sub(r"(?<![a-zA-Z\\])sqrt(?=\()", "√", re.sub(r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", "", text))
-    text = re.sub(r"\\boxed +(-?\w+(\.\d+)?)", r"\\boxed{\1}", re.sub(r"\\boxed\{\s*\}", "a box", text))
-    text = re.sub(r"(?<![\w/.^])(\d+) ([1-9]\d?)/([1-9]\d?)\b(?![/.]\d)", r"\1\\frac{\2}{\3}", text)  # 1 1/2
-    root = re.compile(r"([√∛∜]) *(\d+(?:\.\d+)?|\\pi|[a-zA-Z]|\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\})")
-    for _ in range(3):  # roots within roots
-        text = root.sub(
-            lambda found: f"{_ROOTS[found[1]]}{{{found[2].strip('{}') if found[2][0] == '{' else found[2]}}}", text
-        )
-    text = re.sub(r"\\mathrm\{([ei])\}", r" \1", text)  # or they would pass for units
-    text = re.sub(r"(?<=\d) ?x ?(?=10\^)", r" \\times ", re.sub(r"(?<=\d)\*\*(?=-?\d)", "^", text))
-    return re.sub(r"\^(-\d+)", r"^{\1}", re.sub(r"(?<![a-zA-Z\\])pi\b", r"\\pi", text))
-
-
-def _delimit_formulas(text: str) -> str:
-    """In a sentence, math-verify would read a bare 7\\pi or 7e-9 as 7."""
-
-    def delimit(found: re.Match[str]) -> str:
-        formula = (found["bare"] or "").rstrip("-+*/=( ")
-        if formula.count(")") > formula.count("("):
-            formula = formula.rpartition(")")[0]
-        if not re.search(r"\\(?!times|cdot)|\^|\d[eE]", formula):
-            return found[0]
-        return rf"\({formula}\){found[0][len(formula) :]}"
-
-    return _BARE_FORMULA.sub(delimit, text)
-
-
-def _joins_a_list(between: str) -> bool:
-    """Whether, typesetting aside, it is only a comma, "and" or "or", perhaps with a name as in "or x = "."""
-    words = re.sub(r"\\(?:text\w*|mbox|q?quad|[^a-zA-Z])|[\s$*&~{}]", "", between)
-    return bool(re.fullmatch(r"(?i)|(?:[,;]|and|or)+(?:[a-z](?:_\w+)?=)?", words))
-
-
-def _last_list(text: str, spans: Iterable[tuple[int, int, str]]) -> list[str]:
-    """Of (start, end, content) from the last one backwards, the contents that form one list."""
-    contents: list[str] = []
-    following = len(text)
-    for start, end, content in spans:
-        if contents and (end > following or not _joins_a_list(text[end:following])):
-            break
-        contents.append(content.strip())
-        following = start
-    return list(dict.fromkeys(reversed(contents)))
-
-
-def _as_one_answer(parts: Sequence[str]) -> str:
-    """Several go into one box, so that none of them counts alone."""
-    if len(parts) == 1:
-        return parts[0]
-    bare = (re.sub(r"(?s)^\\boxed\{(.*)\}$", r"\1", for_math_verify(part)) for part in parts)
-    return rf"\boxed{{{', '.join(bare)}}}"
-
-
-def _boxes_backwards(text: str) -> Iterator[tuple[int, int, str]]:
-    """Ends at one that is not closed."""
-    for opening in reversed([*_BOX.finditer(text)]):
-        depth, rest = 1, text[opening.end() :]
-        for brace in re.finditer(r"\\.|[{}]", rest):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                yield opening.start(), opening.end() + brace.end(), rest[: brace.start()]
-                break
-        else:
-            return
-
-
-def last_boxed(text: str) -> str | None:
-    """What is in the last box. Boxes that only commas, "and" or "or" join are one answer."""
-    parts = _last_list(text, _boxes_backwards(text))
-    return _as_one_answer(parts) if parts else None
-
-
-def _without_remarks(line: str) -> str:
-    """A line that begins with its answer, without the words after it."""
-    statement = _REMARK.split(line)[0]
-    if re.match(r"[\s*]*([AI] )?[^\W\d_]{2}", statement) or re.search(
-        r"\d[^=]{0,20}=", re.sub(_FORMULA, "", statement)
-    ):
-        return line  # a sentence or a calculation, which may go on
-    formula = re.fullmatch(rf"[\s*]*({_FORMULA})\**(,? +(?!and|or)[^\W\d_]{{2}}.*)", _delimit_formulas(statement))
-    return formula[1] if formula and not NOT_A_UNIT.search(formula[2]) else statement
-
-
-def marked_answer(text: str) -> str | None:
-    """What is in the last \\boxed{}, or else what follows the last ####, "Answer:" or "answer is"."""
-    if (boxed := last_boxed(text)) is not None:
-        return boxed
-    for marker in [*ANSWER_MARKER.finditer(text)][-1:]:
-        line, _, later = re.sub(r"^(\s|\$\$|\\\[)+", "", _as_latex(text[marker.end() :])).partition("\n")
-        if re.search(r"(?i)\. +(or|wait|actually|maybe|no,|alternatively)(?!\w).*\d", line):  # a second thought
-            return None
-        is_formula = re.match(r"[\s*]*(?!\d+[.):] )[-$(\\\d][^=]*$", line)
-        if line and (is_formula or not re.search(r"\d", later)):  # else it is a heading, with the working below it
-            return _without_remarks(line)
-    return None
-
-
-def for_math_verify(answer: str) -> str:
-    """A short answer in the form that math-verify reads best: boxed, and without dressing or a unit."""
-    if answer.startswith(r"\boxed{"):
-        return answer
-    written = _as_latex(answer[-1000:])
-    answer = re.sub(r"\\?\$|(?<!\\)\\[][()]", "", written)
-    answer = "".join(sign for sign in answer if unicodedata.category(sign) not in ("Sc", "So"))  # € and ✓
-    answer = re.sub(r"^(\*\*|[\s=`]|\\approx|[^\W\d_]{3,}\**:)+|(\*\*|[\s.,`\ufe0f])+$", "", answer)
-    answer = _SHORT_UNIT.sub("", answer)
-    if amount := AMOUNT.fullmatch(answer):
-        if not NOT_A_UNIT.search(amount["words"] or ""):
-            number = Decimal(re.sub(r"[,\s]", "", amount["number"]))
-            return rf"\boxed{{{number:f}}}"
-        if "=" not in answer:
-            return rf"\boxed{{{answer}}}"
-    is_sentence = has_prose(re.sub(r" (and|or) ", ", ", answer))
-    return _delimit_formulas(written) if is_sentence else rf"\boxed{{{answer}}}"
-
-
-def _may_hold_an_answer(text: str) -> bool:
-    return bool(re.search(r"(?i)[\d\\$]|<answer>|^\W*\w\W*$", _as_latex(text)) or ANSWER_MARKER.search(text))
-
-
-def final_answer(completion: str) -> str:
-    """What math-verify is to read of a completion."""
-    text = completion[-CHECKED_TAIL:].strip()
-    conclusion = re.split(r"(?i)</think(?:ing)?>|\[/think\]", text)[-1]
-    if conclusion != text and (_may_hold_an_answer(conclusion) or _ANSWER_IN_WORDS.search(conclusion)):
-        text = conclusion.strip()
-    tags = [tag for tag in _ANSWER_TAG.finditer(text) if tag[2] or _may_hold_an_answer(tag[1])]
-    if tags and not _BOX.search(text, tags[-1].end()):
-        parts = _last_list(text, ((*tag.span(), tag[1]) for tag in reversed(tags)))
-        return _as_one_answer([final_answer(part) for part in parts])
-    text = _as_latex(re.sub(r"</?[a-zA-Z_]{3,}>", "\n", text).strip())  # other tags, or one that the prompt opened
-    if (marked := marked_answer(text)) is not None:
-        return for_math_verify(marked)
-    is_working = re.search(r"\n|[^\W\d_]{2}[ ,:]|= *\S+ *=", _LATEX_WORD.sub("#", text))
-    if not is_working and len(text) < 200:
-        return for_math_verify(text)
-    # math-verify takes the last number or formula, unless the word "answer" draws it to an earlier one.
-    return _delimit_formulas(re.sub("(?i)answer", "", text))
-
-
-def as_text(answer: Any) -> str:
-    """18.0 from a numeric column is "18", and 1e-05 is not e minus five."""
-    return format(Decimal(str(answer)).normalize(), "f") if isinstance(answer, float) else str(answer).strip()
-
-
-def reference_answer(answer: Any) -> str:
-    text = as_text(answer)[-CHECKED_TAIL:]
-    if _ANSWER_TAG.search(text):
-        return final_answer(text)
-    marked = text.rpartition("####")[2] if "####" in text else marked_answer(text)
-    return for_math_verify(text if marked is None else marked)
-
-
-def serve_math_checks() -> None:
-    """The whole program of a checker process, so it imports what it needs: one JSON request and reply a line."""
-    import contextlib
-    import json
-    import logging
-    import re
-    import resource
-    import signal
-    import sys
-
-    import sympy
-    from math_verify import grader, parse, verify
-
-    library_equal = grader.sympy_numeric_eq
-
-    def numerically_equal(one: Any, other: Any, *precision: int) -> bool:
-        """math-verify rounds to six decimals and ignores gaps below 1e-15, so that all small numbers are equal."""
-        with contextlib.suppress(Exception):  # such as matrices, whose elements come back here
-            if not any(side.is_Matrix or side.has(sympy.UnevaluatedExpr) for side in (one, other)):  # a percentage
-                decimals = {n: sympy.Rational(str(n)) for side in (one, other) for n in side.atoms(sympy.Float)}
-                exact = [side.xreplace(decimals).doit() for side in (one, other)]
-                gap = exact[0] - exact[1]
-                if not (decimals and one.is_number and other.is_number):
-                    return gap == 0 or (
-                        gap.is_number and gap.is_zero is not False and library_equal(one, other, *precision)
-                    )
-                size = max(abs(side.evalf()) for side in exact)
-                if gap == 0 or size < 1e-3:
-                    return bool(abs(gap.evalf()) <= 5e-6 * size)  # six digits
-        return library_equal(one, other, *precision)
-
-    def read(text: str, fallback: str) -> list[Any]:
-        """2e-1 may be 0.2, or hold Euler's number. Of a box that it cannot read, no part may count."""
-        mode = "first_match" if text.startswith(r"\boxed{") else "any_match"
-        unsigned = re.sub(r"(?<=\d)e(?=\d)", "E", text)
-        readings = dict.fromkeys([re.sub(r"(?<=\d)e(?=[-+]\d)", "E", unsigned), unsigned])
-        options = {"fallback_mode": fallback, "extraction_mode": mode, "parsing_timeout": None}
-        return [found for reading in readings for found in parse(reading, **options)]
-
-    grader.sympy_numeric_eq = numerically_equal
-    logging.disable()
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the trainer saves first, and then closes the pipe
-        signal.signal(stop, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
-    verify(parse(r"\boxed{\frac{1}{2}}"), parse("$x + 1$"))  # the first call builds the parser, off the clock
-    # math-verify would work out "4 + 7" itself, and so reward a model for repeating the question.
-    operator = r"(?:[-+*×÷]|\\times|\\cdot|\\div| / )"
-    calculation = re.compile(rf"(?=.*[\d)]\s*{operator}[\s(]*-?\d)(?:[-+*×÷/\d\s.,()]|\\times|\\cdot|\\div)+=?\s*")
-    for line in sys.stdin:
-        reference, candidate, seconds = json.loads(line)
-        # The kernel ends this process at the limit, even inside a C routine. CPU time does not depend on the load.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        expected = read(reference, "no_fallback")
-        found = read(candidate, "first_match") if candidate and expected else []
-        if found and getattr(expected[0], "is_Number", False) and calculation.fullmatch(str(found[-1])[:200]):
-            found = []
-        bases = [set(re.findall(r"\d_\{?(\d+)", text or "")) for text in (reference, candidate)]  # which it drops
-        if all(bases) and bases[0] != bases[1]:
-            found = []
-        correct = expected and (candidate is None or verify(expected, found, timeout_seconds=None))
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(bool(correct)), flush=True)
-
-
-class MathCheckers:
-    """Processes that run math-verify, started on demand. A tower of powers costs one of them, not the run."""
-
-    def __init__(self) -> None:
-        self.idle: queue.LifoQueue[subprocess.Popen[str] | None] = queue.LifoQueue()
-        # Read now: the file may have been edited by the time that a process is replaced.
-        self.program = (
-            f"from __future__ import annotations\n{inspect.getsource(serve_math_checks)}\nserve_math_checks()"
-        )
-        for _ in range(MATH_WORKERS):
-            self.idle.put(None)
-
-    def check(self, reference: str, candidate: str | None, seconds: float) -> bool | None:
-        """Whether the two are equal; with no candidate, whether the reference parses. None is a time-out."""
-        process: Any = self.idle.get()
-        try:
-            if process is None or process.poll() is not None:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-W", "ignore", "-c", self.program],
-                    stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"},
-                )  # fmt: skip
-            print(json.dumps([reference, candidate, seconds]), file=process.stdin, flush=True)
-            if reply := process.stdout.readline():
-                return bool(json.loads(reply))
-            process.communicate()
-            if process.returncode != -signal.SIGPROF:
-                raise RuntimeError(f"the math-verify process ended with status {process.returncode}")
-            return None
-        finally:
-            self.idle.put(process)
-
-
-MATH_CHECKERS = MathCheckers()
-
-
-def answer_problem(answer: Any) -> str | None:
-    if is_blank(answer) or answer == [] or answer != answer:
-        return "the reference answer is empty"
-    if isinstance(answer, list):
-        return next(filter(None, map(answer_problem, answer)), None)
-    return None if isinstance(answer, str | int | float) else f"the reference answer {excerpt(answer, 80)} is not text"
-
-
-def math_answer_problem(answer: Any) -> str | None:
-    if problem := answer_problem(answer):
-        return problem
-    for text in map(as_text, accepted(answer)):
-        reference = reference_answer(text)
-        if _MISSING.fullmatch(text.rpartition("####")[2].strip("$ ")) or re.search(r"(?i)\{(n/a|nan)\}+$", reference):
-            return f"the reference answer {excerpt(answer, 80)} marks a missing value; write a word as \\text{{...}}"
-        if re.fullmatch(r"""\[\s*(["']).*\1\s*\]""", text):
-            return f"the reference answer {excerpt(answer, 80)} is a list saved as text; parse it with data.map"
-        if not parses_as_math(reference):
-            return f"the reference answer {excerpt(answer, 80)} is no number or formula, and has no \\boxed{{}} or ####"
-    return None
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def parses_as_math(reference: str) -> bool:
-    if re.fullmatch(rf"\\boxed\{{{NUMBER}\}}", reference):
-        return True
-    return reference.startswith(r"\boxed{") and bool(MATH_CHECKERS.check(reference, None, 10))
-
-
-def accepted(answer: Any) -> list[Any]:
-    """A list of reference answers accepts any of them."""
-    return answer if isinstance(answer, list) else [answer]
-
-
-def completion_text(completion: Any, after_think: bool = False) -> str:
-    """With `after_think`, only what follows </think>: nothing, if the thought is unfinished."""
-    text = completion if isinstance(completion, str) else completion[-1]["content"]
-    _, closed, conclusion = text.rpartition("</think>")
-    return text if not after_think else conclusion if closed else ""
-
-
-def math_reward(
-    completions: Sequence[Any],
-    answer: Sequence[Any],
-    after_think: bool = False,
-    time_limit: float = 5.0,
-    log_metric: Callable[[str, float], None] | None = None,
-    **_: Any,
-) -> list[float]:
-    """1 if the final answer equals the reference mathematically, else 0, also after `time_limit` CPU seconds."""
-    scores = []
-    for completion, reference in zip(completions, answer, strict=True):
-        if problem := math_answer_problem(reference):
-            raise ValueError(problem)
-        candidate = final_answer(completion_text(completion, after_think))
-        verdicts = [
-            candidate == expected or MATH_CHECKERS.check(expected, candidate, time_limit)
-            for expected in map(reference_answer, accepted(reference))
-        ]
-        scores.append(float(any(verdicts)))
-        if log_metric:
-            log_metric("math_timeout_rate", float(None in verdicts))
-    return scores
-
-
-def exact_match_reward(
-    completions: Sequence[Any], answer: Sequence[Any], after_think: bool = False, ignore_case: bool = False, **_: Any
-) -> list[float]:
-    """1 if the completion is the reference answer, white space around it aside, else 0."""
-    fold = str.casefold if ignore_case else str
-    return [
-        float(fold(completion_text(completion, after_think).strip()) in [fold(as_text(a)) for a in accepted(reference)])
-        for completion, reference in zip(completions, answer, strict=True)
-    ]
-
-
-def format_reward(
-    completions: Sequence[Any], pattern: str, prompt_text: Sequence[str] | None = None, **_: Any
-) -> list[float]:
-    """1 if `pattern` is found in the completion, else 0. A <think> that the chat template opened counts as written."""
-    scores = []
-    for completion, prompt in zip(completions, prompt_text or [""] * len(completions), strict=True):
-        opened = re.search(r"<think>\s*\Z", prompt)
-        text = (opened[0] if opened else "") + completion_text(completion)
-        scores.append(float(re.search(pattern, text.strip(), re.DOTALL) is not None))
-    return scores
-
-
-def environment_reward(environment_reward: Sequence[float | None]) -> list[float | None]:
-    """The one with which the environment ended the episode."""
-    return list(environment_reward)
-
-
-def start_event_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(initializer=_use_this_ranks_gpu))  # for asyncio.to_thread
-
-    def run() -> None:
-        _use_this_ranks_gpu()
-        with closing(loop):
-            loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop
-
-
-@functools.cache
-def reward_event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all async rewards, because their clients stay bound to the first one they see."""
-    return start_event_loop()
-
-
-class TimedOut(TimeoutError):
-    """At the limit that this script set, and not at one within the user's code."""
-
-
-class _Deadline:
-    """The time limit of one call. It can be restarted from any thread."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.restart()
-
-    def restart(self) -> None:
-        self.ends_at = time.monotonic() + self.seconds
-
-    @property
-    def remaining(self) -> float:
-        return self.ends_at - time.monotonic()
-
-    def wait_for(self, future: Future[Any]) -> bool:
-        """Whether it was done in time."""
-        while not future.done() and self.remaining > 0:
-            wait([future], self.remaining)
-        return future.done()
-
-
-class Worker:
-    """One thread for calls that belong together, such as those on an SQLite connection.
-
-    A thread that hangs cannot be killed, so it is left behind, and the next call gets another.
-    """
-
-    def __init__(self, loop: Callable[[], asyncio.AbstractEventLoop], uses_gpu: bool = True) -> None:
-        self.loop, self.uses_gpu = loop, uses_gpu
-        self.jobs: queue.SimpleQueue[Any] | None = None
-
-    def call(self, call: Callable[[], Any], seconds: float | _Deadline) -> Any:
-        """The result of a sync or async call."""
-        deadline = seconds if isinstance(seconds, _Deadline) else _Deadline(seconds)
-        if self.jobs is None:
-            self.jobs = queue.SimpleQueue()
-            threading.Thread(target=self.serve, args=[self.jobs], daemon=True).start()
-        future = Future[Any]()
-        self.jobs.put((call, deadline, future))
-        if not deadline.wait_for(future):
-            self.close()
-            raise TimedOut
-        return future.result()
-
-    def serve(self, jobs: queue.SimpleQueue[Any]) -> None:
-        for call, deadline, future in iter(jobs.get, None):
-            try:
-                if self.uses_gpu:
-                    _use_this_ranks_gpu()
-                future.set_result(self._resolve(call(), deadline))
-            except BaseException as error:
-                future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-
-    def _resolve(self, result: Any, deadline: _Deadline) -> Any:
-        if not inspect.isawaitable(result):
-            return result
-        running = asyncio.run_coroutine_threadsafe(self._awaited_in_time(result, deadline), self.loop())
-        if not deadline.wait_for(running):
-            running.cancel()
-            raise TimedOut
-        return running.result()
-
-    @staticmethod
-    async def _awaited_in_time(result: Awaitable[Any], deadline: _Deadline) -> Any:
-        if deadline.remaining <= 0:  # the loop was blocked, and a call that was given up must not begin now
-            asyncio.ensure_future(result).cancel()
-            raise TimedOut
-        try:
-            return await result
-        except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop
-            raise RuntimeError(repr(error)) from error
-
-    @staticmethod
-    async def awaited(result: Awaitable[Any], deadline: float) -> Any:
-        """With a fixed deadline on the monotonic clock."""
-        left = _Deadline(deadline - time.monotonic())
-        try:
-            async with asyncio.timeout_at(deadline) as limit:
-                return await Worker._awaited_in_time(result, left)
-        except TimeoutError as error:
-            raise TimedOut if limit.expired() else error from None
-
-    def close(self) -> None:
-        if self.jobs:
-            self.jobs.put(None)
-        self.jobs = None
-
-
-def call_in_thread(call: Callable[[], Any], seconds: float | _Deadline, uses_gpu: bool = True) -> Any:
-    with closing(Worker(reward_event_loop, uses_gpu)) as worker:
-        return worker.call(call, seconds)
-
-
-class _Abandoned(BaseException):
-    """Ends a call on the main thread. It passes through the function's `except Exception`."""
-
-
-def call_on_main_thread(
-    call: Callable[[], Any], seconds: float | _Deadline, is_unwanted: Callable[[], bool] = lambda: False
-) -> Any:
-    """For functions that set alarms, as math-verify does. They own SIGALRM, so the limit uses SIGUSR2."""
-    deadline = seconds if isinstance(seconds, _Deadline) else _Deadline(seconds)
-    returned = Future[None]()
-
-    def abandon(*_: object) -> None:
-        if not returned.done():
-            raise _Abandoned
-
-    def interrupt_when_due() -> None:
-        while not wait([returned], _POLL_SECONDS).done:
-            if deadline.remaining <= 0 or is_unwanted():  # again and again, in case the function swallows it
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-                wait([returned], 1)
-
-    signal.signal(signal.SIGUSR2, abandon)
-    try:
-        threading.Thread(target=interrupt_when_due, daemon=True).start()
-        return call()
-    except _Abandoned:
-        raise TimedOut from None
-    finally:
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-        returned.set_result(None)
-
-
-class _NeedsMainThread(RewardError):
-    """The call is to be made again, from the main thread."""
-
-
-# Within a reward's call, and the tasks that it starts: is set when that tries to use an alarm off the main thread.
-_ALARM_ATTEMPT = contextvars.ContextVar[threading.Event | None]("alarm_attempt", default=None)
-_FAILED_HANDLERS: dict[str, bool] = {}  # where a signal's handler could not be set, and whether that was reported
-
-
-@functools.cache
-def _notice_alarms() -> None:
-    """Off the main thread, a handler raises an error that a reward may swallow, and an alarm would hit the trainer."""
-    alarms = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
-
-    def watch(module: ModuleType, name: str) -> None:
-        original = getattr(module, name)
-
-        @functools.wraps(original)
-        def watched(*arguments: Any) -> Any:
-            attempt, is_alarm = _ALARM_ATTEMPT.get(), name != "signal" or arguments[0] in alarms
-            if threading.current_thread() is not threading.main_thread():
-                if attempt and is_alarm:
-                    attempt.set()
-                    raise ValueError("An alarm works only on the main thread.")
-                if name == "signal" and (attempt or is_alarm):
-                    caller = traceback.extract_stack(limit=3)[0]
-                    _FAILED_HANDLERS.setdefault(f"{caller.filename}:{caller.lineno}", False)
-            return original(*arguments)
-
-        setattr(module, name, watched)
-
-    watch(sys.modules["_signal"], "signal")  # which signal.signal calls, under whatever name it was imported
-    watch(signal, "alarm")
-    watch(signal, "setitimer")
-
-
-_main_thread_loop = functools.cache(asyncio.new_event_loop)
-
-
-def _resolved_here(call: Callable[[], Any]) -> Any:
-    """The result of a sync or async call, on the calling thread."""
-    if not inspect.isawaitable(result := call()):
-        return result
-    loop = _main_thread_loop()
-    task = asyncio.ensure_future(result, loop=loop)
-    try:
-        return loop.run_until_complete(task)
-    finally:
-        task.cancel()  # after a time-out
-
-
-class _CopiedOnUse(list[Any]):
-    """A column's value for each sample. Those that a reward reads are its own copies; the others cost nothing."""
-
-    is_shared = True
-
-    def own(self) -> list[Any]:
-        if self.is_shared:
-            self.is_shared, self[:] = False, [copy.deepcopy(value) for value in super().__iter__()]
-        return super().copy()
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.own()[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.own())
-
-    def __reversed__(self) -> Iterator[Any]:
-        return reversed(self.own())
-
-    def __add__(self, other: Any) -> Any:
-        return self.own() + other
-
-    def __radd__(self, other: Any) -> Any:
-        return other + self.own()
-
-    def __mul__(self, times: Any) -> Any:
-        return self.own() * times
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.own(),)
-
-    def pop(self, index: Any = -1) -> Any:
-        self.own()
-        return super().pop(index)
-
-    copy = own
-
-
-def describe_failure(error: Exception, timeout: float) -> str:
-    if isinstance(error, TimedOut):
-        return f"timed out after {timeout:g} s"
-    if isinstance(error, WrongResult):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    users = [frame for frame in frames if not frame.filename.startswith((__file__, sys.prefix, sys.base_prefix, "<"))]
-    frame = (users or frames)[-1]
-    return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
-
-
-class WrongResult(ValueError):
-    """The user's code raised nothing. The message says what it returned."""
-
-
-class WrongCount(WrongResult):
-    """A reward returned another number of scores than it got completions."""
-
-
-class Reward:
-    """One reward function, called as TRL calls it, with each failure traced to its sample."""
-
-    SUPPLIED = {"prompts", "completions", "completion_ids", "finish_reason", "prompt_text"}
-    SUPPLIED |= {"trainer_state", "log_metric", "log_extra"}
-    OF_DIALOGUES = {"dialogue", "environment_reward"}
-
-    def __init__(self, config: RewardConfig) -> None:
-        self.config, self.title = config, config.title
-        built_in: dict[str, Any] = {"math": math_reward, "exact_match": exact_match_reward, "format": format_reward}
-        built_in["environment"] = environment_reward
-        _notice_alarms()  # before the reward's file imports the functions that this replaces
-        self.function = built_in.get(config.name) or load_function(config.name)
-        _restore_text(config.kwargs, self.function)
-        parameters = inspect.signature(self.function).parameters.values()
-        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        required = {name for name, p in self.named.items() if p.default is p.empty}
-        self.needed_columns = required - self.SUPPLIED - config.kwargs.keys() - {"heartbeat"}
-        self.check_kwargs(strict=config.name in built_in or not self.takes_any)
-        self._sets_alarms = False
-        self.on_main_thread = config.main_thread is True and not inspect.iscoroutinefunction(self.function)
-        self.pool = ThreadPoolExecutor(config.concurrency)
-        # A run sets these two.
-        self._on_heartbeat: Callable[[str], None] = lambda news: None
-        self._is_stopping: Callable[[], bool] = lambda: False
-
-    def check_kwargs(self, strict: bool) -> None:
-        for name in self.config.kwargs.keys() - self.named.keys() if strict else []:
-            raise ConfigError(f"The reward {self.title!r} has no argument {name!r}.{did_you_mean(name, self.named)}")
-        for name, value in self.config.kwargs.items():
-            if name in self.named and isinstance(self.named[name].default, bool) and isinstance(value, str):
-                raise ConfigError(f"The reward {self.title!r} needs true or false for {name!r}, not {value!r}")
-        if self.function is format_reward:
-            try:
-                re.compile(self.config.kwargs["pattern"])
-            except (KeyError, TypeError, re.error) as error:
-                raise ConfigError(
-                    f"The reward 'format' needs a regular expression in kwargs.pattern: {error!r}"
-                ) from error
-
-    def uses_signals(self) -> bool:
-        """Whether a call has tried to set an alarm so far."""
-        return self._sets_alarms
-
-    def columns(self, prompt: Prompt) -> dict[str, Any]:
-        """The row, and its columns again under the letter case in which the function names them."""
-        respelled = {name: v for name in self.named for key, v in prompt.columns.items() if same_name(key, name)}
-        return respelled | prompt.columns
-
-    def check_columns(self, prompts: Iterable[Prompt], in_dialogues: bool = False) -> None:
-        needed = self.needed_columns - self.OF_DIALOGUES if in_dialogues else self.needed_columns
-        for prompt in prompts:
-            if needed <= prompt.columns.keys():
-                continue
-            for name in needed - self.columns(prompt).keys():
-                raise ConfigError(
-                    f"{prompt.place}: the reward {self.title!r} takes {name!r}, which is neither in its kwargs "
-                    f"nor among the columns {excerpt(list(prompt.columns))}"
-                )
-
-    def call(self, samples: Sequence[Sample], state: Any, logged: bool = True) -> list[float | None]:
-        metrics: list[tuple[str, float]] = []
-
-        def log_metric(name: str, value: float) -> None:
-            metrics.append((name, float(value)))
-
-        def log_extra(name: str, values: Iterable[Any]) -> None:
-            for sample, value in zip(samples if logged else [], values, strict=False):
-                sample.logged_columns[name] = value
-
-        def messages(sample: Sample) -> list[Message]:
-            alone = [{"role": "assistant", "content": sample.completion}]
-            return copy.deepcopy(list(sample.dialogue.messages)) if sample.dialogue else alone
-
-        prompt = samples[0].prompt
-        chat = not isinstance(prompt.content, str)
-        shared = self.columns(prompt) | {"prompts": prompt.content, "prompt_text": prompt.text}
-        arguments = {name: self._column(name, value, len(samples)) for name, value in shared.items()} | {
-            "completions": [messages(sample) if chat else sample.completion for sample in samples],
-            "completion_ids": [sample.completion_ids for sample in samples],
-            "finish_reason": [sample.finish_reason for sample in samples],
-            "trainer_state": state,
-            "log_metric": log_metric,
-            "log_extra": log_extra,
-        }
-        if dialogues := [sample.dialogue for sample in samples if sample.dialogue]:
-            arguments |= {"dialogue": list(map(messages, samples)), "environment_reward": [d.reward for d in dialogues]}
-        if self.config.name in BUILT_IN_REWARDS:  # a column called `time_limit` is not an option
-            known = self.SUPPLIED | self.OF_DIALOGUES | {"answer"}
-            arguments = {name: value for name, value in arguments.items() if name in known}
-        arguments = {name: value for name, value in arguments.items() if self.takes_any or name in self.named}
-        try:
-            scores = self._call_in_time(arguments | self.config.kwargs)
-        except _NeedsMainThread:
-            metrics.clear()
-            if threading.current_thread() is not threading.main_thread():
-                raise
-            return self.call(samples, state, logged)
-        finally:
-            samples[0].logged_metrics += metrics if logged else []
-        if not isinstance(scores, list | tuple | np.ndarray | Tensor) or len(scores) != len(samples):
-            raise WrongCount(
-                f"returned {excerpt(scores, 80)} for {len(samples)} completions; it must return one score each"
-            )
-        return [None if score is None else float(score) for score in scores]
-
-    def _column(self, name: str, value: Any, count: int) -> list[Any]:
-        """A reward that changes it must change neither the data nor another sample's."""
-        values = [value] * count
-        if isinstance(value, str | numbers.Number | None):
-            return values
-        return _CopiedOnUse(values).own() if name in self.named else _CopiedOnUse(values)
-
-    def _call_in_time(self, arguments: dict[str, Any]) -> Any:
-        deadline = _Deadline(self.config.timeout)
-
-        def heartbeat(news: str = "") -> None:
-            deadline.restart()
-            self._on_heartbeat(news)
-
-        if "heartbeat" in self.named:  # only by name: a function with **columns would take it for a column
-            arguments = {"heartbeat": heartbeat} | arguments
-        call = functools.partial(self.function, **arguments)
-        if not self.on_main_thread:
-            return self._call_beside_the_engine(call, deadline)
-        if threading.current_thread() is not threading.main_thread():  # it was submitted before that was known
-            raise _NeedsMainThread(f"The reward {self.title!r} must be called on the main thread.")
-        return call_on_main_thread(functools.partial(_resolved_here, call), deadline, self._is_stopping)
-
-    def _call_beside_the_engine(self, call: Callable[[], Any], deadline: _Deadline) -> Any:
-        attempt = threading.Event()
-
-        def watched_call() -> Any:
-            _ALARM_ATTEMPT.set(None if self.config.main_thread is False else attempt)
-            return call()
-
-        try:
-            return call_in_thread(watched_call, deadline)
-        finally:
-            if attempt.is_set():  # whatever it has made of the interruption
-                self.on_main_thread = self._sets_alarms = True
-                raise _NeedsMainThread(f"The reward {self.title!r} sets an alarm, and so needs the main thread.")
-
-    def describe(self, error: Exception) -> str:
-        return describe_failure(error, self.config.timeout)
-
-    def find_culprits(self, group: Sequence[Sample], state: Any) -> None:
-        """After a group's call failed, try its samples alone, and mark those that fail again."""
-        time_outs = 0
-        for sample in group:
-            try:
-                self.call([sample], state, logged=False)
-            except _NeedsMainThread:
-                raise
-            except Exception as error:
-                if self._is_stopping():
-                    return
-                sample.failures[self.title] = self.describe(error)
-                time_outs += isinstance(error, TimeoutError)
-                if self.config.on_error == "stop" or time_outs == 3:  # a stalled service would cost a time-out each
-                    return
-
-    def score(self, group: Sequence[Sample], state: Any, retry: bool = True) -> None:
-        """Give each sample an entry in `rewards` or in `failures`."""
-        try:
-            scores = self.call(group, state)
-        except _NeedsMainThread:
-            for sample in group:
-                sample.failures.pop(self.title, None)
-            raise
-        except Exception as error:
-            if self._is_stopping():
-                return
-            if retry and not isinstance(error, WrongCount):
-                self.find_culprits(group, state)
-            rest = [sample for sample in group if self.title not in sample.failures]
-            if len(rest) == len(group):
-                for sample in group:
-                    sample.failures[self.title] = f"{self.describe(error)} (for the whole group)"
-            elif rest and self.config.on_error == "skip":
-                self.score(rest, state, retry=False)  # together again, since a reward may compare them
-        else:
-            for sample, score in zip(group, scores, strict=True):
-                if score is None or math.isfinite(score):
-                    sample.rewards[self.title] = score
-                else:
-                    cause = sample.logged_columns.get(f"{self.config.name.rpartition(':')[2]}_error")
-                    sample.failures[self.title] = f"returned {score}" + (f" ({excerpt(cause, 400)})" if cause else "")
-        for sample in group:
-            if self.config.on_error == "stop" and self.title in sample.failures and not self._is_stopping():
-                raise RewardError(f"{self.blame(sample)}\nTo leave such samples out, give it on_error: skip.")
-
-    def blame(self, sample: Sample) -> str:
-        return f"The reward {self.title!r} {sample.failures[self.title]} on {sample.place}"
-
-
-class Scorer:
-    """All rewards. A group is submitted as soon as it is complete, and scored while the engine goes on."""
-
-    def __init__(self, configs: Sequence[RewardConfig]) -> None:
-        self.rewards = [Reward(config) for config in configs]
-        self.pending: list[Callable[[], None]] = []
-        self._is_stopping: Callable[[], bool] = lambda: False
-        names = {config.name for config in configs}
-        self.check_answer = (
-            math_answer_problem if "math" in names else answer_problem if "exact_match" in names else None
-        )
-
-    def _connect(self, ranks: Ranks, say: Callable[[str], None]) -> None:
-        """Count a reward's heartbeat as progress, and give up on all rewards when the run is asked to stop."""
-
-        def on_heartbeat(news: str) -> None:
-            ranks.advance()
-            if news:
-                say(excerpt(news, 400)[1:-1])  # without the quotes
-
-        self._is_stopping = lambda: bool(ranks.stop_reason)
-        for reward in self.rewards:
-            reward._on_heartbeat, reward._is_stopping = on_heartbeat, self._is_stopping
-
-    def submit(self, group: Sequence[Sample], state: Any) -> None:
-        group = [sample for sample in group if sample.finish_reason != "error"]
-        for reward in self.rewards if group else []:
-            job = functools.partial(reward.score, group, state)
-            if not reward.on_main_thread:
-                job = functools.partial(self._wait_for, reward.pool.submit(job), job)
-            self.pending.append(job)
-
-    def _wait_for(self, job: Future[None], repeat_here: Callable[[], None]) -> None:
-        while not self._is_stopping():
-            if wait([job], _POLL_SECONDS).done:
-                return repeat_here() if isinstance(job.exception(), _NeedsMainThread) else job.result()
-
-    def finish(self, samples: Iterable[Sample], on_progress: Callable[[], None] = lambda: None) -> None:
-        """Wait for every submitted group, and total each sample's rewards."""
-        pending, self.pending = self.pending, []
-        for complete in pending:
-            if self._is_stopping():  # the step is abandoned
-                return
-            complete()
-            on_progress()
-        for sample in samples:
-            sample.rewards = {reward.title: sample.rewards.get(reward.title) for reward in self.rewards}
-            parts = [r.config.weight * score for r in self.rewards if (score := sample.rewards[r.title]) is not None]
-            sample.reward = math.fsum(parts) if parts and not sample.failures else None
-
-    def check_failures(self, samples: Sequence[Sample]) -> list[str]:
-        """A warning for each reward that failed on some of all ranks' samples, or an error past its ceiling."""
-        warnings = []
-        for reward in self.rewards:
-            if failed := [sample for sample in samples if reward.title in sample.failures]:
-                summary = f"{reward.blame(failed[0])}\nIt failed on {len(failed)} of {len(samples)} samples"
-                if len(failed) > reward.config.max_failure_rate * len(samples):
-                    raise RewardError(f"{summary}, more than its max_failure_rate of {reward.config.max_failure_rate}.")
-                warnings.append(f"{summary}, which are left out.")
-        for place in [place for place, is_reported in _FAILED_HANDLERS.copy().items() if not is_reported]:
-            _FAILED_HANDLERS[place] = True
-            warnings.append(
-                f"{place} could not set a signal handler, since it ran in a thread. If a reward or tool catches that "
-                "error, its result may be wrong. Call such code directly from a reward with main_thread: true."
-            )
-        return warnings
-
-
-# ============================================================ Dialogues
-
-DIALOGUE_EVENTS = ("tool_calls", "malformed_calls", "tool_errors", "tool_timeouts", "cut_observations", "cut_turns")
-MAX_CALL_NESTING = 64
-# Those of vLLM that `auto` tries.
-TOOL_PARSERS = (
-    "hermes", "qwen3_xml", "llama3_json", "mistral", "glm47", "deepseek_v31", "deepseek_v3", "kimi_k2", "granite",
-    "olmo3", "lfm2", "gemma4",
-)  # fmt: skip
-
-
-def tool_call(number: int, name: str, arguments: Any) -> dict[str, Any]:
-    """Mistral's template wants an id of nine letters and digits."""
-    return {"type": "function", "id": f"call{number:05}", "function": {"name": name, "arguments": arguments}}
-
-
-def nesting(value: Any) -> int:
-    items = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(nesting, items), default=0) if isinstance(value, dict | list) else 0
-
-
-def tool_result(call: Mapping[str, Any], content: str) -> Message:
-    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
-
-
-class TurnTemplate:
-    """The tokens between two turns of the model. They come from a made-up dialogue, which a template may rewrite."""
-
-    def __init__(self, files: ModelFiles, data: DataConfig) -> None:
-        self.files, self.data, self.mark = files, data, os.urandom(8).hex()
-        self.is_plain = not files.uses_template(data)
-        added = files.tokenizer.added_tokens_decoder
-        unsafe = files.hidden_ids | {number for number in added if number >= files._embeddings}
-        ends, controls = ([added[n].content for n in ids if n in added] for ids in (files.stop_ids, unsafe))
-        self.end, self.control = (re.compile("|".join(map(re.escape, texts)) or "(?!)") for texts in (ends, controls))
-
-    def render(self, *messages: Message, **options: Any) -> str:
-        return self.files.apply_template([{"role": "user", "content": "?"}, *messages], self.data, **options)
-
-    def between_turns(self, observations: Sequence[Message], last_token: int) -> list[int]:
-        """From the model's last token to the opening of its next turn."""
-        if self.is_plain:
-            return self.files.encode("".join(message["content"] for message in observations))
-        results = [message for message in observations if message["role"] == "tool"]
-        calls = [tool_call(n, result.get("name", "tool"), {"mark": self.mark}) for n, result in enumerate(results)]
-        turn = {"role": "assistant", "content": self.mark} | ({"tool_calls": calls} if calls else {})
-        _, marked, text = self.render(turn, *observations).rpartition(self.mark)
-        end = self.end.search(text)
-        if not marked or (calls and not end):
-            raise ValueError("the chat template does not show where the model's turn ends")
-        token_ids = self.files.encode(text[end.start() :] if calls and end else text)
-        if end and last_token in self.files.stop_ids and (calls or not text[: end.start()].strip()):
-            return token_ids[[token in self.files.stop_ids for token in token_ids].index(True) + 1 :]
-        return token_ids
-
-    def takes_several_results(self) -> bool:
-        from jinja2 import TemplateError
-
-        with suppress(TemplateError):
-            return bool(self.between_turns([tool_result(tool_call(n, "tool", {}), "1") for n in range(2)], -1))
-        return False
-
-    def as_text(self, content: str) -> str:
-        """A tool's <|im_end|> must not end a turn, so it gets a zero-width space. A lone surrogate has no token."""
-        return self.control.sub(
-            lambda token: f"{token[0][0]}\u200b{token[0][1:]}", content.encode(errors="replace").decode()
-        )
-
-    def written_call(self, call: Mapping[str, Any]) -> str:
-        """What the model would write to make it."""
-        whole = self.render({"role": "assistant", "content": "", "tool_calls": [call]}, add_generation_prompt=False)
-        opening = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([whole, self.render()]))
-        return self.end.split(whole[len(opening) :])[0].rpartition("</think>")[2]
-
-
-class ToolCalls:
-    """Reads them with one of vLLM's parsers, which is first shown to read what the chat template writes."""
-
-    def __init__(self, name: str, template: TurnTemplate) -> None:
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-        from vllm.tool_parsers import ToolParserManager
-
-        files, known = template.files, ToolParserManager.list_registered()
-        if name not in ("auto", *known):
-            raise ConfigError(f"environment.tool_parser: {name!r} is none of auto, {', '.join(known)}.")
-        self.request = ChatCompletionRequest(messages=[], tools=files.tool_schemas, tool_choice="auto")
-        self.lock, tool = threading.Lock(), files.tool_schemas[0]["function"]
-        arguments = dict.fromkeys(list(tool["parameters"]["properties"])[:1], "1")
-        written = template.written_call(tool_call(0, tool["name"], arguments))
-        # A text with one of these and no call has a malformed one. Llama's have no tag.
-        names = [schema["function"]["name"] for schema in files.tool_schemas]
-        self.opening = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written) or [f'{{"name": "{n}"' for n in names]
-        self.begins_in_thought = template.render().rstrip().endswith("<think>")
-        self.takes_several = template.takes_several_results()
-        for candidate in TOOL_PARSERS if name == "auto" else [name]:
-            with suppress(Exception):  # a parser refuses a tokenizer that lacks its tokens
-                self.parser = ToolParserManager.get_tool_parser(candidate)(files.tokenizer, self.request.tools)
-                (call,) = self.read(f"</think>{written}")[1]
-                if (
-                    call["function"]["name"] == tool["name"]
-                    and call["function"]["arguments"].keys() == arguments.keys()
-                ):
-                    self.name = candidate
-                    return
-        raise ConfigError(
-            f"environment.tool_parser: {name} cannot read a call as the chat template writes it, {excerpt(written)}. "
-            f"vLLM has {', '.join(known)}."
-        )
-
-    def read(self, text: str) -> tuple[str, list[dict[str, Any]]]:
-        """The text beside the calls, and the calls. One within a thought does not count. A malformed one raises."""
-        thought, closed, conclusion = text.rpartition("</think>")
-        if self.begins_in_thought and not closed:
-            return text, []
-        conclusion, opened, unfinished = conclusion.partition("<think>")
-        with self.lock:
-            found = self.parser.extract_tool_calls(conclusion, self.request)
-        if not found.tool_calls and any(tag in conclusion for tag in self.opening):
-            raise ValueError("no call follows the tag")
-        if len(found.tool_calls) > 1 and not self.takes_several:
-            raise ValueError("the chat template takes one call at a time")
-        calls = [
-            tool_call(n, c.function.name, json.loads(c.function.arguments)) for n, c in enumerate(found.tool_calls)
-        ]
-        if nesting(calls) > MAX_CALL_NESTING:
-            raise ValueError("the arguments are nested too deeply to be copied or sent")
-        return thought + closed + (found.content or "") + opened + unfinished, calls
-
-
-@dataclass
-class Reply:
-    """What follows a turn of the model. It goes to every rank of the engine."""
-
-    dialogue: Dialogue
-    token_ids: Sequence[int] = ()
-    finish_reason: str = ""
-
-    def apply(self, sample: Sample, version: int) -> None:
-        sample.extend(self.token_ids, [0.0] * len(self.token_ids), version, chosen=False)
-        if sample.experts is not None:  # stand-ins until the engine has read these tokens; no logprob depends on them
-            sample.experts = np.pad(sample.experts, [(0, len(self.token_ids)), (0, 0), (0, 0)], "edge")
-        sample.dialogue, sample.finish_reason, sample.awaits_reply = self.dialogue, self.finish_reason, False
-        sample.episode = None if self.finish_reason else sample.episode
-
-
-class Dialogues:
-    """The run's environment and tools, checked against the model's chat template."""
-
-    _MAX_FAILED_ROLLOUTS = 3  # in a row, so that a short outage does not end the run
-
-    def __init__(self, config: Config, files: ModelFiles) -> None:
-        self.config, self.files, self.template = config.environment, files, TurnTemplate(files, config.data)
-        self.environment = self.load_environment(self.config.name) if self.config.name else None
-        self.tools: dict[str, Callable[..., Any] | None] = {}  # None for a method of the environment
-        for spec in self.config.tools:
-            self.add_tool(spec)
-        self.check_template()
-        self.calls = ToolCalls(self.config.tool_parser, self.template) if self.tools else None
-        self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
-        self.loop = start_event_loop()  # not the rewards', which a tool that blocks it would make fail
-        self.has_worked = False
-        self._failed_rollouts = 0
-        self.working_tools: set[str] = set()
-        self._lately_working_tools: set[str] = set()  # in this rollout
-        self.tool_failures: dict[str, str] = {}  # the latest of each, on this rank
-
-    def load_environment(self, spec: str) -> Any:
-        environment: Any = load_function(spec)
-        _restore_text(self.config.kwargs, environment)
-        wanted = "__init__(self, row) that also takes environment.kwargs"
-        try:
-            inspect.signature(environment).bind({}, **self.config.kwargs)
-            wanted = "step(self, message)"
-            inspect.signature(environment.step).bind(None, {})
-        except (TypeError, AttributeError) as error:
-            advice = ". TRL's reset and get_reward map to __init__ and step." * hasattr(environment, "reset")
-            raise ConfigError(
-                f"environment.name: {spec} must be a class that has a method {wanted}: {error}{advice}"
-            ) from error
-        return environment
-
-    def add_tool(self, spec: str) -> None:
-        from transformers.utils import get_json_schema
-
-        function = None if spec.isidentifier() else load_function(spec)
-        try:
-            schema = get_json_schema(function or getattr(self.environment, spec))
-        except Exception as error:  # transformers' two errors share no narrower base
-            raise ConfigError(
-                f"environment.tools: {spec} must have type hints, and a docstring with an Args: section: {error}"
-            ) from error
-        if (name := schema["function"]["name"]) in self.tools:
-            raise ConfigError(f"environment.tools: two are called {name!r}.")
-        self.tools[name] = function
-        self.files.tool_schemas.append(schema)
-
-    def check_template(self) -> None:
-        from jinja2 import TemplateError
-
-        template, trials = self.template, [{"role": "user", "content": "4711"}] * bool(self.environment)
-        trials += [tool_result(tool_call(0, name, {}), "4711") for name in self.tools][:1]
-        try:
-            if self.tools and (template.is_plain or not all(name in template.render() for name in self.tools)):
-                raise ValueError("it does not show the model its tools")
-            for trial in trials:
-                if "4711" not in self.files.decode(template.between_turns([trial], -1)):
-                    raise ValueError(f"it does not show the model a message of the role {trial['role']}")
-        except (ValueError, TypeError, TemplateError) as error:
-            raise ConfigError(
-                f"environment: the chat template of {self.files.name} does not suit: {error}. Use another model, or "
-                "name another template's file in data.chat_template_kwargs.chat_template."
-            ) from error
-
-    def ask(self, sample: Sample, max_new_tokens: int) -> None:
-        """Begin to answer the turn that the engine has just finished."""
-        sample.episode = sample.episode or Episode(self, sample.prompt)
-        sample.episode.reply = self.pool.submit(sample.episode.answer, replace(sample), max_new_tokens)
-
-    def replace_blocked_loop(self) -> None:
-        answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop := self.loop)
-        if not wait([answer], min(self.config.timeout, 5)).done and self.loop is loop:
-            self.loop = start_event_loop()
-            loop.call_soon_threadsafe(loop.call_later, self.config.timeout, loop.stop)  # once its calls have expired
-
-    def check_failures(self, samples: Sequence[Sample]) -> list[str]:
-        """Warnings of tools that do not work, and of all ranks' failed episodes. An error for a dead environment."""
-        warnings = self._tool_warnings()
-        failed = [(sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error]
-        # One that was cut off before it met the environment says nothing about it.
-        sound = [sample.dialogue for sample in samples if sample.dialogue and not sample.dialogue.error]
-        succeeded = sum(dialogue.answered or not self.environment for dialogue in sound)
-        self.has_worked |= succeeded > 0
-        if len(failed) > self.config.max_failure_rate * (len(failed) + succeeded):
-            self._failed_rollouts += 1
-        elif succeeded:
-            self._failed_rollouts = 0
-        if not failed:
-            return warnings
-        sample, error = failed[0]
-        blame = f"The environment {error} on {sample.place}"
-        summary = f"{blame}\nIt failed on {len(failed)} of {len(samples)} samples"
-        if not self.has_worked:
-            raise RewardError(f"{summary}, and no episode has succeeded since the launch.")
-        if self._failed_rollouts >= self._MAX_FAILED_ROLLOUTS:
-            raise RewardError(
-                f"{blame}\nIt failed on {len(failed)} of the {len(failed) + succeeded} episodes that met it. That is "
-                f"above environment.max_failure_rate={self.config.max_failure_rate}, for {self._failed_rollouts} "
-                "rollouts in a row."
-            )
-        return [*warnings, f"{summary}, which are left out."]
-
-    def _tool_warnings(self) -> list[str]:
-        failures, self.tool_failures = self.tool_failures, {}
-        working, self._lately_working_tools = self._lately_working_tools, set()
-        warnings = []
-        for name, failure in sorted(failures.items()):
-            if name not in working:
-                when = "in this rollout" if name in self.working_tools else "yet"
-                warnings.append(f"No call of the tool {name!r} has succeeded {when}. The last one {failure}")
-        return warnings
-
-
-class Row(dict[str, Any]):
-    """As an environment gets it. Like the data's settings, a key finds its column in any letter case."""
-
-    def __missing__(self, key: str) -> Any:
-        for name in self:
-            if same_name(name, key):
-                return self[name]
-        raise KeyError(f"{key} is none of the columns {', '.join(map(str, self))}")
-
-    def __contains__(self, key: object) -> bool:
-        return any(same_name(name, key) for name in self)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-
-class Episode:
-    """One sample's environment. It answers off the engine's thread, and nothing that the user's code does escapes."""
-
-    reply: Future[Reply]
-
-    def __init__(self, dialogues: Dialogues, prompt: Prompt) -> None:
-        self.dialogues, self.config, self.prompt = dialogues, dialogues.config, prompt
-        self.worker = Worker(lambda: dialogues.loop)
-        self.environment: Any = None
-        self.messages: list[Message] = []
-        self.events: list[str] = []
-        self.answered = False
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self.worker.call(functools.partial(function, *args, **kwargs), self.config.timeout)
-        except TimedOut:
-            self.dialogues.replace_blocked_loop()
-            raise
-
-    def answer(self, sample: Sample, max_new_tokens: int) -> Reply:
-        try:
-            reply = self.advance(sample, room=max_new_tokens - sample.completion_length)
-        except Exception as error:
-            reply = self.end("error", None, describe_failure(error, self.config.timeout))
-        if reply.finish_reason:
-            self.close()
-        return reply
-
-    def close(self) -> None:
-        environment, self.environment = self.environment, None
-        try:
-            if hasattr(environment, "close"):
-                self.call(environment.close)
-        except Exception:  # the episode's result stands
-            traceback.print_exc()
-        self.worker.close()
-
-    def abandon(self) -> None:
-        """Close it in the background, after any answer that is under way."""
-        self.reply.add_done_callback(lambda _: self.dialogues.pool.submit(self.close))
-
-    def record(self, **fields: Any) -> Dialogue:
-        return Dialogue(tuple(self.messages), tuple(self.events), answered=self.answered, **fields)
-
-    def end(self, reason: str, reward: float | None, error: str = "") -> Reply:
-        return Reply(self.record(reward=reward, error=error), finish_reason=reason)
-
-    def advance(self, sample: Sample, room: int) -> Reply:
-        """The sample's finish reason is that of its turn."""
-        dialogues, config, is_cut = self.dialogues, self.config, sample.finish_reason == "length"
-        unfinished = config.unfinished_reward if dialogues.environment else None
-        calls = self.read(sample)
-        is_last = self.record().turns >= config.max_turns
-        if is_cut and not room:
-            return self.end("length", unfinished)
-        self.events += ["cut_turns"] * is_cut
-        if dialogues.environment and self.environment is None:
-            row = Row(copy.deepcopy(self.prompt.columns))
-            self.environment = self.call(dialogues.environment, row, **config.kwargs)
-        if calls:
-            observations = [] if is_last else self.run_tools(calls)
-        elif self.environment is None:
-            return self.end(sample.finish_reason, None)
-        elif isinstance(result := self.step(), float):
-            return self.end("stop", result)
-        else:
-            observations = result
-        if is_last:
-            return self.end("turns", unfinished)
-        observations = [message | {"content": self.bounded(message["content"])} for message in observations]
-        token_ids = dialogues.template.between_turns(observations, int(sample.token_ids[-1]))
-        if len(token_ids) >= room:
-            return self.end("length", unfinished)
-        self.messages += observations
-        return Reply(self.record(turn_start=sample.completion_length + len(token_ids)), token_ids)
-
-    def read(self, sample: Sample) -> list[dict[str, Any]]:
-        """Note the model's message, and return its calls. A malformed one has no arguments."""
-        files, message = self.dialogues.files, cast(Message, {"role": "assistant", "content": sample.completion})
-        self.messages.append(message)
-        if not self.dialogues.calls:
-            return []
-        written = [token for token in sample.turn_ids if token not in files.stop_ids]  # a call's tags may be special
-        try:
-            content, calls = self.dialogues.calls.read(
-                files.tokenizer.decode(written, clean_up_tokenization_spaces=False)
-            )
-        except Exception:  # a parser may raise anything at a model's text
-            return [tool_call(0, "unknown", None)]
-        message |= {"content": content.strip(), "tool_calls": calls} if calls else {}
-        return calls
-
-    def run_tools(self, calls: Sequence[dict[str, Any]]) -> list[Message]:
-        """In order, and none after a time-out: a message may hold any number of calls."""
-        results, first = [], len(self.events)
-        for call in calls:
-            skips = "tool_timeouts" in self.events[first:]
-            content = str({"error": "An earlier call took too long."}) if skips else self.run_tool(**call["function"])
-            results.append(tool_result(call, content))
-        return results
-
-    def run_tool(self, name: str, arguments: Any) -> str:
-        """Its result, or the error, in TRL's form."""
-        tools = self.dialogues.tools
-        self.events.append("tool_calls")
-        if name not in tools or not isinstance(arguments, dict):
-            self.events.append("malformed_calls")
-            problem = (
-                f"There is no tool {excerpt(name, 80)}." if isinstance(arguments, dict) else "The call is malformed."
-            )
-            return str({"error": f"{problem} The tools are: {', '.join(tools)}."})
-        try:
-            result = str(self.call(tools[name] or getattr(self.environment, name), **copy.deepcopy(arguments)))
-        except Exception as error:
-            self.dialogues.tool_failures[name] = describe_failure(error, self.config.timeout)
-            is_late = isinstance(error, TimedOut)
-            self.events.append("tool_timeouts" if is_late else "tool_errors")
-            return str({"error": "The tool took too long." if is_late else str(error) or repr(error)})
-        self.dialogues.working_tools.add(name)
-        self.dialogues._lately_working_tools.add(name)
-        return result
-
-    def step(self) -> float | list[Message]:
-        result = self.call(self.environment.step, copy.deepcopy(self.messages[-1]))
-        self.answered = True
-        if isinstance(result, numbers.Real | np.bool_) and math.isfinite(result):
-            return float(result)
-        messages = [{"role": "user", "content": result}] if isinstance(result, str) else as_list(result)
-        if not messages or not all(
-            isinstance(m, dict) and isinstance(m.get("content"), str) and m.get("role") in ("user", "tool", "system")
-            for m in messages
-        ):
-            raise WrongResult(f"returned {excerpt(result, 80)} from step, and not text, messages or a finite reward,")
-        kept = ("role", "content", "name", "tool_call_id")  # others might not reach another rank or the logs
-        return [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
-
-    def bounded(self, content: str) -> str:
-        files, limit = self.dialogues.files, self.config.max_observation_tokens
-        text = self.dialogues.template.as_text(content[: 64 * limit])  # so that no flood is tokenised
-        token_ids = files.encode(text)
-        if len(token_ids) <= limit and len(content) <= 64 * limit:
-            return text
-        self.events.append("cut_observations")
-        return files.decode(token_ids[:limit]) + " [cut]"
-
-
-# ============================================================ Objective
-
-MAX_LOG_RATIO = 20.0  # keeps exp finite
-GUARD_GAP_CAP = 5.0  # so that a stray token cannot trip the guard, while a broken sample does
-
-
-def deviation(rewards: Iterable[float | None]) -> float:
-    scored = [reward for reward in rewards if reward is not None]
-    return (float(np.std(scored, ddof=1)) if len(scored) > 1 else 0.0) + 1e-6
-
-
-def group_advantages(rewards: Sequence[float | None]) -> list[float]:
-    """Rewards standardised within a group. None takes no part, and the mean up to rounding gives exactly 0."""
-    scored = np.array([reward for reward in rewards if reward is not None], np.float64)
-    if len(scored) < 2:
-        return [0.0] * len(rewards)
-    mean, scale = scored.mean(), deviation(rewards)
-    rounding = 2.0**-22 * np.abs(scored).max() + 1e-12  # of float32, in which a reward may have been computed
-    return [0.0 if r is None or abs(r - mean) <= rounding else float((r - mean) / scale) for r in rewards]
-
-
-def rollout_advantages(groups: Sequence[Sequence[float | None]], config: GrpoConfig) -> list[float]:
-    """For all samples in order. Another baseline or scale is a factor on `group_advantages`, and so keeps its ties."""
-    advantages, of_batch = [], deviation(itertools.chain(*groups))
-    for rewards in groups:
-        own, size = deviation(rewards), sum(reward is not None for reward in rewards)
-        factor = own / {"group": own, "batch": of_batch, "none": 1.0}[config.normalize_rewards]
-        factor *= size / max(size - 1, 1) if config.use_leave_one_out_baseline else 1
-        advantages += [advantage * factor for advantage in group_advantages(rewards)]
-    return advantages
-
-
-def has_signal(group: Sequence[Sample], reward: str | None) -> bool:
-    return any(group_advantages([s.rewards[reward] if reward and s.reward is not None else s.reward for s in group]))
-
-
-def overlong_penalty(length: int, limit: int, buffer: float) -> float:
-    """DAPO's: 0 until the buffer begins, and from there in a line to -1 at the limit."""
-    return min(0.0, (limit - buffer - length) / buffer)
-
-
-def bounded(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-
-
-def kl_estimate(log_ratio: Tensor, kind: str = "k3") -> Tensor:
-    """Schulman's estimators of KL(q, p), from log(p / q) at tokens drawn from q."""
-    log_ratio = bounded(log_ratio)
-    return -log_ratio if kind == "k1" else log_ratio.square() / 2 if kind == "k2" else log_ratio.expm1() - log_ratio
-
-
-def over_sequences(values: Tensor, sequences: Tensor | None, level: SequenceLevel) -> Tensor:
-    """Give each token its sequence's mean of `values`, or for a product of ratios the sum. false changes nothing."""
-    if not level:
-        return values
-    numbers = torch.zeros_like(values, dtype=torch.int64) if sequences is None else sequences
-
-    def total(terms: Tensor) -> Tensor:
-        return torch.zeros_like(terms).index_add(0, numbers, terms).index_select(0, numbers)
-
-    return total(values) if level == "product" else total(values) / total(torch.ones_like(values))
-
-
-def surrogate_losses(logprobs: Tensor, ratio: Tensor, advantages: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
-    """The policy-gradient term, and where its ratio was clipped."""
-    clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
-    if config.use_cispo:
-        return -advantages * clipped.detach() * logprobs, clipped != ratio
-    pessimistic = torch.where(advantages * clipped < advantages * ratio, clipped, ratio)
-    if config.ratio_clip_c:
-        pessimistic = torch.where(advantages < 0, pessimistic.clamp(max=config.ratio_clip_c), pessimistic)
-    return -advantages * pessimistic, pessimistic != ratio
-
-
-def engine_weights(gap: Tensor, sequences: Tensor | None, config: LossConfig) -> tuple[Tensor, Tensor]:
-    """From log(previous policy / engine): the importance weight, and where it was out of bounds."""
-    weights = bounded(over_sequences(gap, sequences, config.sequence_level_correction)).exp()
-    within = weights.clamp(config.truncated_importance_sampling_ratio_min, config.truncated_importance_sampling_ratio)
-    outside = within != weights
-    return within * ~outside if config.truncated_importance_sampling_type == "mask" else within, outside
-
-
-def token_losses(
-    logprobs: Tensor, advantages: Tensor, sampled: Tensor, previous: Tensor | None, reference: Tensor | None,
-    config: LossConfig, sequences: Tensor | None = None, entropies: Tensor | None = None,
-    untruncated: Tensor | None = None,
-) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
-    """Each token's loss and statistics. Every tensor is [tokens].
-
-    `sampled` holds the engine's logprobs. With no `previous` the update is on-policy and the ratio is 1.
-    `sequences` numbers each token's sample from 0. `untruncated` are the logprobs without top-p and top-k.
-    """
-    previous = logprobs.detach() if previous is None else previous
-    change, gap, weights = logprobs - previous, previous - sampled, torch.ones_like(sampled)
-    ratio = bounded(over_sequences(change, sequences, config.sequence_level_importance_ratios)).exp()
-    losses, clipped = surrogate_losses(logprobs, ratio, advantages, config)
-    statistics = {"clip_fraction": clipped, "approx_kl": kl_estimate(change.detach())}
-    if config.use_importance_sampling_correction:
-        weights, statistics["truncated_importance_fraction"] = engine_weights(gap, sequences, config)
-        losses, statistics["importance_weight"] = losses * weights, weights
-    if reference is not None:
-        kind = config.reference_policy_kl_type
-        kl = kl_estimate(reference - (logprobs if untruncated is None else untruncated), kind)
-        if config.use_on_policy_kl_approximation:
-            # For the gradient of KL(policy, reference), k1 and k3 need that of the ratio too. k2 has it by itself.
-            kl = kl * weights * bounded(change.detach() if kind == "k2" else change).exp()
-        losses, statistics["kl"] = losses + config.reference_policy_kl_penalty * kl, kl.detach()
-    if config.entropy_bonus and entropies is not None:
-        losses = losses - config.entropy_bonus * entropies
-    if config.seq_logprob_error_threshold:
-        left_out = over_sequences(bounded(gap.abs()).exp(), sequences, True) > config.seq_logprob_error_threshold
-        losses, statistics["logprob_error_masked_fraction"] = losses * ~left_out, left_out
-    return losses, statistics
-
-
-@torch.no_grad()
-def find_cut(
-    logits: Tensor, temper: Callable[[Tensor], Tensor], top_p: float, top_k: int | None, width: int = 256
-) -> tuple[Tensor, Tensor]:
-    """Top-k, then top-p, on logits [rows, vocabulary]: the lowest one that is kept, and how many kept ones equal it.
-
-    `temper` is the rising function from these logits to those that are sampled from.
-    """
-    top = logits.topk(min(top_k or width, logits.shape[1])).values
-    probabilities = (temper(top) - temper(top if top_k else logits).logsumexp(1, keepdim=True)).exp()
-    mass = probabilities.cumsum(1)
-    count = (mass[:, :-1] < (top_p if top_p < 1 else math.inf)).sum(1, keepdim=True) + 1
-    lowest = top.gather(1, count - 1)
-    places = count - (top > lowest).sum(1, keepdim=True)
-    # Most nuclei are narrow, so only the other rows pay for a longer sort.
-    if not top_k and width < logits.shape[1] and len(wide := (mass[:, -1] < top_p).nonzero()[:, 0]):
-        lowest[wide], places[wide] = find_cut(logits[wide], temper, top_p, None, 32 * width)
-    return lowest, places
-
-
-def kept_weights(logits: Tensor, is_target: Tensor, lowest: Tensor, places: Tensor) -> Tensor:
-    """Each token's part in the kept set [rows, vocabulary]. The sampled one is always in.
-
-    bfloat16 logits often tie at the cut. Which of them the engine kept is unknown, so they share the places.
-    """
-    tied = logits == lowest
-    rivals = tied & ~is_target
-    share = (places - (tied & is_target).sum(1, keepdim=True)) / rivals.sum(1, keepdim=True).clamp(min=1)
-    return torch.where(rivals, share, (logits > lowest) | is_target)
-
-
-def mismatch(trainer: Tensor, engine: Tensor) -> dict[str, Tensor]:
-    """How far two sides' logprobs [tokens] of the same tokens under the same weights are apart, per token."""
-    gap = trainer.double() - engine.double()
-    to_mixture = torch.logaddexp(gap, torch.zeros_like(gap)) - math.log(2)  # log(mixture / engine)
-    ratio = bounded(gap).exp()
-    return {
-        "token_mult_prob_error": bounded(gap.abs()).exp(),
-        "token_mult_prob_error_capped": gap.abs().clamp(max=GUARD_GAP_CAP).exp(),
-        "max_logprob_gap": gap.abs(),
-        "sampling_importance_ratio": ratio,
-        "gen_kl_error": kl_estimate(gap),
-        "policy_kl_error": ratio * kl_estimate(-gap),
-        "js_divergence_error": (kl_estimate(to_mixture) + ratio * kl_estimate(to_mixture - gap)) / 2,
-    }
-
-
-class TokenStatistics:
-    """Per-token values that stay on the device until they are reduced: to a mean, or for `max_...` a maximum."""
-
-    def __init__(self) -> None:
-        self.parts: dict[str, list[Tensor]] = defaultdict(list)
-
-    def add(self, values: Mapping[str, Tensor]) -> None:
-        for name, value in values.items():
-            self.parts[name].append(value.detach())
-
-    def reduce(self, ranks: Ranks) -> Metrics:
-        joined = {name: torch.cat(parts).double() for name, parts in self.parts.items()}
-        mine = [(name, v.sum().item(), len(v), v.max().item()) for name, v in joined.items() if len(v)]
-        rows = defaultdict(list)
-        for name, *row in itertools.chain(*ranks.gather(mine)):
-            rows[name].append(row)
-        tables = {name: np.array(table) for name, table in rows.items()}
-        return {
-            n: float(t[:, 2].max() if n.startswith("max_") else t[:, 0].sum() / t[:, 1].sum())
-            for n, t in tables.items()
-        }
-
-
-def learning_rate(config: OptimizerConfig, step: int, last_step: int) -> float:
-    """For a step counted from 1. All updates of one rollout share it."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    progress = (step - config.warmup_steps - 1) / max(1, last_step - config.warmup_steps - 1)
-    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.decay]
-    return config.lr * (1 - (1 - left) * (1 - config.min_lr_ratio))
-
-
-# ============================================================ Packing
-
-
-def first_fit_decreasing(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices in bins of `capacity` tokens. A longer item gets a bin of its own."""
-    bins: list[list[int]] = []
-    room = np.full(len(lengths), capacity)
-    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
-        fits = room[: len(bins) + 1] >= lengths[item]
-        home = int(fits.argmax()) if fits.any() else len(bins)
-        if home == len(bins):
-            bins.append([])
-        bins[home].append(item)
-        room[home] -= lengths[item]
-    return bins
-
-
-def spread_evenly(lengths: Sequence[int], capacity: int, count: int) -> list[list[int]] | None:
-    """Indices in `count` bins, each item going to the emptiest; None if one does not fit there."""
-    bins: list[list[int]] = [[] for _ in range(count)]
-    loads = np.zeros(count, np.int64)
-    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
-        home = int(loads.argmin())
-        if loads[home] and loads[home] + lengths[item] > capacity:
-            return None
-        bins[home].append(item)
-        loads[home] += lengths[item]
-    return bins
-
-
-def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[list[int]]]:
-    """For each rank its packs, as indices into `lengths`. All ranks get equally many; some may be empty."""
-    bins = first_fit_decreasing(lengths, capacity)
-    count = math.ceil(len(bins) / ranks) * ranks
-    if ranks > 1:  # ranks go through their packs in lock-step, so each round costs its fullest pack
-        bins = spread_evenly(lengths, capacity, count) or bins + [[] for _ in range(count - len(bins))]
-    bins.sort(key=lambda members: -sum(lengths[item] for item in members))
-    plan: list[list[list[int]]] = [[] for _ in range(ranks)]
-    for start in range(0, count, ranks):
-        lightest_first = sorted(plan, key=lambda packs: sum(lengths[item] for pack in packs for item in pack))
-        for packs, members in zip(lightest_first, bins[start : start + ranks], strict=True):
-            packs.append(members)
-    return plan
-
-
-def bundle_tokens(bundle: Sequence[Sample]) -> int:
-    """What samples that share a prompt cost in a pack. A copy of its keys and values counts as an eighth of it."""
-    shared = len(bundle[0].prompt.token_ids) - 1
-    return sum(len(sample.token_ids) - 1 for sample in bundle) - (len(bundle) - 1) * (shared - shared // 8)
-
-
-def share_a_prompt(one: Sample, other: Sample) -> bool:
-    """Rounding can make the engine route one prompt in two ways, and a replay then needs both."""
-    if one.group != other.group or one.experts is None or other.experts is None:
-        return one.group == other.group
-    shared = len(one.prompt.token_ids) - 1
-    return np.array_equal(one.experts[:shared], other.experts[:shared])
-
-
-def bundle_samples(samples: Sequence[Sample], limit: int) -> list[list[Sample]]:
-    """Cut each group into runs of at most `limit` tokens, or of one sample. These are what gets packed."""
-    bundles: list[list[Sample]] = []
-    for sample in samples:
-        if bundles and share_a_prompt(bundles[-1][0], sample) and bundle_tokens([*bundles[-1], sample]) <= limit:
-            bundles[-1].append(sample)
-        else:
-            bundles.append([sample])
-    return bundles
-
-
-@dataclass
-class Pack:
-    """Segments laid end to end. The hidden state at `rows[i]` predicts `targets[i]`.
-
-    A shared prompt is a segment of its own. The keys of each of its samples are the prompt's, then the sample's.
-    """
-
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    query_bounds: Tensor  # [segments + 1]
-    key_bounds: Tensor  # [segments + 1], into key_tokens
-    key_tokens: Tensor  # [keys]
-    rows: Tensor  # this and all below: [chosen tokens]
-    targets: Tensor
-    advantages: Tensor
-    sampled: Tensor
-    previous: Tensor | None = None
-    reference: Tensor | None = None
-    sequences: Tensor | None = None  # the place of a token's sample in `samples`
-    lengths: Tensor | None = None  # of a token's sample
-    samples: Sequence[Sample] = ()
-    experts: Tensor | None = None  # to replay, on the host: [tokens, layers, choices], and -1 for the filler
-
-    @classmethod
-    def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
-        """A filler segment rounds the length up to `multiple`, and is all that an empty pack holds."""
-        inputs, positions, keys, rows = [], [], [], []
-        routes: list[np.ndarray] = []
-        length = 0
-
-        def add_segment(token_ids: np.ndarray, context: np.ndarray, experts: np.ndarray | None = None) -> np.ndarray:
-            nonlocal length
-            routes.extend([] if experts is None else [experts[len(context) : len(context) + len(token_ids)]])
-            places = np.arange(length, length := length + len(token_ids))
-            inputs.append(token_ids)
-            positions.append(len(context) + np.arange(len(token_ids)))
-            keys.append(np.concatenate([context, places]))
-            return places
-
-        nothing = np.zeros(0, np.int64)
-        for bundle in bundles:
-            # Each sample keeps the prompt's last token, which predicts its first. Its own last token predicts nothing.
-            shared = len(bundle[0].prompt.token_ids) - 1 if len(bundle) > 1 else 0
-            prompt = add_segment(bundle[0].token_ids[:shared], nothing, bundle[0].experts) if shared else nothing
-            for sample in bundle:
-                rows.append(
-                    add_segment(sample.token_ids[shared:-1], prompt, sample.experts)[sample.chosen[shared + 1 :]]
-                )
-        if filler := -length % multiple if bundles else multiple:
-            add_segment(np.zeros(filler, np.int64), nothing)
-        samples, experts = list(itertools.chain(*bundles)), None
-        if routes:
-            routes.append(np.full((filler, *routes[0].shape[1:]), -1))
-            experts = torch.from_numpy(np.concatenate(routes, dtype=np.int16, casting="unsafe"))
-
-        def join(arrays: Iterable[np.ndarray], dtype: torch.dtype) -> Tensor:
-            return torch.from_numpy(np.concatenate([nothing, *arrays])).to(device, dtype)
-
-        return cls(
-            token_ids=join(inputs, torch.int64),
-            positions=join(positions, torch.int64),
-            query_bounds=join([np.cumsum([0, *map(len, inputs)])], torch.int32),
-            key_bounds=join([np.cumsum([0, *map(len, keys)])], torch.int32),
-            key_tokens=join(keys, torch.int64),
-            rows=join(rows, torch.int64),
-            targets=join((s.token_ids[s.chosen] for s in samples), torch.int64),
-            advantages=join((np.full(s.length, s.advantage) for s in samples), torch.float32),
-            sampled=join((s.logprobs[s.chosen] for s in samples), torch.float32),
-            sequences=join((np.full(s.length, number) for number, s in enumerate(samples)), torch.int64),
-            lengths=join((np.full(s.length, s.length) for s in samples), torch.float32),
-            samples=samples,
-            experts=experts,
-        )
-
-    def losses(
-        self, logprobs: Tensor, config: LossConfig, span: slice = slice(None), **more: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Terms that the batch's normaliser turns into its loss. `more` goes to `token_losses`."""
-        previous, reference, sequences, lengths = (
-            None if values is None else values[span]
-            for values in (self.previous, self.reference, self.sequences, self.lengths)
-        )
-        losses, statistics = token_losses(
-            logprobs, self.advantages[span], self.sampled[span], previous, reference, config, sequences, **more
-        )
-        return losses / lengths if config.normalization == "sequence" and lengths is not None else losses, statistics
-
-
-# ============================================================ Layout
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How the ranks form engines. The trainer is sharded over all ranks, whatever this says."""
-
-    ranks: int
-    tensor: int = 1
-    pipeline: int = 1
-    expert: int = 1
-
-    @classmethod
-    def of(cls, vllm: VllmConfig, ranks: int) -> Layout:
-        return cls(ranks, vllm.tensor_parallel_size, vllm.pipeline_parallel_size, vllm.expert_parallel_size)
-
-    @property
-    def engine_ranks(self) -> int:
-        """Consecutive ranks that run the same requests."""
-        return self.tensor * self.pipeline
-
-    @property
-    def engines(self) -> int:
-        return self.ranks // self.engine_ranks
-
-    @property
-    def data(self) -> int:
-        """Engines that share one set of experts, and so step together: vLLM's data parallelism."""
-        return max(self.expert // self.tensor, 1)
-
-    def __str__(self) -> str:
-        experts = f", experts over {self.expert} ranks (DP {self.data} x TP {self.tensor})" if self.expert > 1 else ""
-        return f"{self.ranks} rank(s) as {self.engines} engine(s) of TP {self.tensor} x PP {self.pipeline}{experts}"
-
-    def problem(self, model: Any) -> str | None:
-        """Why vLLM cannot run a model with this transformers config."""
-        heads, experts = model.num_attention_heads, config_value(model, *EXPERT_COUNT_KEYS)
-        kv_heads = config_value(model, "num_key_value_heads") or heads
-        widths = {"attention heads": heads, "padded vocabulary": math.ceil(model.vocab_size / 64) * 64}
-        if not experts or config_value(model, "first_k_dense_replace", "mlp_only_layers"):
-            widths["feed-forward width"] = config_value(model, "intermediate_size")
-        if experts and self.expert == 1:
-            widths["width of an expert"] = config_value(model, "moe_intermediate_size", "intermediate_size")
-        if self.ranks % self.engine_ranks:
-            return f"{self.ranks} rank(s) do not divide into engines of TP x PP = {self.engine_ranks}"
-        for what, width in widths.items():
-            if width % self.tensor:
-                return f"TP {self.tensor} does not divide the model's {what} ({width})"
-        if kv_heads % self.tensor and self.tensor % kv_heads:
-            return f"TP {self.tensor} neither divides nor is a multiple of the model's key-value heads ({kv_heads})"
-        if self.pipeline > model.num_hidden_layers:
-            return f"PP {self.pipeline} is more than the model's {model.num_hidden_layers} layers"
-        # Each stage has a scheduler of its own, and those agree only if they manage the same kind of cache.
-        kinds, stage = getattr(model, "layer_types", None) or [], model.num_hidden_layers // self.pipeline
-        stages = {tuple(sorted(kinds[at : at + stage])) for at in range(0, len(kinds), stage)}
-        if len(set(kinds)) > 1 and (len(stages) > 1 or len(kinds) % self.pipeline):
-            return f"PP {self.pipeline} does not give each stage the same mix of the model's kinds of attention"
-        if self.expert > 1 and not experts:
-            return "expert parallelism needs a mixture of experts, and this model is dense"
-        if self.expert not in (1, self.tensor, self.ranks // self.pipeline):
-            return f"EP must be 1, TP ({self.tensor}) or ranks / PP ({self.ranks // self.pipeline}), not {self.expert}"
-        if experts and max(self.expert, self.tensor) > experts:
-            return f"the model's {experts} experts are too few for {max(self.expert, self.tensor)} ranks"
-        return None
-
-    def check(self, model: Any) -> None:
-        if not (problem := self.problem(model)):
-            return
-        sizes = [size for size in range(1, self.ranks + 1) if self.ranks % size == 0]
-        working = [
-            (tensor, pipeline, expert)
-            for tensor, pipeline in itertools.product(sizes, sizes)
-            for expert in sorted({1, tensor, self.ranks // pipeline})
-            if not Layout(self.ranks, tensor, pipeline, expert).problem(model)
-        ]
-        asked = np.log([self.tensor, self.pipeline, self.expert])
-        nearest = sorted(working, key=lambda layout: np.abs(np.log(layout) - asked).sum())[:6]
-        line = "  vllm.tensor_parallel_size={} vllm.pipeline_parallel_size={} vllm.expert_parallel_size={}"
-        title = f"This layout cannot work: {problem}. The nearest that can, on {self.ranks} rank(s):"
-        raise ConfigError("\n".join([title, *itertools.starmap(line.format, nearest)]))
-
-
-EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
-
-
-def config_value(model_config: Any, *names: str) -> int:
-    """Model families call the same size by different names. 0 if there is none."""
-    return next(filter(None, (getattr(model_config, name, None) for name in names)), 0)
-
-
-def decoder_layers(model: Any) -> list[Any]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or [])]
-
-
-# ============================================================ Memory
-
-HEAD_CHUNK_LOGITS = 1 << 28  # logits that exist at once
-BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
-HOST_WORKING_BYTES = 8 * GIB  # a rank's libraries, and the file that it is saving
-USABLE_SHARE = 0.92  # of the free memory. The rest is for fragmentation and the CUDA libraries.
-
-
-def _cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The bytes that this process's cgroups still allow. The kernel gives up cached files before it kills."""
-    room = math.inf
-    if not membership.exists():
-        return room
-    for line in membership.read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
-        if not controllers:  # version 2
-            top, files, prefix = root, ("memory.max", "memory.current"), ""
-        elif "memory" in controllers.split(","):
-            top, files, prefix = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
-        else:
-            continue
-        group = Path(name.lstrip("/"))
-        for folder in (top / level for level in [group, *group.parents]):
-            # A level may have no limit ("max"), and a container sees only some levels.
-            with suppress(OSError, ValueError):
-                limit, used = (int((folder / file).read_text()) for file in files)
-                counts = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                room = min(room, limit - used + cached)
-    return room
-
-
-def _host_bytes_per_rank() -> float:
-    return min(psutil.virtual_memory().available, _cgroup_room()) / _ranks_on_this_node()
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    parameters: int
-    largest_tensor: int
-    layers: int
-    hidden: int
-    attention: int  # the width of the queries
-    kv: int  # the width of the keys
-    feed_forward: int  # the width that a token passes through, over all its experts
-    vocabulary: int
-    bytes_per_value: int
-    kv_heads: int = 1
-    latent: int = 0  # what latent attention caches of a token, in place of keys and values
-    largest_layer: int = 0  # in parameters
-    expert_parameters: int = 0
-    experts_per_token: int = 0
-    adapter_parameters: int = 0  # with LoRA, the only ones that are trained
-
-    @classmethod
-    def of(cls, model: Any, dtype: torch.dtype) -> ModelShape:
-        """From a transformers model, which may be on the meta device."""
-        config, sizes = model.config, {name: parameter.numel() for name, parameter in model.named_parameters()}
-        first = functools.partial(config_value, config)
-        head = first("qk_head_dim", "head_dim") or config.hidden_size // config.num_attention_heads
-        width = first("moe_intermediate_size", "intermediate_size") or 4 * config.hidden_size
-        routed, kv_heads = first("num_experts_per_tok"), first("num_key_value_heads", "num_attention_heads")
-        return cls(
-            sum(sizes.values()), max(sizes.values()), config.num_hidden_layers, config.hidden_size,
-            head * config.num_attention_heads, head * kv_heads, width * (routed + first("n_shared_experts") or 1),
-            config.vocab_size, dtype.itemsize, kv_heads, first("kv_lora_rank") + first("qk_rope_head_dim"),
-            largest_layer=max((sum(p.numel() for p in part.parameters()) for part in decoder_layers(model)), default=0),
-            expert_parameters=sum(size for name, size in sizes.items() if ".experts." in name),
-            experts_per_token=routed, adapter_parameters=sum(size for name, size in sizes.items() if is_adapter(name)),
-        )  # fmt: skip
-
-    @property
-    def trained_parameters(self) -> int:
-        return self.adapter_parameters or self.parameters
-
-    def engine_bytes(self, layout: Layout, fp8: bool = False) -> float:
-        """The weights on one rank. The ends of a pipeline hold the embeddings besides their layers."""
-        embeddings = self.vocabulary * self.hidden if layout.pipeline > 1 else 0
-        stage = (self.parameters - self.expert_parameters * (1 - 1 / layout.data)) / layout.pipeline
-        in_fp8 = max(stage - 2 * self.vocabulary * self.hidden / layout.pipeline, 0) if fp8 else 0  # not head and table
-        return ((stage + embeddings - in_fp8) * self.bytes_per_value + in_fp8) / layout.tensor
-
-    def cache_bytes(self, layout: Layout) -> int:
-        """A token's keys and values on a rank of the largest stage."""
-        width = self.latent or 2 * self.kv // min(layout.tensor, self.kv_heads)
-        return math.ceil(self.layers / layout.pipeline) * width * self.bytes_per_value
-
-    @property
-    def expert_workspace_bytes(self) -> int:
-        """For each token of an engine step."""
-        routed = self.experts_per_token * self.hidden
-        return (
-            self.bytes_per_value * (max(routed, self.feed_forward) + max(routed, 2 * self.feed_forward)) * (routed > 0)
-        )
-
-    def activation_bytes(self, checkpointing: bool, compiled: bool) -> float:
-        """For each token of a pack."""
-        widths = (4 + 2 * self.experts_per_token) * self.hidden + 2 * (self.attention + self.kv) + 3 * self.feed_forward
-        layer = widths * (1 if compiled else 1.6)
-        return self.bytes_per_value * (self.layers * (self.hidden if checkpointing else layer) + 2 * layer)
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    pack_tokens: int
-    activation_checkpointing: bool
-    keep_gathered: bool  # the whole policy stays on each rank between micro-batches
-    sleep: bool
-    kv_cache_bytes: int
-    max_sequences: int
-    max_length: int  # of prompt and completion together
-    tokens_that_fit: int | None = None  # in one pack, by the estimate
-    offload_optimizer: bool = False
-    offload_parameters: bool = False
-    cache_bytes_per_token: int = 1
-    uneven_stages: bool = False
-    engine_step_tokens: int = 8192
-
-    def __str__(self) -> str:
-        return (
-            f"packing.tokens={self.pack_tokens} model.activation_checkpointing={self.activation_checkpointing} "
-            f"vllm.sleep={self.sleep} vllm.kv_cache_gib={self.kv_cache_bytes / GIB:.2f} "
-            f"optimizer.offload={self.offload_optimizer} model.offload={self.offload_parameters}"
-        )
-
-
-def chosen(value: Any, automatic: T) -> T:
-    return automatic if value == "auto" else value
-
-
-@dataclass(frozen=True)
-class MemoryBudget:
-    """What a plan needs on each rank, and the plan that suits a card."""
-
-    config: Config
-    shape: ModelShape
-    layout: Layout
-    trains: bool = True  # false for --eval, which has no optimizer
-
-    def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
-        """The trainer's shards: on the GPU, and in host memory."""
-        shape, ranks = self.shape, self.layout.ranks
-        has_reference = self.trains and self.config.loss.reference_policy_kl_penalty and not shape.adapter_parameters
-        weights = (2 if has_reference else 1) * shape.bytes_per_value * shape.parameters / ranks
-        trained = shape.trained_parameters / ranks if self.trains else 0
-        gradient, optimizer = 4 * trained, 12 * trained  # float32 weights, and Adam's two moments
-        on_host = weights * plan.offload_parameters + optimizer * plan.offload_optimizer
-        return weights + gradient + optimizer - on_host, on_host
-
-    def phases(self, plan: MemoryPlan, pack_tokens: int = 0) -> dict[str, dict[str, float]]:
-        """The bytes on a GPU in each phase, by what they hold."""
-        shape, size, ranks = self.shape, self.shape.bytes_per_value, self.layout.ranks
-        largest = max(shape.largest_tensor, BUCKET_ELEMENTS)
-        # None of this sleeps: vLLM's graphs and sampler, NCCL's buffers, and the experts' workspace for all engines.
-        runtime = (2 if ranks == 1 else 5) * GIB + 12 * plan.max_sequences * shape.vocabulary
-        runtime += self.layout.data * plan.engine_step_tokens * shape.expert_workspace_bytes
-        always = {"trainer": self.state_bytes(plan)[0], "runtime": runtime}
-        weights = shape.engine_bytes(self.layout, fp8=bool(self.config.vllm.quantization))
-        engine = {"engine": weights, "KV cache": float(plan.kv_cache_bytes)}
-        kept = size * shape.parameters if plan.keep_gathered and ranks > 1 else 0
-        # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
-        in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
-        head_gradient = 0 if shape.adapter_parameters else max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
-        head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * head_gradient
-        head += 6 * HEAD_CHUNK_LOGITS * (self.config.model.float32_head + self.config.generation.truncates)
-        on_the_wire = 4 if self.config.deepspeed.get("communication_data_type", "fp32") == "fp32" else 2
-        reducing = 2 * on_the_wire * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies
-        stepping = (16 if plan.offload_optimizer else 4) * (largest / ranks + BUCKET_ELEMENTS)
-        activations = pack_tokens * shape.activation_bytes(plan.activation_checkpointing, self.config.model.compile)
-        training = {"gathered": kept + in_flight, "buffers": max(head, reducing, stepping), "activations": activations}
-        # vLLM holds on to a module's tensors until all have come, and those of experts are copies.
-        copies = 5 if shape.adapter_parameters else 2  # as are merged ones, which go by way of float32
-        syncing = {"gathered": kept + size * copies * max(largest, shape.largest_layer)}
-        return {
-            "generate": always | engine,
-            **({"train": always | ({} if plan.sleep else engine) | training} if self.trains else {}),
-            "sync": always | engine | ({"KV cache": 0} if plan.sleep else {}) | syncing,
-        }
-
-    def expected(self, plan: MemoryPlan) -> dict[str, dict[str, float]]:
-        """The phases, with the fullest pack that can occur."""
-        grpo = self.config.grpo
-        samples = grpo.train_global_batch_size or grpo.num_prompts_per_step * grpo.num_generations_per_prompt
-        share = math.ceil(samples / self.layout.ranks) * plan.max_length
-        return self.phases(plan, max(plan.max_length, min(plan.pack_tokens, share)))
-
-    def plan(self, free_bytes: int | None, max_length: int, host_bytes: float = math.inf) -> MemoryPlan:
-        """Settle every `auto`. `free_bytes` is None on a CPU, and `host_bytes` is one rank's share."""
-        config, grpo = self.config, self.config.grpo
-        rollout = math.ceil(grpo.num_prompts_per_step / self.layout.engines) * grpo.num_generations_per_prompt
-        sequences = min(max(rollout, 256), 1024) if free_bytes else 64
-        per_token = self.shape.cache_bytes(self.layout)
-        per_sequence = per_token * (max_length + 256)  # with slack for part-filled blocks
-        asked = None if config.vllm.kv_cache_gib == "auto" else int(config.vllm.kv_cache_gib * GIB)
-        wanted = asked or sequences * per_sequence  # no request is ever pre-empted
-        step_tokens = max(sequences + 32, 8192 // self.layout.data)  # shared experts take all engines' tokens at once
-        wish = MemoryPlan(
-            pack_tokens=chosen(config.packing.tokens, 1024),
-            activation_checkpointing=chosen(config.model.activation_checkpointing, False),
-            keep_gathered=True,
-            sleep=chosen(config.vllm.sleep, False),
-            kv_cache_bytes=wanted,
-            max_sequences=sequences,
-            max_length=max_length,
-            cache_bytes_per_token=per_token,
-            uneven_stages=self.shape.layers % self.layout.pipeline > 0,
-            engine_step_tokens=config.vllm.kwargs.get("max_num_batched_tokens") or step_tokens,
-        )
-        offloading = [(chosen(config.optimizer.offload, n > 0), chosen(config.model.offload, n > 1)) for n in range(3)]
-        starts = [
-            replace(wish, offload_optimizer=optimizer, offload_parameters=parameters, keep_gathered=not parameters)
-            for optimizer, parameters in dict.fromkeys(offloading)
-        ]
-        if free_bytes is None:
-            return replace(starts[0], kv_cache_bytes=asked or max(min(wanted, 2 * GIB), 2 * per_sequence))
-        plans, reasons = [], []
-        for start in starts:
-            try:
-                plans.append(self.fit(start, USABLE_SHARE * free_bytes, host_bytes, asked or 2 * per_sequence))
-            except ConfigError as error:
-                reasons.append(str(error))
-        if not plans:
-            kept = "; with offloading, ".join(dict.fromkeys(reasons[:1] + reasons[-1:]))
-            kept_awake = grpo.keeps_kv_cache and config.vllm.sleep == "auto"
-            awake = " With grpo.carry_over_kv_cache=false the engine could sleep." * kept_awake
-            raise ConfigError(
-                f"The model does not fit on {self.layout}: {kept}. Use more GPUs, a larger vllm.tensor_parallel_size, "
-                f"offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib.{awake}"
-            )
-        # Offload only for the longest sample, and the optimizer also for a cache that would starve generation.
-        enough = min(wanted, 16 * per_sequence)
-        return min(
-            plans,
-            key=lambda p: ((p.tokens_that_fit or 0) < max_length, p.offload_parameters, p.kv_cache_bytes < enough),
-        )
-
-    def fit(self, plan: MemoryPlan, usable: float, host_bytes: float, least_cache: int) -> MemoryPlan:
-        """Complete a plan that has its offloading and the cache that it would like."""
-        config, shape = self.config, self.shape
-
-        def spare(phase: str, **changes: Any) -> float:
-            return usable - sum(self.phases(replace(plan, **changes)).get(phase, {}).values())
-
-        def tokens_that_fit(**changes: Any) -> int:
-            checkpointing = replace(plan, **changes).activation_checkpointing
-            return max(int(spare("train", **changes) / shape.activation_bytes(checkpointing, config.model.compile)), 0)
-
-        on_gpu, on_host = self.state_bytes(plan)
-        if on_host and (needed_host := on_host + HOST_WORKING_BYTES) > host_bytes:
-            raise ConfigError(f"a rank needs {needed_host / GIB:.0f} GiB of host memory and has {host_bytes / GIB:.0f}")
-        small = self.layout.ranks == 1 or shape.parameters * shape.bytes_per_value < 0.25 * (usable - on_gpu)
-        plan = replace(plan, keep_gathered=plan.keep_gathered and small)
-        # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
-        good_pack = max(plan.max_length, chosen(config.packing.tokens, 16384))
-        roomy = tokens_that_fit(sleep=False) >= good_pack and spare("sync", sleep=False) >= 0
-        plan = replace(plan, sleep=chosen(config.vllm.sleep, not (roomy or config.grpo.keeps_kv_cache)) and self.trains)
-        room = spare("generate" if plan.sleep else "sync", kv_cache_bytes=0)
-        room /= 1 if plan.sleep or roomy or not self.trains else 3  # the rest is for packs
-        plan = replace(plan, kv_cache_bytes=int(max(min(plan.kv_cache_bytes, room), least_cache)))
-        if spare(phase := min(self.phases(plan), key=spare)) < 0:
-            parts = ", ".join(f"{name} {size / GIB:.0f}" for name, size in self.phases(plan)[phase].items() if size)
-            raise ConfigError(f"to {phase}, a GPU needs more than its {usable / GIB:.0f} usable GiB ({parts})")
-        # Without checkpointing autograd holds on to every gathered weight, so that needs a model that stays gathered.
-        least_pack = max(plan.max_length, chosen(config.packing.tokens, 4096))
-        needed = not plan.keep_gathered or tokens_that_fit(activation_checkpointing=False) < least_pack
-        plan = replace(plan, activation_checkpointing=chosen(config.model.activation_checkpointing, needed))
-        fit = tokens_that_fit()
-        pack = chosen(config.packing.tokens, min(max(fit // 1024, 1) * 1024, 32768))
-        return replace(plan, pack_tokens=pack, tokens_that_fit=fit)
-
-    def longest_context(self, free_bytes: int) -> int:
-        """The longest prompt and completion together that can be generated and trained on."""
-
-        def is_too_long(length: int) -> bool:
-            try:
-                return (self.plan(free_bytes, length).tokens_that_fit or 0) < length
-            except ConfigError:
-                return True
-
-        return bisect.bisect_left(range(1, 1 << 22), True, key=is_too_long)
-
-
-def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int | None, max_length: int) -> MemoryPlan:
-    return MemoryBudget(config, shape, Layout.of(config.vllm, ranks)).plan(free_bytes, max_length)
-
-
-# ============================================================ Policy
-
-ChunkLoss = Callable[..., Tensor]  # of logprobs, their span, and by name what else has a gradient
-PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
-
-
-def packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *,
-    query_bounds: Tensor, key_bounds: Tensor, key_tokens: Tensor, longest: int,
-    scaling: float | None = None, sliding_window: int | None = None, **_: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
-    """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size].
-
-    A segment's queries line up with the last of its keys.
-    """
-    sliding_window = getattr(module, "packed_window", sliding_window)
-    # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
-    key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
-    if query.is_cuda and query.dtype != torch.float32:
-        from torch.nn.attention.varlen import varlen_attn
-
-        query, width = query[0].transpose(0, 1), value.shape[2]
-        if width < key.shape[2]:  # latent attention has narrower values, which the flash kernel does not take
-            value = F.pad(value, (0, key.shape[2] - width))
-        window = (sliding_window - 1 if sliding_window else -1, 0)
-        output: Any = varlen_attn(
-            query, key, value, query_bounds, key_bounds, longest, longest, scale=scaling, window_size=window
-        )
-        return output[None, ..., :width], None
-    outputs = []
-    key, value = (x.transpose(0, 1)[None] for x in (key, value))
-    queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
-    for q, k, v in zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True):
-        offset = k.shape[2] - q.shape[2]
-        mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(offset)
-        mask = mask.triu(offset - sliding_window + 1) if sliding_window else mask
-        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True))
-    return torch.cat(outputs, 2).transpose(1, 2), None
-
-
-def can_pack(model: Any) -> bool:
-    """Whether tokens meet only in attention that `packed_attention` can compute. If not, a pack is one sample."""
-    layer_types = set(getattr(model.config, "layer_types", None) or [])
-    return bool(
-        model._supports_attention_backend
-        and model._supports_sdpa  # models with attention sinks do not
-        and not model._is_stateful
-        and layer_types <= {"full_attention", "sliding_attention"}
-        and not getattr(model.config, "attn_logit_softcapping", None)
-        and (model.config.model_type == "deepseek_v3" or not getattr(model.config, "kv_lora_rank", None))
-        and config_value(model.config, "qk_head_dim") >= config_value(model.config, "v_head_dim")
-        and model.config.model_type != "nemotron"  # its layers do not pass the bounds on
-    )
-
-
-def mark_sliding_windows(model: Any) -> None:
-    """Some models put their window only into the mask, which packed attention does not read."""
-    layer_types = getattr(model.config, "layer_types", None)
-    for module in model.modules():
-        if getattr(module, "is_causal", False) and hasattr(module, "layer_idx"):
-            slides = not layer_types or layer_types[module.layer_idx] == "sliding_attention"
-            module.packed_window = getattr(model.config, "sliding_window", None) if slides else None
-
-
-def compile_for_any_length(function: Callable[..., T], token_dimension: int) -> Callable[..., T]:
-    """Compile once for all numbers of tokens and segments, with every other size fixed."""
-    # That fusion is chosen by the number of tokens, which would compile again at the first small pack.
-    compiled = torch.compile(function, options={"triton.mix_order_reduction": False})
-
-    def call(*args: Any, **kwargs: Any) -> T:
-        for tensor in torch.utils._pytree.tree_leaves((args, kwargs)):
-            if isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter):
-                torch._dynamo.maybe_mark_dynamic(tensor, min(token_dimension, tensor.ndim - 1))
-        return compiled(*args, **kwargs)
-
-    return call
-
-
-class KnownGradients(torch.autograd.Function):
-    """Joins gradients that were worked out chunk by chunk to the graph of their tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: list[Tensor], *tensors: Tensor) -> Tensor:
-        ctx.gradients = [gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, tensors, strict=True)]
-        return tensors[0].new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, scale: Any) -> Any:
-        gradients, ctx.gradients = ctx.gradients, None
-        return None, *(gradient.mul_(scale) for gradient in gradients)
-
-
-def float32_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """left @ right, not rounded to their dtype, and added `onto` a total in place. A GPU makes no float32 copies."""
-    if not left.is_cuda or left.dtype == torch.float32:
-        return left.float() @ right.float() if onto is None else onto.addmm_(left.float(), right.float())
-    if onto is None:
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.addmm(onto, left, right, out_dtype=torch.float32, out=onto)
-
-
-class Float32Product(torch.autograd.Function):
-    """hidden @ weight.T in float32, for programs that want it with a gradient. The head works out its own."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        return float32_product(hidden, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        hidden, weight = ctx.saved_tensors
-        gradient = gradient.to(weight.dtype)
-        return gradient @ weight, gradient.T @ hidden
-
-
-@dataclass
-class Scores:
-    """What a pass says of a pack's chosen tokens, each [chosen tokens]. It unpacks as (logprobs, entropies)."""
-
-    logprobs: Tensor  # of the distribution that is sampled from
-    entropies: Tensor  # of the whole distribution
-    untruncated: Tensor | None = None  # these two only with top-p or top-k
-    forced: Tensor | None = None  # 1 where the token lay outside the trainer's kept set
-
-    def __getitem__(self, index: int) -> Tensor:
-        return (self.logprobs, self.entropies)[index]
-
-    def for_loss(self, entropies: bool) -> dict[str, Tensor]:
-        named = {"entropies": self.entropies if entropies else None, "untruncated": self.untruncated}
-        return {name: values for name, values in named.items() if values is not None}
-
-
-class ChunkedHead(nn.Module):
-    """Stands in for the output layer, under its names, and never holds the logits of a whole pack."""
-
-    def __init__(
-        self, linear: Any, model_config: Any, temperature: float, compiled: bool,
-        top_p: float = 1.0, top_k: int | None = None, float32: bool = False, trains_entropy: bool = False,
-    ) -> None:  # fmt: skip
-        super().__init__()
-        self.weight = linear.weight
-        self.register_parameter("bias", linear.bias)
-        self.chunk = max(1, HEAD_CHUNK_LOGITS // model_config.vocab_size // (1 if torch.cuda.is_available() else 16))
-        self.truncates, self.trains_entropy = top_p < 1 or top_k is not None, trains_entropy
-        scale = (getattr(model_config, "logit_scale", None) or 1) / (getattr(model_config, "logits_scaling", None) or 1)
-        cap = getattr(model_config, "final_logit_softcapping", None)
-
-        def temper(raw: Tensor) -> Tensor:
-            raw = raw.float()
-            return (raw * (scale / cap)).tanh() * (cap / temperature) if cap else raw * (scale / temperature)
-
-        def read(raw: Tensor, targets: Tensor, *cut: Tensor) -> tuple[Tensor, ...]:
-            logits = temper(raw)
-            total = logits.logsumexp(1)
-            with torch.set_grad_enabled(trains_entropy and raw.requires_grad):
-                entropy = total - ((logits - total[:, None]).exp() * logits).sum(1)
-            # A comparison, not a gather, so that the backward pass fuses and needs no scatter into zeros.
-            is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-            logprobs = torch.where(is_target, logits, 0).sum(1) - total
-            if not cut:
-                return logprobs, entropy
-            kept_mass = ((logits - total[:, None]).exp() * kept_weights(raw, is_target, *cut)).sum(1)
-            return logprobs - kept_mass.log(), entropy, logprobs, (is_target & (raw < cut[0])).any(1)
-
-        read_stage = compile_for_any_length(read, 0) if compiled else read
-
-        def score(raw: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-            """The search for the cut is not compiled."""
-            parts = raw.detach().chunk(8) if self.truncates else []  # a sort needs ten times its input
-            cuts = [find_cut(part, temper, top_p, top_k) for part in parts]
-            return read_stage(raw, targets, *map(torch.cat, zip(*cuts, strict=True)))
-
-        self.score, self.float32 = score, float32
-
-    def forward(
-        self, hidden: Tensor, targets: Tensor, loss: ChunkLoss | None, whole_sequences: bool = False
-    ) -> tuple[Tensor, ...]:
-        """From hidden [rows, width] and targets [rows]: a scalar with the gradient of `loss`, then `Scores`' fields."""
-        if loss and whole_sequences:
-            loss = self.linearised(loss, Scores(*self.forward(hidden, targets, None)[1:]))
-        weight, *bias = (parameter.data for parameter in self.parameters())
-        trained = [parameter for parameter in self.parameters() if loss and parameter.requires_grad]
-        results = hidden.new_empty((4 if self.truncates else 2, len(targets)), dtype=torch.float32)
-        hidden_gradient = torch.empty_like(hidden)
-        totals = [torch.zeros_like(parameter.data, dtype=torch.float32) for parameter in trained]
-        edges = np.linspace(0, len(targets), math.ceil(len(targets) / self.chunk) + 1).astype(int).tolist()
-        for span in itertools.starmap(slice, itertools.pairwise(edges)):
-            part = hidden[span].detach()
-            raw = sum(bias, float32_product(part, weight.T)) if self.float32 else F.linear(part, weight, *bias)
-            values = self.score(raw.requires_grad_(loss is not None), targets[span].clone())
-            for result, value in zip(results, values, strict=True):
-                result[span] = value.detach()
-            if loss:  # by hand, so that the weight's gradient goes straight into its total
-                chunk_loss = loss(values[0], span, **Scores(*values).for_loss(self.trains_entropy))
-                slope = torch.autograd.grad(chunk_loss, raw)[0].to(weight.dtype)
-                hidden_gradient[span] = slope @ weight
-                for total in totals[:1]:
-                    float32_product(slope.T, part, onto=total)
-                for total in totals[1:]:
-                    total += slope.sum(0, dtype=torch.float32)
-                del slope, chunk_loss
-            del raw, values  # before the next chunk's are made
-        carrier = KnownGradients.apply([hidden_gradient, *totals], hidden, *trained) if loss else hidden.new_zeros(())
-        return carrier, *results
-
-    def linearised(self, loss: ChunkLoss, scores: Scores) -> ChunkLoss:
-        """A loss that couples tokens cannot be taken by chunks. This sum over tokens has the same gradient."""
-        named = {"logprobs": scores.logprobs} | scores.for_loss(self.trains_entropy)
-        logprobs, *more = leaves = [values.clone().requires_grad_() for values in named.values()]
-        whole = loss(logprobs, slice(None), **dict(zip(list(named)[1:], more, strict=True)))
-        slopes = torch.stack(torch.autograd.grad(whole, leaves, materialize_grads=True))
-        return lambda values, span, **more: (slopes[:, span] * torch.stack([values, *more.values()])).sum()
-
-
-# For each family: how its router turns logits into scores, and the order of the router's results.
-ROUTERS = {
-    "qwen3_moe": ("softmax", ("logits", "weights", "experts")),
-    "mixtral": ("softmax", ("logits", "weights", "experts")),
-    "granitemoe": ("softmax", ("experts", "weights", "logits")),
-    "deepseek_v3": ("sigmoid", ("logits", "weights", "experts")),
-}
-
-
-def check_architecture(config: Config, layout: Layout, model_config: Any) -> None:
-    layout.check(model_config)
-    if config.vllm.quantization and config_value(model_config, "kv_lora_rank"):
-        raise ConfigError("vllm.quantization: the sync check cannot follow latent attention's weights through FP8.")
-    if config.model.routing_replay and model_config.model_type not in ROUTERS:
-        raise ConfigError(
-            f"model.routing_replay: is for the mixtures of experts {', '.join(ROUTERS)}, not {model_config.model_type}."
-        )
-
-
-def make_routers_replay(lm: Any) -> dict[int, Any]:
-    """By layer, routers that take their experts from `replayed`. The experts' weights remain their own, and learn."""
-    scoring, order = ROUTERS[lm.config.model_type]
-    routers = {
-        number: module
-        for number, layer in enumerate(decoder_layers(lm))
-        for module in layer.modules()
-        if type(module).__name__.endswith("Router")
-    }
-    original: Any = type(next(iter(routers.values())))
-
-    def forward(router: Any, hidden: Tensor) -> tuple[Tensor, ...]:
-        own = dict(zip(order, original.forward(router, hidden), strict=True))
-        experts = torch.where(router.replayed < 0, own["experts"], router.replayed)
-        router.overruled = (own["experts"][:, :, None] != experts[:, None]).all(2).any(1)
-        logits = own["logits"].float()
-        scores = (logits.log_softmax(1) if scoring == "softmax" else F.logsigmoid(logits)).gather(1, experts)
-        weights = scores.softmax(1) if getattr(router, "norm_topk_prob", True) else scores.exp()
-        weights = (weights * getattr(router, "routed_scaling_factor", 1.0)).to(own["weights"].dtype)
-        return tuple((own | {"experts": experts, "weights": weights})[name] for name in order)
-
-    replaying = type(original.__name__, (original,), {"forward": forward})  # one class, so that layers compile once
-    for router in routers.values():
-        router.__class__ = replaying
-    return routers
-
-
-class PackedModel(nn.Module):
-    """A transformers model that takes a pack."""
-
-    def __init__(self, lm: Any, packed: bool, longest: int, replays_routing: bool = False) -> None:
-        super().__init__()
-        self.lm, self.packed, self.longest = lm, packed, longest
-        self.routers = make_routers_replay(lm) if replays_routing else {}
-
-    def forward(self, pack: Pack, loss: ChunkLoss | None, whole_sequences: bool = False) -> tuple[Tensor, ...]:
-        experts = pack.experts.to(pack.token_ids.device) if self.routers and pack.experts is not None else None
-        for layer, router in self.routers.items():  # they keep it for the recomputation in the backward pass
-            router.replayed = pack.token_ids.new_full((len(pack.token_ids), router.top_k), -1)
-            if experts is not None:
-                router.replayed.copy_(experts[:, layer])
-            torch._dynamo.maybe_mark_dynamic(router.replayed, 0)
-        segments = {name: getattr(pack, name) for name in ("query_bounds", "key_bounds", "key_tokens")}
-        hidden = self.lm.base_model(
-            input_ids=pack.token_ids[None], position_ids=pack.positions[None], use_cache=False,
-            **(segments | {"longest": self.longest} if self.packed else {}),
-        ).last_hidden_state[0]  # fmt: skip
-        return self.lm.get_output_embeddings()(hidden[pack.rows], pack.targets, loss, whole_sequences)
-
-    def overruled(self, pack: Pack) -> Tensor:
-        """After a pass, for each chosen token: the share of layers whose router would have chosen other experts."""
-        return torch.stack([router.overruled for router in self.routers.values()]).float().mean(0)[pack.rows]
-
-
-def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = None) -> Any:
-    """The architecture, with weights that are not yet filled."""
-    from transformers import AttentionInterface, AutoModelForCausalLM
-    from transformers.initialization import no_init_weights
-
-    AttentionInterface.register("packed", packed_attention)
-    with no_init_weights():
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(files.config), dtype=dtype, attn_implementation=attention,
-            trust_remote_code=files.trust_remote_code,
-        )  # fmt: skip
-    model.tie_weights()
-    mark_sliding_windows(model)
-    for name, buffer in model.named_buffers():  # DeepSeek-V3's router bias, which from_config would round
-        if any(part in name for part in model._keep_in_fp32_modules_strict or []):
-            buffer.data = buffer.data.float()
-    if files.adapter:
-        files.adapter.inject(model)
-    return model
-
-
-def build_outline(config: ModelConfig, files: ModelFiles, gpu: bool) -> Any:
-    """The model on the meta device, in the run's dtype."""
-    with torch.device("meta"):
-        outline = build_model(files, getattr(torch, chosen(config.dtype, "bfloat16" if gpu else "float32")))
-    if files.adapter:
-        files.adapter.check_stored(outline)
-    return outline
-
-
-def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    stored = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
-
-
-def saved_tensors(outline: nn.Module) -> dict[str, Any]:
-    """What a checkpoint holds of a model: its adapter, or else everything. Tied tensors come once."""
-    tensors = dict(outline.named_parameters()) | persistent_buffers(outline)
-    return {name: tensor for name, tensor in tensors.items() if is_adapter(name)} or tensors
-
-
-def saved_shapes(model: nn.Module) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in saved_tensors(model).items()}
-
-
-def skip_deepspeed_cpu_build() -> None:
-    """On a CPU, DeepSpeed would compile its shared-memory collectives at every first start. Gloo does the job."""
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-
-def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ranks) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": 3, "overlap_comm": False}
-    zero |= {"reduce_bucket_size": BUCKET_ELEMENTS, "sub_group_size": BUCKET_ELEMENTS}
-    zero["contiguous_gradients"] = False  # a copy into a bucket, which the reduction would only copy again
-    zero["memory_efficient_linear"] = False  # it replaces F.linear in the whole process, with one that does not compile
-    if plan.keep_gathered:
-        limits = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
-        zero |= {f"stage3_{limit}": 1 << 50 for limit in limits}
-    if plan.offload_parameters:
-        zero["offload_param"] = {"device": "cpu"}
-    generated = {
-        "zero_optimization": zero,
-        "bf16": {"enabled": dtype == torch.bfloat16},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "gradient_clipping": config.optimizer.max_grad_norm or 0.0,
-        "train_micro_batch_size_per_gpu": 1,
-        "managed_gradient_accumulation": False,  # any number of packs may make an update
-        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before each pack
-        **({"communication_data_type": "fp32"} if ranks.size > 1 else {}),
-    }
-    return merge(generated, config.deepspeed)
-
-
-def shorten_gradient_path(zero: Any, ranks: Ranks) -> None:
-    """ZeRO-3 waits for the GPU after each backward pass, and on one rank still copies and divides every gradient.
-
-    It reduces on a stream of its own, which need not be the one that computes. This relies on DeepSpeed's private
-    interface.
-    """
-    totals, reducing = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition, zero.reduce_and_partition_stream
-
-    def add_without_a_float32_copy(parameters: list[Any], _: torch.dtype) -> list[Tensor]:
-        """Leaves an update's first gradients to partition_grads. If that is replaced, unused totals are not zeroed."""
-        for parameter in parameters:
-            if parameter.ds_id in zero._offload_boundary_param_ids:  # which already have a gradient in this update
-                totals[parameter.ds_id].add_(parameter.grad.view(-1))
-                if ranks.gpu:  # or another stream could reuse the memory before the sum has read it
-                    parameter.grad.record_stream(reducing)
-                parameter.grad = None
-        parameters[:] = [parameter for parameter in parameters if parameter.grad is not None]
-        return [parameter.grad.view(-1) for parameter in parameters]
-
-    def wait_unless_in_order() -> None:
-        """Work on the reducing stream itself comes after the reduction anyway."""
-        if torch.cuda.current_stream() != reducing:
-            type(reducing).synchronize(reducing)
-
-    if ranks.size == 1:
-        zero._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = add_without_a_float32_copy
-    if ranks.gpu:
-        reducing.synchronize = wait_unless_in_order
-
-
-class _NormLimit:
-    """Has ZeRO-3 skip an update whose gradient norm is too large. This relies on DeepSpeed's private interface."""
-
-    def __init__(self, zero: Any) -> None:
-        self.limit = math.inf
-        self.norm = 0.0  # of the latest update, applied or not
-        self.group_norms, zero._get_norm_groups = zero._get_norm_groups, self.judged_group_norms
-
-    def judged_group_norms(self) -> list[Tensor]:
-        from deepspeed.runtime.utils import combine_grad_norm_groups
-
-        norms = self.group_norms()
-        total = combine_grad_norm_groups(norms)
-        self.norm = float(total)
-        return norms if self.norm < self.limit else [torch.full_like(total, math.inf)]
-
-
-def shard_span(elements: int, rank: int, ranks: int) -> range:
-    """The part of a flattened tensor that ZeRO-3 gives a rank, without its padding."""
-    size = math.ceil(elements / ranks)
-    return range(elements)[rank * size : (rank + 1) * size]
-
-
-def copy_to_host(tensor: Tensor) -> Tensor:
-    """Page-locked by hand, because PyTorch's allocator would round each tensor up to a power of two."""
-    host = torch.zeros_like(tensor, device="cpu")
-    if tensor.is_cuda:
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0))
-    return host.copy_(tensor.detach())
-
-
-class OptimizerState:
-    """The float32 weights and Adam's moments of ZeRO-3's sub-groups. This relies on DeepSpeed's private interface.
-
-    Offloaded, a sub-group visits the GPU for its step. DeepSpeed's own offloading would step on the CPU, take 20
-    bytes a parameter there in place of 12, and move the whole gradient back and forth for every pack.
-    """
-
-    KINDS = ("weights", "exp_avg", "exp_avg_sq")
-
-    def __init__(self) -> None:
-        self.groups: list[dict[str, Tensor]] = []  # flat, by kind
-        self.steps: list[Tensor] = []
-
-    @contextmanager
-    def attached(self, offload: bool) -> Iterator[None]:
-        """Goes around deepspeed.initialize, so that the weights leave the GPU before the gradient takes its place."""
-        from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
-
-        initialize = Stage3.initialize_optimizer_states
-
-        def initialize_and_adopt(zero: Any) -> None:
-            initialize(zero)
-            self.adopt(zero, offload)
-
-        Stage3.initialize_optimizer_states = initialize_and_adopt
-        try:
-            yield
-        finally:
-            Stage3.initialize_optimizer_states = initialize
-
-    def adopt(self, zero: Any, offload: bool) -> None:
-        """Adam would make its moments in its first step. A resume needs them earlier."""
-        homes: list[list[tuple[Tensor, Tensor]]] = []
-        for weights, rounded in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
-            moments = {kind: torch.zeros_like(weights) for kind in self.KINDS[1:]}
-            self.steps.append(weights.new_zeros(()))
-            self.groups.append({"weights": weights, **moments})
-            zero.optimizer.state[weights] = {"step": self.steps[-1], **moments}
-            leaving = [t for t in self.groups[-1].values() if offload and t is not rounded]  # one tensor in float32
-            homes.append([(tensor, copy_to_host(tensor)) for tensor in leaving])
-            for tensor, home in homes[-1]:
-                tensor.data = home
-        torch.cuda.empty_cache()
-        prepare, release = zero._prepare_sub_group, zero._release_sub_group
-
-        def fetch_and_prepare(number: int, timers: Any) -> None:
-            for tensor, home in homes[number]:
-                tensor.data = home.to(self.steps[number].device, non_blocking=True, copy=True)
-            prepare(number, timers)
-
-        def release_and_return(number: int, timers: Any) -> None:
-            release(number, timers)
-            for tensor, home in homes[number]:
-                tensor.data = home.copy_(tensor.data)
-
-        zero._prepare_sub_group, zero._release_sub_group = fetch_and_prepare, release_and_return
-
-
-class Policy:
-    """A model in ZeRO-3. A frozen one serves as the reference. Every method is collective."""
-
-    def __init__(
-        self, config: Config, files: ModelFiles, outline: Any, plan: MemoryPlan, ranks: Ranks,
-        frozen: bool = False, load: bool = True,
-    ) -> None:  # fmt: skip
-        """`outline` is the same model on the meta device. Without `load`, `restore` must follow."""
-        import deepspeed
-
-        if not ranks.gpu:
-            skip_deepspeed_cpu_build()
-        deepspeed.init_distributed(dist.get_backend())
-        self.files, self.ranks, self.plan, self.packed = files, ranks, plan, can_pack(outline)
-        self.share_prompts, self.seed = config.packing.share_prompts, config.seed
-        self.version = 0  # optimizer steps so far
-        self._is_whole = True  # false while an update is under way, and for good if one fails halfway
-        dtype = outline.dtype
-        settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, dtype, ranks)
-        plain = (
-            "sdpa" if outline._supports_sdpa and not getattr(files.config, "attn_logit_softcapping", None) else "eager"
-        )
-        with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype):
-            self.lm = build_model(files, dtype, "packed" if self.packed else plain)
-        for buffer in self.lm.buffers():
-            buffer.data = buffer.data.to(ranks.device)
-        if load or files.adapter:  # a checkpoint of an adapter has no base weights
-            self.load()
-
-        compiled, sampling = config.model.compile and ranks.gpu, config.generation
-        head = ChunkedHead(
-            self.lm.get_output_embeddings(), files.config, sampling.temperature, compiled, sampling.top_p,
-            sampling.top_k, config.model.float32_head, trains_entropy=config.loss.entropy_bonus > 0,
-        )  # fmt: skip
-        self.lm.set_output_embeddings(head)
-        longest = max(1 << plan.max_length.bit_length(), PACK_MULTIPLE)  # rounded, so that other data compiles nothing
-        self.model = model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
-        for name, parameter in self.lm.named_parameters():
-            parameter.requires_grad_(not frozen and (is_adapter(name) or not files.adapter))
-        if files.adapter:  # ZeRO-3 takes a layer's gradient too early if its input needs none
-            embeddings = self.lm.get_input_embeddings()
-            embeddings.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
-        layers = decoder_layers(self.lm)
-        for layer in layers:
-            if compiled and self.packed and dtype != torch.float32:
-                layer.forward = compile_for_any_length(layer.forward, 1)
-            if plan.activation_checkpointing and not frozen:  # below ZeRO's hooks, so recomputing gathers nothing
-                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        # One gather a layer: fewer hooks, none inside compiled code, and no hang when experts differ by rank.
-        if layers:
-            deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in layers}))
-        adam = config.optimizer.model_dump(include={"lr", "betas", "eps", "weight_decay"})
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = None if frozen else torch.optim.AdamW(trained, fused=True, **adam)
-        self.state = OptimizerState()
-        with self.state.attached(plan.offload_optimizer):
-            self.zero = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
-        if not frozen:
-            shorten_gradient_path(self.zero.optimizer, ranks)
-            self._norm_limit = _NormLimit(self.zero.optimizer)
-        model.eval()  # the engine has no dropout
-
-    def buckets(self, modifier_rank: int | None = None) -> Iterator[dict[str, Tensor]]:
-        """Whole parameters, a bounded number at a time, then the persistent buffers. Tied ones come once."""
-        from deepspeed.runtime.zero import GatheredParameters
-
-        buckets: list[dict[str, Any]] = [{}]
-        for name, parameter in self.lm.named_parameters():
-            is_full = sum(p.ds_numel for p in [parameter, *buckets[-1].values()]) > BUCKET_ELEMENTS
-            if buckets[-1] and is_full and not (is_adapter(name) or ".base_layer.bias" in name):  # these are merged
-                buckets.append({})
-            buckets[-1][name] = parameter
-        for bucket in buckets:
-            self.ranks.trainers_turn()
-            with GatheredParameters(list(bucket.values()), modifier_rank=modifier_rank):
-                yield {name: parameter.data for name, parameter in bucket.items()}
-        buffers = persistent_buffers(self.lm)
-        yield buffers
-        for buffer in buffers.values() if modifier_rank is not None else []:
-            dist.broadcast(buffer, modifier_rank)
-
-    def load(self) -> None:
-        """Fill the shards from safetensors. Only the first rank reads, and only a bucket at a time."""
-        stored = open_checkpoint(self.files) if self.ranks.first else {}
-        for bucket in self.buckets(modifier_rank=0):
-            for name, tensor in bucket.items() if self.ranks.first else []:
-                self.fill(name, tensor, stored)
-
-    def fill(self, name: str, tensor: Tensor, stored: Mapping[str, Any]) -> None:
-        if self.files.adapter and is_adapter(name):
-            tensor.copy_(self.files.adapter.initial(name, tensor.shape, self.seed))
-        else:
-            fill_tensor(tensor, name.replace(".base_layer.", "."), self.lm, self.files, stored)
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under their checkpoint names, for sync and export. Every rank must drain this."""
-        from transformers.core_model_loading import revert_weight_conversion
-
-        scales = lora_scales(self.lm)
-        for bucket in self.buckets():
-            yield from revert_weight_conversion(self.lm, merge_adapter(bucket, scales)).items()
-
-    def adapter_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """As `weights`, under peft's names."""
-        for bucket in self.buckets():
-            yield from ((peft_name(name), tensor) for name, tensor in bucket.items() if is_adapter(name))
-
-    def shards(self) -> Iterator[tuple[str, range, Tensor]]:
-        """This rank's part of the training state, as "KIND/NAME", its span in the whole, and a flat view of it."""
-        names, rank, ranks = {p: name for name, p in self.lm.named_parameters()}, self.ranks.rank, self.ranks.size
-        for number, group in enumerate(self.state.groups):
-            parameters = self.zero.optimizer.fp16_groups[number]
-            for kind, flat in group.items():
-                parts = flat.data.split([parameter.partition_numel() for parameter in parameters])
-                for parameter, part in zip(parameters, parts, strict=True):
-                    span = shard_span(parameter.ds_numel, rank, ranks)
-                    yield f"{kind}/{names[parameter]}", span, part[: len(span)]
-        for name, tensor in saved_tensors(self.lm).items():
-            if not isinstance(tensor, nn.Parameter):
-                span = shard_span(tensor.numel(), rank, ranks)
-                yield f"weights/{name}", span, tensor.view(-1)[span.start : span.stop]
-
-    def restore(self, read: Callable[[str, range], Tensor], version: int) -> None:
-        """Take what `shards` gave, on any number of ranks. A frozen policy takes only the weights."""
-        self.zero.empty_partition_cache()
-        for key, span, part in self.shards():
-            self.ranks.advance()
-            part.copy_(read(key, span))
-        for name, tensor in saved_tensors(self.lm).items():
-            if isinstance(tensor, nn.Parameter):
-                sharded: Any = tensor
-                span = shard_span(sharded.ds_numel, self.ranks.rank, self.ranks.size)
-                sharded.ds_tensor.data[: len(span)] = read(f"weights/{name}", span)
-            else:
-                tensor.view(-1).copy_(read(f"weights/{name}", range(tensor.numel())))
-        for step in self.state.steps:
-            step.fill_(version)
-        self.version = version
-
-    def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
-        """This rank's share of samples that all ranks hold."""
-        ranks, capacity = self.ranks, self.plan.pack_tokens if self.packed else 0
-        balanced = sum(len(sample.token_ids) for sample in samples) // (4 * ranks.size)  # several bundles a rank
-        bundles = bundle_samples(samples, min(capacity, balanced) if self.share_prompts else 0)
-        mine = plan_packs(list(map(bundle_tokens, bundles)), capacity, ranks.size)[ranks.rank]
-        multiple = PACK_MULTIPLE if self.packed and ranks.gpu else 1
-        return [Pack.build([bundles[item] for item in members], ranks.device, multiple) for members in mine]
-
-    @torch.no_grad()
-    def logprobs(self, pack: Pack) -> Scores:
-        """At the run's temperature, top-p and top-k."""
-        self.ranks.trainers_turn()
-        return Scores(*self.zero(pack, None)[1:])
-
-    def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> Scores:
-        """Add the gradient of the pack's losses over the batch's normaliser. Returns what `logprobs` does."""
-        self.ranks.trainers_turn()
-        scale = self.ranks.size / batch_tokens  # DeepSpeed averages over ranks, where a sum is wanted
-
-        def loss(logprobs: Tensor, span: slice, **more: Tensor) -> Tensor:
-            return pack.losses(logprobs, config, span, **more)[0].sum() * scale
-
-        carrier, *scores = self.zero(pack, loss, config.needs_whole_sequences)
-        self.zero.backward(carrier, scale_wrt_gas=False)
-        return Scores(*scores)
-
-    def step(self, lr: float) -> float:
-        """Apply the accumulated gradient. Returns its norm before clipping."""
-        self.ranks.trainers_turn()
-        for group in self.zero.optimizer.param_groups:
-            group["lr"] = lr
-        self._is_whole = False
-        self.zero.step()
-        if self.ranks.gpu:  # a save after an error reads the weights on another stream
-            torch.cuda.synchronize()
-        self._is_whole = True
-        norm, advice = self._norm_limit.norm, "Check the rewards' scale and optimizer.lr."
-        if not self.zero.was_step_applied():  # DeepSpeed skips such a step in silence
-            if not math.isfinite(norm):
-                raise GuardError(f"The gradient is not finite, and was not applied. {advice}")
-            raise GuardError(
-                f"The gradient's norm is {norm:.3g}, and guard.max_grad_norm_ratio times the recent median is "
-                f"{self._norm_limit.limit:.3g}. The update was not applied. {advice}"
-            )
-        self.version += 1
-        return norm
-
-
-def reference_config(config: Config) -> Config:
-    """The reference has experts of its own choice, and the KL is taken over the whole vocabulary."""
-    model = config.model.model_copy(update={"routing_replay": False})
-    generation = config.generation.model_copy(update={"top_p": 1.0, "top_k": None})
-    return config.model_copy(update={"model": model, "generation": generation})
-
-
-class AdapterOff:
-    """The reference of a LoRA policy, which costs no second model. It sees what `reference_config` would."""
-
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.layers = policy, list(lora_layers(policy.lm).values())
-
-    def logprobs(self, pack: Pack) -> Scores:
-        for layer in self.layers:
-            layer.enable_adapters(False)
-        try:
-            scores = self.policy.logprobs(replace(pack, experts=None))
-        finally:
-            for layer in self.layers:
-                layer.enable_adapters(True)
-        return Scores(scores.logprobs if scores.untruncated is None else scores.untruncated, scores.entropies)
 
 
 @dataclass(frozen=True)
@@ -5136,15 +1802,26 @@ def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
         raise _loading_error(message, error) from error
 
 
+def identify_model(files: ModelFiles) -> str:
+    """A hash of the vocabulary and of the first row of each stored tensor. It survives moving and resharding."""
+    digest = xxhash.xxh3_128(json.dumps(files.tokenizer.get_vocab(), sort_keys=True).encode())
+    for key, file in sorted(open_checkpoint(files).items()):
+        first_row = file.get_tensor(key, slice(0, 1))
+        digest.update(key.encode() + first_row.float().numpy().tobytes())
+    return digest.hexdigest()
+
+
 def _check_ties(outline: nn.Module, files: ModelFiles) -> None:
-    """Only one of two tied tensors is read, so another that is stored must be the same."""
-    stored, first_names = open_checkpoint(files), dict[int, str]()
+    """Only one of two tied tensors is read. If the checkpoint stores both, they must be equal."""
+    stored = open_checkpoint(files)
+    first_names: dict[int, str] = {}
     for name, parameter in outline.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(id(parameter), name)
         if first == name or first not in stored or name not in stored:
             continue
         for start in range(0, len(parameter), 8192):
-            one, other = (stored[key].get_tensor(key, slice(start, start + 8192)) for key in (first, name))
+            rows = slice(start, start + 8192)
+            one, other = stored[first].get_tensor(first, rows), stored[name].get_tensor(name, rows)
             dtype = min(one.dtype, other.dtype, key=lambda kind: kind.itemsize)
             if not torch.equal(one.to(dtype), other.to(dtype)):
                 raise ConfigError(
@@ -5153,12 +1830,14 @@ def _check_ties(outline: nn.Module, files: ModelFiles) -> None:
                 )
 
 
-def fill_tensor(tensor: Tensor, name: str, model: Any, files: ModelFiles, stored: Mapping[str, StoredFile]) -> None:
-    """Read what `model` calls `name` from its checkpoint."""
-    from transformers.core_model_loading import revert_weight_conversion
+def fill_tensor(
+    tensor: Tensor, name: str, model: PreTrainedModel, files: ModelFiles, stored: Mapping[str, StoredFile]
+) -> None:
+    """Read the tensor that `model` calls `name` from its checkpoint."""
 
     def read(key: str, shape: torch.Size) -> Tensor:
-        key = key if key in stored else key.removeprefix(f"{model.base_model_prefix}.")
+        if key not in stored:
+            key = key.removeprefix(f"{model.base_model_prefix}.")
         value = stored[key].get_tensor(key) if key in stored else None
         if value is None or value.shape != shape:
             raise ConfigError(f"model.name: {files.name} has no tensor {key} of shape {list(shape)}")
@@ -5167,907 +1846,16 @@ def fill_tensor(tensor: Tensor, name: str, model: Any, files: ModelFiles, stored
     if name in stored:
         tensor.copy_(read(name, tensor.shape))
         return
-    # transformers renames some tensors and fuses experts. Undoing that on indices shows where each part goes.
+    # transformers renames some tensors and fuses experts. Undoing that on indices shows where each stored part goes.
     # Experts are indexed by the row, as an index for each element would take four times their memory.
     by_row = tensor.ndim == 3 and tensor.numel() > BUCKET_ELEMENTS
     units = tensor.flatten(0, 1) if by_row else tensor.view(-1)
     indices = torch.arange(len(units), device=tensor.device)
     indices = indices.view(*tensor.shape[:2], 1).expand(-1, -1, 2) if by_row else indices.view(tensor.shape)
-    for key, places in revert_weight_conversion(model, {name: indices}).items():
-        places = places[..., 0] if by_row else places
+    for key, places in files._family.to_checkpoint_names(model, {name: indices}).items():
+        if by_row:
+            places = places[..., 0]
         units[places] = read(key, torch.Size([*places.shape, *units.shape[1:]]))
-
-
-# ============================================================ Engine
-
-PROBE_SAMPLES = 8  # checked for each engine whose samples the update does not reach
-Drawn = dict[str, tuple[list[int], list[float]]]  # for each running request, its tokens and logprobs so far
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    max_new_tokens: int
-    top_p: float = 1.0
-    top_k: int | None = None
-    stop_strings: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, config: GenerationConfig) -> Sampling:
-        return cls(config.temperature, config.max_new_tokens, config.top_p, config.top_k, tuple(config.stop_strings))
-
-
-class StopStrings:
-    """Finds where a completion's text first contains one of them, however it falls into tokens."""
-
-    def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
-        self.strings, self.decode = strings, functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        self.window = max((len(string.encode()) for string in strings), default=0) + 1  # a token has a byte at least
-        self.may_end_one: dict[int, bool] = {}  # decoding after every token would double the time of a step
-
-    def reached(self, token_ids: Sequence[int]) -> bool:
-        """To be asked after every token."""
-        if (token := token_ids[-1]) not in self.may_end_one:
-            piece = self.decode([token, token])  # twice, as some tokenizers drop a leading space
-            self.may_end_one[token] = "\ufffd" in piece or any(string[-1] in piece for string in self.strings)
-        if not self.may_end_one[token]:
-            return False
-        tail = self.decode(token_ids[-self.window :])
-        return any(string in tail for string in self.strings)
-
-    def cut(self, text: str) -> str:
-        """The last token may go on past the string."""
-        return text[: min((text.index(s) + len(s) for s in self.strings if s in text), default=None)]
-
-
-def fingerprint(tensor: Tensor) -> Tensor:
-    """The sum of a hash of each value: exact, and the same however a tensor is fused, split or transposed."""
-    total = tensor.new_zeros((), dtype=torch.int64)
-    for part in tensor.detach().reshape(-1).split(1 << (26 if tensor.is_cuda else 18)):
-        bits = part.float().view(torch.int32)
-        bits = (bits >> 16).bitwise_xor_(bits).mul_(0x45D9F3B)
-        # Mixed, or +1 and -1 in two values would cancel.
-        total += (bits >> 15).bitwise_xor_(bits).sum(dtype=torch.int64)
-    return total
-
-
-def find_stale(sent: Mapping[str, tuple[int, int]], held: Mapping[str, tuple[int, int]]) -> list[str]:
-    """Compare the trainer's and the engine's tensors, each given as (elements, fingerprint) by name.
-
-    vLLM fuses and renames tensors. Those without a namesake are compared together, under the deepest module
-    that both sides have: q_proj, k_proj and v_proj meet qkv_proj under self_attn.
-    """
-
-    def modules(*names: str) -> set[str]:
-        return {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
-
-    shared = modules(*sent) & modules(*held)
-    groups: dict[tuple[str, bool], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for side, names in enumerate((sent, held)):
-        for name in names:
-            home = name if name in sent and name in held else max(shared & modules(name), key=len, default="")
-            groups[home, name.endswith("bias")][side].append(name)
-    problems = []
-    for sources, targets in groups.values():
-        count, value = (sum(sent[name][part] for name in sources) for part in (0, 1))
-        held_count, held_value = (sum(held[name][part] for name in targets) for part in (0, 1))
-        ours, theirs = (", ".join(names[:4] + ["..."] * (len(names) > 4)) or "nothing" for names in (sources, targets))
-        if count != held_count:
-            problems.append(f"the engine's {theirs} has {held_count:,} elements, but was sent {count:,} ({ours})")
-        elif value != held_value:
-            problems.append(f"the engine's {theirs} differs from the trainer's {ours}")
-    return problems
-
-
-def estimate_whole(model: Any, name: str, tensor: Tensor, sent_elements: int | None) -> tuple[int, int]:
-    """The (elements, fingerprint) of a rank's part of a tensor, times the number of distinct parts.
-
-    The mean of this over the ranks that hold the tensor is that of the whole, whether it is split or replicated.
-    """
-    from vllm.model_executor.layers import linear, vocab_parallel_embedding
-
-    owner, _, kind = name.rpartition(".")
-    module = model.get_submodule(owner)
-    if isinstance(module, linear.QKVParallelLinear):  # with more ranks than key-value heads, those are replicated
-        queries = module.num_heads * module.head_size
-        parts = [(tensor[:queries], module.tp_size), (tensor[queries:], module.tp_size // module.num_kv_head_replicas)]
-    elif isinstance(module, linear.ColumnParallelLinear | vocab_parallel_embedding.VocabParallelEmbedding):
-        parts = [(tensor, module.tp_size)]
-    elif isinstance(module, linear.RowParallelLinear):
-        parts = [(tensor, 1 if kind == "bias" else module.tp_size)]
-    elif kind.startswith(("w13_", "w2_")):  # experts
-        parts = [(tensor, module.moe_config.ep_size * (1 if kind == "w2_bias" else module.moe_config.tp_size))]
-    else:
-        parts = [(tensor, max((sent_elements or 0) // max(tensor.numel(), 1), 1))]
-    return sum(part.numel() * n for part, n in parts), sum(int(fingerprint(part)) * n for part, n in parts)
-
-
-def average_estimates(estimates: Iterable[tuple[str, tuple[int, int]]]) -> dict[str, Any]:
-    """For each name, the exact mean of what the ranks' `estimate_whole` gave."""
-    by_name = defaultdict(list)
-    for name, estimate in estimates:
-        by_name[name].append(estimate)
-    return {
-        name: (sum(count for count, _ in rows) // len(rows), fractions.Fraction(sum(v for _, v in rows), len(rows)))
-        for name, rows in by_name.items()
-    }
-
-
-class Requantised:
-    """An FP8 engine does not hold what it was sent. So this notes what each layer's quantiser takes and gives."""
-
-    def __init__(self, model: Any) -> None:
-        self.taken: dict[str, tuple[int, int]] = {}  # as `estimate_whole` gives it
-        self.given: dict[str, Tensor] = {}  # fingerprints
-        self.names: list[str] = []  # of the FP8 weights and their scales
-        for owner, module in model.named_modules():
-            own = dict(module.named_parameters(owner, recurse=False))
-            if weights := [name for name, parameter in own.items() if parameter.dtype == torch.float8_e4m3fn]:
-                self.names += (names := weights + [name for name in own if name.endswith("_scale")])
-                self.observe(model, module.quant_method, weights, names)
-
-    def observe(self, model: Any, method: Any, weights: Sequence[str], names: Sequence[str]) -> None:
-        quantise = method.process_weights_after_loading
-
-        def observed(module: Any) -> None:
-            self.taken |= {name: estimate_whole(model, name, model.get_parameter(name).data, None) for name in weights}
-            quantise(module)
-            self.given |= {name: fingerprint(model.get_parameter(name)) for name in names}
-
-        method.process_weights_after_loading = observed
-
-    def account_for(self, tensors: dict[str, Tensor]) -> tuple[list[tuple[str, tuple[int, int]]], list[str]]:
-        """Take the quantised ones out of `tensors`. Returns what they were made from in this sync, and problems."""
-        taken, given, self.taken, self.given = self.taken, self.given, {}, {}
-        held = {name: fingerprint(tensors.pop(name)) for name in self.names}
-        stale = [name for name, value in held.items() if name not in given or value != given[name]]
-        return list(taken.items()), [f"the engine's {name} is not what this sync quantised" for name in stale]
-
-
-def first_difference(ours: Sequence[tuple[str, Any]], theirs: Sequence[tuple[str, Any]]) -> str | None:
-    """The first request in which two ranks' lists of (request, content) differ."""
-    for one, other in itertools.zip_longest(ours, theirs):
-        if one != other:
-            return (one or other)[0]
-    return None
-
-
-def check_vllm_build(gpu: bool) -> None:
-    from vllm.platforms import current_platform
-
-    if current_platform.is_cpu() == gpu:
-        raise ConfigError(
-            "PyTorch sees a GPU, but this vLLM is a CPU build. Install train_grpo in a new environment: in a "
-            "checkout, remove .venv and run launch/setup.sh."
-            if gpu
-            else "PyTorch sees no GPU, and this vLLM needs one. Check the driver (CUDA 13) and CUDA_VISIBLE_DEVICES. "
-            "On a machine without a GPU, a checkout's launch/setup.sh installs a CPU build."
-        )
-
-
-def check_fp8_support(gpu: bool) -> None:
-    if not gpu or torch.cuda.get_device_capability() < (8, 9):
-        raise ConfigError("vllm.quantization: fp8 needs a GPU of compute capability 8.9 or more, such as an H100.")
-
-
-def keep_cpu_weights_unpacked() -> None:
-    """vLLM's CPU kernels compute from private copies of the weights.
-
-    A reload leaves the copy of a tied head stale, and no check could read the others.
-    """
-    from vllm import _custom_ops
-
-    _custom_ops._supports_onednn = False
-
-
-def record_cpu_routing(experts: Any, record: Callable[[Tensor], None]) -> None:
-    """vLLM's CPU kernel chooses the experts itself, past the router that would report them."""
-    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
-
-    forward, select = experts.forward_monolithic, cpu_fused_moe.select_experts
-
-    def select_and_record(**arguments: Any) -> tuple[Tensor, Tensor]:
-        weights, numbers = select(**arguments)
-        record(numbers)
-        return weights, numbers
-
-    def recording_forward(**arguments: Any) -> Tensor:
-        cpu_fused_moe.select_experts = select_and_record
-        try:
-            return forward(**arguments)
-        finally:
-            cpu_fused_moe.select_experts = select
-
-    experts.forward_monolithic = recording_forward
-
-
-@contextmanager
-def private_cpu_shared_memory(ranks: Ranks) -> Iterator[None]:
-    """vLLM's CPU collectives name their shared memory alike in every job, and a killed job leaves it behind."""
-    if ranks.gpu:
-        yield
-        return
-    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed as Collectives
-
-    name, job = Collectives.make_group_name, ranks.from_first(lambda: os.urandom(8).hex())
-    Collectives.make_group_name = staticmethod(lambda group: f"{name(group)}-{job}")
-    try:
-        yield
-    finally:
-        Collectives.make_group_name = staticmethod(name)
-        for segment in Path("/dev/shm").glob(f"*{job}*"):  # by now every rank has mapped what it needs
-            segment.unlink(missing_ok=True)
-
-
-def _attention_backend(config: Config, model_config: Any) -> str | None:
-    """None is vLLM's choice. On a B200 that would be FlashInfer, which compiles with the system's nvcc at run time."""
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 10:
-        return None
-    if "attention_backend" in config.vllm.kwargs or config.model.dtype == "float32":
-        return None
-    return "CUTLASS_MLA" if config_value(model_config, "kv_lora_rank") else "FLASH_ATTN"
-
-
-def _skip_unused_kernels(config: Config) -> None:
-    """vLLM would prepare these for every model, and some need the system's nvcc. This relies on a private name."""
-    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it takes no seeds, so only the warm-up would use it
-    os.environ.setdefault("VLLM_USE_DEEP_GEMM", "1" if "deep_gemm" in config.vllm.moe_backend else "0")
-    from vllm.model_executor.warmup import kernel_warmup
-
-    # 17 kernels for the routers of four particular models. A router that needs one compiles it on first use.
-    kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None
-
-
-def _keep_vllm_on_this_stream() -> None:
-    """vLLM moves a thread to a new CUDA stream for good, unless its patch of set_stream has seen a call."""
-    importlib.import_module("vllm.utils.torch_utils")  # which applies the patch
-    torch.cuda.set_stream(torch.cuda.current_stream())
-
-
-def engine_arguments(config: Config, plan: MemoryPlan, gpu: bool, model_config: Any = None) -> dict[str, Any]:
-    layout = Layout.of(config.vllm, ranks=0)
-    arguments: dict[str, Any] = {
-        "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": layout.tensor,
-        "pipeline_parallel_size": layout.pipeline,
-        "data_parallel_size": layout.data,
-        "enable_expert_parallel": layout.expert > 1,
-        **({"async_scheduling": False} if layout.data > 1 or layout.pipeline > 1 else {}),
-        "load_format": "dummy",  # the first sync brings the weights
-        "logprobs_mode": "processed_logprobs",  # after the temperature
-        "generation_config": "vllm",  # not the checkpoint's sampling defaults
-        "trust_remote_code": config.model.trust_remote_code,
-        "seed": 0,  # every request brings its own
-        "max_model_len": plan.max_length,
-        "max_num_seqs": plan.max_sequences,
-        "kv_cache_memory_bytes": plan.kv_cache_bytes,
-        "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
-        **({"quantization": config.vllm.quantization} if config.vllm.quantization else {}),
-        **({"hf_overrides": {"head_dtype": "float32"}} if config.model.float32_head else {}),
-        **({"enable_return_routed_experts": True} if config.model.routing_replay else {}),
-    }
-    if plan.uneven_stages:  # a stage with fewer layers would get more blocks, and then schedule differently
-        block = config.vllm.kwargs.get("block_size", 64 if gpu else 128)
-        blocks = plan.kv_cache_bytes // plan.cache_bytes_per_token // block
-        arguments |= {"block_size": block, "num_gpu_blocks_override": blocks}
-    if gpu:
-        # A third as many graphs as vLLM's default, for a faster start, and enough to cover every decode step.
-        graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 48, *range(64, plan.max_sequences + 32, 32)]}
-        arguments |= {
-            "max_num_batched_tokens": plan.engine_step_tokens,
-            "enable_sleep_mode": plan.sleep,
-            "moe_backend": config.vllm.moe_backend,
-            "compilation_config": graphs | ({} if config.vllm.use_inductor else {"backend": "eager"}),
-        }
-        if backend := _attention_backend(config, model_config):
-            arguments["attention_config"] = {"backend": backend}
-        asks_for_flashinfer = "flashinfer" in str(config.vllm.model_dump()).lower()
-        if not asks_for_flashinfer:
-            arguments["enable_flashinfer_autotune"] = False
-    else:  # on a CPU a seeded request crashes in a chunked prefill
-        arguments |= {"enforce_eager": True, "enable_chunked_prefill": False}
-        arguments |= {"max_num_batched_tokens": max(plan.max_length, 2048)}
-        # The CPU's rotary kernel takes no strided heads, which latent attention gives it.
-        arguments |= {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
-    if layout.engine_ranks * layout.data > 1:
-        patience = int(Ranks.TIMEOUT.total_seconds())  # so that the Watch reports a hang before vLLM aborts
-        arguments |= {"distributed_timeout_seconds": patience, "cpu_distributed_timeout_seconds": patience}
-        # Only NCCL reduces. vLLM's own kernels spin on their peers' memory, where a fault would go unseen.
-        arguments["disable_custom_all_reduce"] = True
-        arguments["compilation_config"]["pass_config"] = {"fuse_allreduce_rms": False}
-    return merge(arguments, config.vllm.kwargs)
-
-
-@contextmanager
-def garbage_collector_paused() -> Iterator[None]:
-    """vLLM's scheduler makes so many small objects that collecting them takes a fifth of generation."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-@contextmanager
-def lasting_compile_caches() -> Iterator[None]:
-    """PyTorch keeps compiled kernels in /tmp, and a starting engine moves them to a folder named for its settings."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-    from vllm import envs
-
-    root = Path(envs.VLLM_CACHE_ROOT)
-    if root.name != socket.gethostname():  # nodes that share a home would read each other's half-written kernels
-        root /= socket.gethostname()
-    os.environ["VLLM_CACHE_ROOT"] = str(root)
-    home, asked = root / "train_grpo", os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    os.environ.setdefault("TRITON_CACHE_DIR", str(home / "triton"))
-    yield
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = asked if asked and asked != default_cache_dir() else str(home / "inductor")
-
-
-def widen_logprob_kernel() -> None:
-    """vLLM's walks a vocabulary in 300 small steps, which takes a tenth of a decode step however small the batch."""
-    from vllm.v1.worker.gpu.sample.logprob import _topk_log_softmax_kernel as kernel
-
-    wide = {"BLOCK_SIZE": 16384, "num_warps": 16}
-    kernel.run = lambda *args, **kwargs: type(kernel).run(kernel, *args, **kwargs | wide)
-
-
-class GraphSteps:
-    """Decode steps that take their inputs from the step before, on the GPU, so that the host need not wait for one.
-
-    This relies on the private interface of vLLM's second model runner.
-    """
-
-    def __init__(self, runner: Any) -> None:
-        self.runner = runner
-
-    @staticmethod
-    def suits(runner: Any) -> bool:
-        """Other attention back ends plan each step on the host."""
-        if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
-            return False
-        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
-        return backends == {"FLASH_ATTN"} and getattr(runner.model_state, "rope_state", True) is None
-
-    def graph(self, requests: int) -> Any:
-        """None where these steps cannot run. Only the order of one stream makes each wait for the one before."""
-        if torch.cuda.current_stream() != self.runner.main_stream:
-            return None
-        graph = self.runner.cudagraph_manager.dispatch(requests, requests, 1, 0)
-        return graph if graph.cg_mode.name == "FULL" else None
-
-    @torch.inference_mode()
-    def launch(self, first: Any, count: int) -> list[Any]:
-        """Queue `count` steps, of which `first` describes the first. Each one's `result()` is as the runner's."""
-        runner, graph = self.runner, self.graph(size := first.total_num_scheduled_tokens)
-        runner.update_requests(first)
-        batch = runner.prepare_inputs(first, graph)
-        drawn: list[tuple[Tensor, ...]] = []
-        caches = (*runner.prepare_attn(batch), runner.attn_groups, runner.kv_cache_config)
-        for _ in range(count):
-            if drawn:
-                batch.input_ids[:size] = drawn[-1][0][:, 0]
-                for lengths in (batch.positions, batch.seq_lens, batch.seq_lens_cpu_upper_bound):
-                    lengths[:size].add_(1)
-                runner.block_tables.compute_slot_mappings(
-                    batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
-                )
-            runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
-            output, *counts = runner.sample(runner.cudagraph_manager.run_fullgraph(graph), batch, None)
-            runner.postprocess_sampled(batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc)
-            drawn.append((output.sampled_token_ids, *(output.logprobs_tensors or ())[:3]))
-        tokens, *logprobs = (
-            torch.stack(part).to("cpu", non_blocking=True).numpy() for part in zip(*drawn, strict=True)
-        )
-        copied, rows = torch.cuda.current_stream().record_event(), {name: n for n, name in enumerate(batch.req_ids)}
-
-        def result(number: int) -> Any:
-            copied.synchronize()
-            columns = [column[number] for column in logprobs]
-            return SimpleNamespace(req_id_to_index=rows, sampled_token_ids=tokens[number], logprobs=columns)
-
-        return [SimpleNamespace(result=functools.partial(result, number)) for number in range(count)]
-
-
-class DecodeBursts:
-    """Runs several decode steps for each call of vLLM's scheduler, whose work per request would outlast the GPU's.
-
-    The scheduler sees one step that drew several tokens, and drops those past a request's end, as it does for
-    speculation. This relies on vLLM's private interface.
-    """
-
-    REQUESTS_PER_STEP = 8  # without GraphSteps, a smaller batch gains less than the wasted steps cost
-
-    def __init__(self, core: Any, longest: int) -> None:
-        self.scheduler, self.longest, executor = core.scheduler, longest, core.model_executor
-        self.execute, self.sample = executor.execute_model, executor.sample_tokens
-        executor.execute_model, executor.sample_tokens = self.execute_model, self.sample_tokens
-        self.scheduler.num_lookahead_tokens = longest - 1  # room in the KV cache
-        self.in_flight: deque[Future[Any]] = deque(maxlen=2)
-        (runner,) = executor.collective_rpc(lambda worker: worker.model_runner)
-        self.graph_steps = GraphSteps(runner) if GraphSteps.suits(runner) else None
-
-    @staticmethod
-    def suits(core: Any) -> bool:
-        """Stages and engines that share experts step together, and the others keep state for each step."""
-        scheduler, parallel = core.scheduler, core.vllm_config.parallel_config
-        stateful = scheduler.enable_return_routed_experts or scheduler.has_mamba_layers or scheduler.num_spec_tokens
-        return not (stateful or scheduler.connector or scheduler.use_pp or parallel.data_parallel_size > 1)
-
-    def execute_model(self, scheduled: Any, non_block: bool = False) -> Any:
-        if len(self.in_flight) == 2:  # the runner has two sets of input buffers
-            self.in_flight[0].result()
-        self.scheduled = scheduled
-        return self.execute(scheduled, non_block)
-
-    def sample_tokens(self, grammar: Any, non_block: bool = False) -> Any:
-        scheduled, scheduler = self.scheduled, self.scheduler
-        self.in_flight.append(self.sample(grammar, True))
-        steps, requests = [self.in_flight[-1]], [scheduler.requests[name] for name in scheduled.num_scheduled_tokens]
-        room = min(1 if r.is_prefill_chunk else scheduler.max_model_len - r.num_computed_tokens for r in requests)
-        room = 1 if scheduled.has_structured_output_requests else room  # a grammar must see each token
-        on_gpu = self.graph_steps if self.graph_steps and self.graph_steps.graph(len(requests)) else None
-        room = room if on_gpu else min(room, len(requests) // self.REQUESTS_PER_STEP)
-        if extra := max(min(self.longest, room), 1) - 1:
-            following = self.following_steps(requests, extra)
-            steps += on_gpu.launch(next(following), extra) if on_gpu else map(self.run_whole_step, following)
-            self.in_flight[-1] = steps[-1]  # the input buffers are in use until the last of them ends
-            for request in requests:
-                scheduled.num_scheduled_tokens[request.request_id] += extra
-                request.num_computed_tokens += extra
-                request.num_in_flight_tokens += extra
-                request.num_output_placeholders += extra * scheduler.scheduler_config.async_scheduling
-        return SimpleNamespace(result=lambda: self.join(steps)) if non_block else self.join(steps)
-
-    def run_whole_step(self, scheduled: Any) -> Future[Any]:
-        self.execute_model(scheduled, True)
-        self.in_flight.append(self.sample(None, True))
-        return self.in_flight[-1]
-
-    def following_steps(self, requests: Sequence[Any], count: int) -> Iterator[Any]:
-        names = [request.request_id for request in requests]
-        computed, prompts = np.array([(r.num_computed_tokens, r.num_prompt_tokens) for r in requests]).T
-        for number in range(count):
-            step = type(self.scheduled).make_empty()
-            step.num_scheduled_tokens, step.total_num_scheduled_tokens = dict.fromkeys(names, 1), len(names)
-            step.num_common_prefix_blocks = self.scheduled.num_common_prefix_blocks
-            step.scheduled_cached_reqs = replace(
-                step.scheduled_cached_reqs, req_ids=names, new_block_ids=[None] * len(names),
-                num_computed_tokens=(computed + number).tolist(),
-                num_output_tokens=(computed + number + 1 - prompts).tolist(),
-            )  # fmt: skip
-            yield step
-
-    @staticmethod
-    def join(steps: Sequence[Future[Any]]) -> Any:
-        first, *_ = outputs = [step.result() for step in steps]
-        if len(outputs) == 1:
-            return first
-        orders = [[output.req_id_to_index[name] for name in first.req_ids] for output in outputs]
-
-        def by_request(tables: Iterable[Any]) -> np.ndarray:
-            return np.stack([np.asarray(table)[order] for table, order in zip(tables, orders, strict=True)], 1)
-
-        tokens, logprobs = by_request(output.sampled_token_ids for output in outputs)[..., 0], None
-        if first.logprobs:
-            columns = (by_request(output.logprobs[part] for output in outputs) for part in range(3))
-            starts = list(range(0, tokens.size + 1, len(outputs)))
-            logprobs = type(first.logprobs)(*(c.reshape(tokens.size, *c.shape[2:]) for c in columns), starts)
-        return replace(first, sampled_token_ids=tokens.tolist(), logprobs=logprobs)
-
-
-class Engine:
-    """This rank's part of a vLLM engine. Each rank runs its own scheduler, so an engine's ranks must act alike."""
-
-    STOP_CHECK_PERIOD = 16  # in engine steps
-    CARRY_CHECK_PERIOD = 4
-
-    def __init__(
-        self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks,
-        dialogues: Dialogues | None = None,
-    ) -> None:  # fmt: skip
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"  # or the ranks would name a request differently
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")  # as for the all-reduce kernels in engine_arguments
-        self.layout = layout = Layout.of(config.vllm, ranks.size)
-        if layout.data > 1:
-            os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-        if not ranks.gpu:
-            os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form
-        from vllm import LLM
-
-        if ranks.gpu:
-            _keep_vllm_on_this_stream()
-            _skip_unused_kernels(config)
-            widen_logprob_kernel()
-        else:
-            keep_cpu_weights_unpacked()
-        self.files, self.sleeps, self.ranks, self.dialogues = files, plan.sleep, ranks, dialogues
-        self.number, position = divmod(ranks.rank, layout.engine_ranks)
-        self.leads = position == 0  # and so scores the engine's samples and hands them on
-        self.group = dist.new_subgroups(layout.engine_ranks, backend="gloo", timeout=ranks.HOST_TIMEOUT)[0]
-        self.model_group = ranks.host_group if layout.data > 1 else self.group  # holds one whole model
-        self.rollouts, self.capacity = 0, plan.max_sequences
-        self.tokens_drawn = 0
-        self.keeps_cache, self.cache_salt = config.grpo.keeps_kv_cache, 0
-        self.paused: dict[Hashable, tuple[str, int | None]] = {}  # each request's name, and the weights it began with
-        torch.cuda.empty_cache()
-        with private_cpu_shared_memory(ranks), lasting_compile_caches():
-            self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu, files.config))
-        core = self.llm.llm_engine.engine_core.engine_core
-        longest = config.vllm.decode_steps
-        self.bursts = DecodeBursts(core, longest) if longest > 1 and DecodeBursts.suits(core) else None
-        cache = core.scheduler.kv_cache_config
-        kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
-        self.check_alike("has another size or kind", [("the KV cache", (cache.num_blocks, kinds))])
-        self.stops = StopStrings((), files.tokenizer)
-        self.routes: dict[str, list[np.ndarray]] = defaultdict(list)  # for each running request, its experts so far
-        self.reports_routing = config.model.routing_replay
-        if self.reports_routing:
-            self.connect_routers()
-        self.requantised = Requantised(self.model)
-        self.version: int | None = None  # of the weights that it holds
-        self.asleep = False
-        self.sleep()  # the first sync, like the others, needs the room of the cache
-
-    def connect_routers(self) -> None:
-        for layer in self.model.modules():
-            if hasattr(layer, "routed_experts") and layer.is_monolithic:
-                if self.ranks.gpu:
-                    raise ConfigError(
-                        "model.routing_replay: these kernels hide the routing. Set vllm.moe_backend=triton."
-                    )
-                record_cpu_routing(layer.routed_experts, layer.router.capture_fn)
-
-    def sleep(self) -> None:
-        """Give up weights and KV cache until the next sync, if the memory plan says so."""
-        if self.sleeps and not self.asleep:
-            self.llm.sleep(level=2)
-            self.version, self.asleep = None, True
-
-    def sync(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        """Take in the trainer's weights, and prove that every value arrived."""
-        sent: dict[str, tuple[int, Tensor]] = {}
-
-        def recorded() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in weights:
-                sent[name] = tensor.numel(), fingerprint(tensor)
-                yield name, tensor
-
-        if self.asleep:
-            torch.cuda.empty_cache()
-            self.llm.wake_up(["weights"])
-        self.reload(recorded())
-        self.check_weights({name: (elements, int(value)) for name, (elements, value) in sent.items()})
-        if self.asleep:
-            self.ranks.measure_memory()
-            torch.cuda.empty_cache()
-            self.llm.wake_up(["kv_cache"])
-        self.clear_prefix_cache()
-        self.version, self.asleep = version, False
-
-    @property
-    def model(self) -> Any:
-        return self.llm.apply_model(lambda model: model)[0]
-
-    def reload(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """vLLM's `reload_weights`, but a layer at a time: some loaders, such as Granite's, collect all they get."""
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader import reload
-
-        settings, model = self.llm.llm_engine.vllm_config, self.model
-        with set_current_vllm_config(settings), torch.no_grad():
-            reload.initialize_layerwise_reload(model)
-            for _, layer in itertools.groupby(weights, lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
-                model.load_weights(layer)
-            reload.finalize_layerwise_reload(model, settings.model_config)
-
-    def tensors(self, sent: Container[str]) -> dict[str, Tensor]:
-        """What this rank computes with: all parameters, and the buffers that the trainer has too."""
-        model = self.model
-        tensors = {name: buffer for name, buffer in model.named_buffers() if name in sent}
-        for name, parameter in model.named_parameters():
-            vocabulary = getattr(model.get_submodule(name.rpartition(".")[0]), "shard_indices", None)
-            tensors[name] = parameter.data[: vocabulary.num_org_elements] if vocabulary else parameter.data  # unpadded
-        return tensors
-
-    def check_weights(self, sent: Mapping[str, tuple[int, int]]) -> None:
-        model, tensors = self.model, self.tensors(sent)
-        held, stale = self.requantised.account_for(tensors)
-        for name, tensor in tensors.items():
-            if name.endswith(".W_UV"):  # latent attention decodes with the two halves of kv_b_proj
-                tensor = torch.cat([tensor.flatten(), tensors[name.replace(".W_UV", ".W_UK_T")].flatten()])
-                name = re.sub(r"mla_attn\..*", "kv_b_proj.weight", name)
-            if not name.endswith(".W_UK_T"):
-                held.append((name, estimate_whole(model, name, tensor, sent.get(name, [None])[0])))
-        estimates, unlike = zip(*self.ranks.gather((held, stale), self.model_group), strict=True)
-        problems = find_stale(sent, average_estimates(itertools.chain(*estimates)))
-        if problems := problems + sorted(set(itertools.chain(*unlike))):
-            title = f"The weight sync of engine {self.number} is incomplete in {len(problems)} place(s):"
-            raise GuardError("\n  ".join([title, *problems[:8]]))
-
-    def clear_prefix_cache(self) -> None:
-        if self.paused:  # their blocks must stay, but requests with another salt do not find them
-            self.cache_salt += 1
-        elif not self.llm.reset_prefix_cache():
-            raise GuardError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
-
-    def generate(
-        self, groups: Sequence[list[Sample]], sampling: Sampling, seed: int, ahead: Sequence[list[Sample]] | None = None
-    ) -> Iterator[list[Sample]]:
-        """Extend every sample to its end, and yield each group as soon as it is complete.
-
-        Every rank calls this, with its engine's groups. It returns early if the run is asked to stop.
-        The samples `ahead` fill the room that is left, until all engines' `groups` are complete.
-        """
-        if self.version is None:
-            raise GuardError("The engine has no weights: it must be synced before it generates.")
-        self.clear_prefix_cache()  # a hit changes the rounding, and a resumed run would not have it
-        self.rollouts += 1
-        self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
-        self.routes.clear()
-        for sample in itertools.chain(*groups) if ahead is None else []:
-            sample.finish_reason = ""  # that of an earlier call
-        yield from Rollout(self, groups, sampling, seed, ahead).run()
-
-    def parameters(self, sample: Sample, sampling: Sampling, seed: int) -> Any:
-        from vllm import SamplingParams
-
-        room = sampling.max_new_tokens - sample.completion_length
-        if self.dialogues and (turn_limit := self.dialogues.config.max_turn_tokens):
-            room = min(room, turn_limit - len(sample.turn_ids))
-        return SamplingParams(
-            temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k or 0,
-            max_tokens=room, stop_token_ids=list(self.files.stop_ids),
-            seed=stable_hash(seed, sample.group, sample.index, sample.token_ids.tolist()),  # never the rank
-            logprobs=0, detokenize=False, skip_clone=True,
-        )  # fmt: skip
-
-    def rounds(
-        self, due: Collection[int] | None = None, awaiting: Collection[Sample] = (),
-        owes_evidence: Callable[[], bool] = lambda: False,
-    ) -> Iterator[bool]:  # fmt: skip
-        """Yield whether to step, until nothing is in flight or `awaiting`, or else until no engine has anything `due`.
-
-        This relies on vLLM's private interface.
-        """
-        engine, ranks = self.llm.llm_engine, self.ranks
-        core = engine.engine_core.engine_core
-        for number in itertools.count(1):
-            if due is not None:
-                if (number - 1) % (self.CARRY_CHECK_PERIOD if self.layout.engines > 1 else 1) == 0:
-                    stopping, needed = ranks.maximum([bool(ranks.stop_reason), len(due) or owes_evidence()])
-                    # Some tokens are drawn even if nothing is due, so that the guard has them to judge.
-                    if stopping or (not needed and number > self.CARRY_CHECK_PERIOD):
-                        return
-            elif number % self.STOP_CHECK_PERIOD == 0 and any(
-                ranks.maximum([bool(ranks.stop_reason)], self.model_group)
-            ):
-                return
-            state = [schedules := core.scheduler.has_requests(), bool(core.batch_queue), bool(awaiting)]
-            if self.layout.data > 1:
-                state = ranks.maximum(state, engine.dp_group)
-                if state[0] and not schedules:  # the other engines need this one's experts
-                    engine.engine_core.execute_dummy_batch()
-            if any(state):
-                yield any(state[:2])
-            elif due is None:
-                return
-
-    def check_alike(self, difference: str, requests: Sequence[tuple[str, Any]]) -> None:
-        """Ranks that differ would mix unrelated activations, or hang. So this comes before the next step."""
-        if self.layout.engine_ranks == 1:
-            return
-        digest = stable_hash(requests)
-        if self.ranks.maximum([digest, -digest], self.group) == [digest, -digest]:
-            return
-        everyone = self.ranks.gather(requests, self.group)
-        usual, first = max(everyone, key=everyone.count), self.number * self.layout.engine_ranks
-        for rank, theirs in enumerate(everyone, first):
-            if request := first_difference(theirs, usual):
-                raise GuardError(
-                    f"The ranks of engine {self.number} are out of step: for {request}, rank {rank} {difference} than "
-                    f"rank {first + everyone.index(usual)}. Check that they run the same software on the same cards."
-                )
-
-    def finish(self, sample: Sample, reason: str) -> None:
-        sample.engine, sample.finish_reason = self.number, reason
-        sample.completion = self.stops.cut(self.files.decode(sample.turn_ids))
-        if sample.experts is not None and len(sample.experts) != len(sample.token_ids) - 1:
-            raise GuardError(f"The engine did not report the experts of every token: {sample.place}")
-        if reason not in ("stop", "length"):
-            raise GuardError(f"The engine ended a request with {reason!r}: {sample.place}")
-        if not np.isfinite(sample.logprobs).all():
-            raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
-
-    def step(self, drawn: Drawn) -> Iterator[tuple[str, list[int], list[float], str]]:
-        """Run the engine once, add its tokens to `drawn`, and yield the requests that ended.
-
-        This is `LLMEngine.step` without its output processor, whose work per token slows generation and is
-        only needed for text. It relies on vLLM's private interface.
-        """
-        engine = self.llm.llm_engine
-        outputs = engine.engine_core.get_output().outputs
-        if outputs:  # an idle turn is no progress
-            self.ranks.advance()
-        if self.layout.engine_ranks > 1:
-            self.check_alike("drew another token", [(output.request_id, output.new_token_ids) for output in outputs])
-        for output in outputs:
-            name, stopped = output.request_id, False
-            token_ids, logprobs = drawn[name]
-            known = len(token_ids)
-            for token in output.new_token_ids:
-                token_ids.append(token)
-                if self.stops.strings and (stopped := self.stops.reached(token_ids)):
-                    break
-            if count := len(token_ids) - known:
-                logprobs += output.new_logprobs.logprobs[:count, 0].tolist()  # the sampled token comes first
-            if self.reports_routing and output.routed_experts is not None:
-                self.routes[name].append(output.routed_experts.copy())  # a view would keep the whole step's alive
-            if output.finish_reason is not None:
-                engine.output_processor.abort_requests([name], internal=True)  # only forgets it
-            elif stopped:
-                engine.abort_request([name], internal=True)
-            else:
-                continue
-            yield name, *drawn.pop(name), "stop" if stopped else str(output.finish_reason)
-
-
-def few_to_probe(samples: Sequence[Sample]) -> Sequence[Sample]:
-    return samples[:: math.ceil(len(samples) / PROBE_SAMPLES) or 1]
-
-
-class Rollout:
-    """One call of `Engine.generate`. A sample waits for room, runs as a request, and in a dialogue awaits a reply."""
-
-    RESUMED_TOKENS = 16384  # submitted before a step, so that the GPU reads these while the host submits more
-
-    def __init__(
-        self, engine: Engine, groups: Sequence[list[Sample]], sampling: Sampling, seed: int,
-        ahead: Sequence[list[Sample]] | None,
-    ) -> None:  # fmt: skip
-        self.engine, self.sampling, self.seed, self.carries = engine, sampling, seed, ahead is not None
-        self.due = dict(enumerate(groups))
-        self.homes = {id(sample): number for number, group in self.due.items() for sample in group}
-        unfinished = [sample for sample in itertools.chain(*groups, *ahead or []) if not sample.finish_reason]
-        self.waiting = deque(sample for sample in unfinished if not sample.awaits_reply)
-        self.awaiting = [sample for sample in unfinished if sample.awaits_reply]
-        self.requests: dict[str, Sample] = {}
-        self.drawn = Drawn()
-        self.began_with: dict[str, int | None] = {}  # the oldest weights in each request's KV cache
-        self.took_evidence = False  # tokens that the guard can judge
-
-    def run(self) -> Iterator[list[Sample]]:
-        engine, vllm = self.engine, self.engine.llm.llm_engine
-        yield from self.complete(list(self.due) if self.carries else [])
-        with engine.ranks.engines_turn(self.requests), garbage_collector_paused():
-            try:
-                if engine.keeps_cache:
-                    self.unpause()
-                self.admit()
-                for steps in engine.rounds(self.due if self.carries else None, self.awaiting, self.owes_evidence):
-                    for sample in itertools.chain(self.step() if steps else [], self.take_replies(idle=not steps)):
-                        yield from self.complete([self.homes.get(id(sample), -1)])
-                    if self.waiting:
-                        self.admit()
-                if engine.keeps_cache and self.carries:
-                    self.pause()
-            finally:
-                vllm.abort_request(list(self.requests), internal=True)
-            if self.carries:
-                for name in list(self.requests):
-                    self.take(name, *self.drawn.pop(name))
-                for _ in engine.rounds():  # steps are still in flight, and vLLM drops their tokens
-                    vllm.engine_core.get_output()
-
-    def owes_evidence(self) -> bool:
-        """Whether the guard has no token to judge yet, though a sample that will give one is on its way."""
-        fresh = [self.drawn[name][1] for name in self.requests if self.began_with[name] == self.engine.version]
-        return bool(fresh or self.waiting) and not (self.took_evidence or any(fresh))
-
-    def progress(self, sample: Sample) -> Hashable:
-        """What a paused request goes on from. Each step works on its own copy of a sample."""
-        return sample.group, sample.index, sample.token_ids.tobytes(), self.sampling, self.seed
-
-    def pause(self) -> None:
-        """Leave the running requests in vLLM. Those that queue there, or were pre-empted, have no cache to keep."""
-        engine = self.engine
-        engine.llm.sleep(level=0, mode="keep")  # only stops the scheduler
-        for _ in engine.rounds():  # the steps in flight, whose tokens are of these weights
-            list(self.step())
-        for request in engine.llm.llm_engine.engine_core.engine_core.scheduler.running:
-            if self.drawn[name := request.request_id][1]:
-                engine.paused[self.progress(self.take(name, *self.drawn.pop(name)))] = name, self.began_with[name]
-
-    def unpause(self) -> None:
-        """A few paused samples are read again all the same, so that the guard has long ones to judge."""
-        engine = self.engine
-        paused, engine.paused = engine.paused, {}
-        wanted = [sample for sample in self.waiting if self.progress(sample) in paused]
-        can_wait = [sample for sample in wanted if id(sample) not in self.homes]  # they go to the end of vLLM's queue
-        read_again = set(map(id, few_to_probe(can_wait or wanted)))
-        unfinished, self.waiting = self.waiting, deque()
-        for sample in unfinished:
-            if id(sample) in read_again or not (found := paused.pop(self.progress(sample), None)):
-                self.waiting.append(sample)
-                continue
-            name, self.began_with[name] = found
-            self.requests[name], self.drawn[name] = sample, (sample.turn_ids, [])
-            if sample.experts is not None:
-                engine.routes[name].append(sample.experts)
-        engine.llm.llm_engine.abort_request([name for name, _ in paused.values()], internal=True)
-        engine.llm.wake_up(["scheduling"])
-
-    def complete(self, numbers: Iterable[int]) -> list[list[Sample]]:
-        return [self.due.pop(n) for n in numbers if n in self.due and all(s.finish_reason for s in self.due[n])]
-
-    def admit(self) -> None:
-        engine, submitted = self.engine, list[tuple[str, Any]]()
-        room, tokens = (engine.capacity - len(self.requests), self.RESUMED_TOKENS) if self.carries else (math.inf,) * 2
-        if room <= engine.capacity // 16:  # many at a time, because a step with a prompt in it has no CUDA graph
-            return
-        while self.waiting and len(submitted) < room and tokens > 0:
-            tokens -= (sample := self.waiting.popleft()).completion_length
-            turn = f", turn {sample.dialogue.turns + 1}" if sample.dialogue else ""
-            name = f"request {engine.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row}{turn})"
-            self.requests[name], self.drawn[name] = sample, (sample.turn_ids, [])  # a stop string may have begun
-            parameters, self.began_with[name] = engine.parameters(sample, self.sampling, self.seed), engine.version
-            prompt = {"prompt_token_ids": sample.token_ids.tolist(), "cache_salt": str(engine.cache_salt)}
-            engine.llm.llm_engine.add_request(name, {"type": "token", **prompt}, parameters)
-            submitted.append((name, (parameters.seed, self.sampling)))  # the seed stands for the tokens too
-        engine.check_alike("was given other input", submitted)
-
-    def take(self, name: str, token_ids: list[int], logprobs: list[float]) -> Sample:
-        engine, sample = self.engine, self.requests.pop(name)
-        sample.extend(token_ids[len(token_ids) - len(logprobs) :], logprobs, engine.version or 0)
-        if logprobs:
-            engine.tokens_drawn += len(logprobs)
-            if self.began_with[name] == engine.version:
-                self.took_evidence = True
-            else:
-                sample.stale_cache_end = len(sample.token_ids)
-            sample.engine = engine.number
-            sample.experts = np.sort(np.concatenate(engine.routes.pop(name))) if engine.reports_routing else None
-        return sample
-
-    def step(self) -> Iterator[Sample]:
-        """Run the engine once, and yield the samples that are finished."""
-        engine = self.engine
-        for name, token_ids, logprobs, finish_reason in engine.step(self.drawn):
-            engine.finish(sample := self.take(name, token_ids, logprobs), finish_reason)
-            if not engine.dialogues:
-                yield sample
-                continue
-            if engine.leads:
-                engine.dialogues.ask(sample, self.sampling.max_new_tokens)
-            sample.finish_reason, sample.awaits_reply = "", True
-            self.awaiting.append(sample)
-
-    def take_replies(self, idle: bool) -> Iterator[Sample]:
-        """Those that the engine's first rank has by now, on all its ranks. Yields the samples that they finish."""
-        if not self.awaiting:
-            return
-        engine = self.engine
-        futures = [sample.episode.reply for sample in self.awaiting] if engine.leads else []
-        if idle and futures:  # only briefly, since other engines may be in lock-step with this one
-            wait(futures, 0.002, FIRST_COMPLETED)
-        ready = {number: future.result() for number, future in enumerate(futures) if future.done()}
-        for number, reply in reversed(engine.ranks.gather(ready, engine.group)[0].items()):
-            engine.ranks.advance()
-            reply.apply(sample := self.awaiting.pop(number), engine.version or 0)
-            if sample.finish_reason:
-                sample.completion = reply.dialogue.messages[-1]["content"]
-                yield sample
-            else:
-                self.waiting.appendleft(sample)
-
-
-# ============================================================ Checkpoints
-
-CHECKPOINT_FORMAT = 1
-FINISH_REASONS = ("", "stop", "length")  # as stored; the first is that of an unfinished sample
-EXPORT_SHARD_BYTES = 4 * GIB  # the most that a rank holds in host memory while it writes, or one tensor
 
 
 def flush(path: Path) -> None:
@@ -6084,14 +1872,25 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-@functools.cache
-def _versions() -> dict[str, str]:
-    """Of what writes a run. The script's hash tells two commits of one version apart."""
-    versions = {"train_grpo": __version__, "script": checksum(Path(__file__))}
-    for library in ("torch", "vllm", "vllm-cpu", "deepspeed", "transformers"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[library] = importlib.metadata.version(library)
-    return versions
+def replace_text(path: Path, text: str) -> None:
+    """Write a file atomically, so that a crash or a full disk leaves the old text."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    flush(partial)
+    partial.replace(path)
+
+
+@contextmanager
+def appearing_whole(folder: Path) -> Iterator[Path]:
+    """A folder to write to, which takes the name only when it is complete."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_tensors(
@@ -6123,7 +1922,7 @@ def write_tensors(
 
 
 def save_model_files(files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
-    """All of a Hugging Face folder but the weights."""
+    """Write all files of a Hugging Face folder but the weights."""
     files.config.dtype = dtype
     files.config.save_pretrained(folder)
     files.tokenizer.save_pretrained(folder)
@@ -6131,52 +1930,5923 @@ def save_model_files(files: ModelFiles, dtype: torch.dtype, folder: Path) -> Non
         shutil.copyfile(extra, folder / extra.name)
 
 
-@contextmanager
-def appearing_whole(folder: Path) -> Iterator[Path]:
-    """A folder to write to, which takes the name only when it is complete."""
-    partial = folder.with_name(f"{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def export_model(weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
+def export_model(weights: _NamedTensors, files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
     """Write a model in Hugging Face format."""
     with appearing_whole(folder) as partial:
         homes = write_tensors(weights, partial, "model")
-        if len(shards := set(homes.values())) == 1:
+        shards = set(homes.values())
+        if len(shards) == 1:
             shards.pop().rename(partial / "model.safetensors")
         else:
-            size, names = sum(shard.stat().st_size for shard in shards), {key: file.name for key, file in homes.items()}
-            index = {"metadata": {"total_size": size}, "weight_map": names}
+            index = {
+                "metadata": {"total_size": sum(shard.stat().st_size for shard in shards)},
+                "weight_map": {key: file.name for key, file in homes.items()},
+            }
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         save_model_files(files, dtype, partial)
 
 
-def write_adapter(weights: Iterable[tuple[str, Tensor]], settings: Any, tokenizer: Any, folder: Path) -> None:
-    """As peft saves one, in a single file."""
+def _drain(*streams: _NamedTensors) -> None:
+    """Gathering a policy's weights is collective, so a rank that writes nothing must go through them too."""
+    for _ in itertools.chain(*streams):
+        pass
+
+
+def _export_weights(weights: _NamedTensors, files: ModelFiles, dtype: torch.dtype, folder: Path, writes: bool) -> str:
+    """Collective. Returns what to tell the user."""
+    if writes:
+        export_model(weights, files, dtype, folder)
+    _drain(weights)
+    return f"Saved the model to {folder}"
+
+
+# ============================================================ LoRA
+# The rest of the script calls the methods of _FullTuning, and _LoraTuning overrides them.
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a parameter of this name belongs to a LoRA adapter."""
+    return ".lora_" in name
+
+
+def peft_name(name: str) -> str:
+    """A parameter's name in an adapter's file."""
+    return "base_model.model." + name.replace(".default.", ".")
+
+
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def lora_scales(model: nn.Module) -> dict[str, float]:
+    return {name: layer.scaling["default"] for name, layer in lora_layers(model).items()}
+
+
+def round_without_bias(matrix: Tensor, seed: int) -> Tensor:
+    """Stochastic rounding from float32 to bfloat16, with the same result on every device.
+
+    Base weights are bfloat16 values already, so rounding to the nearest would drop most of a small adapter's update.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    rows, columns = (
+        torch.randint(1 << 16, [size], generator=generator, dtype=torch.int32).to(matrix.device)
+        for size in matrix.shape
+    )
+    noise = rows[:, None] ^ columns  # 16 random bits for each element
+    bits = noise.add_(matrix.view(torch.int32))
+    return bits.bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
+
+
+def merge_adapter(tensors: Mapping[str, Tensor], scales: Mapping[str, float]) -> dict[str, Tensor]:
+    """The tensors of the same model without LoRA. They are new ones, as unmerging in place would leave rounding."""
+    merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items() if not is_adapter(name)}
+    for layer, scale in scales.items():
+        name = f"{layer}.weight"
+        if name not in merged:
+            continue
+        base = merged[name]
+        down, up = tensors[f"{layer}.lora_A.default.weight"], tensors[f"{layer}.lora_B.default.weight"]
+        total = torch.addmm(base.float(), up.float(), down.float(), alpha=scale)
+        merged[name] = round_without_bias(total, stable_hash(layer)) if base.dtype == torch.bfloat16 else total
+    return merged
+
+
+def write_adapter(
+    weights: _NamedTensors, settings: peft.LoraConfig, tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> None:
+    """Write an adapter as peft does, in a single file."""
     (file,) = set(write_tensors(weights, folder, "adapter", shard_bytes=1 << 60).values())
     file.rename(folder / "adapter_model.safetensors")
     settings.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def identify_model(files: ModelFiles) -> str:
-    """A hash of the vocabulary and of the first row of each stored tensor. It survives moving and resharding."""
-    digest = xxhash.xxh3_128(json.dumps(files.tokenizer.get_vocab(), sort_keys=True).encode())
-    for key, file in sorted(open_checkpoint(files).items()):
-        digest.update(key.encode() + file.get_tensor(key, slice(0, 1)).float().numpy().tobytes())
-    return digest.hexdigest()
+class Adapter:
+    """A run's LoRA settings as peft takes them, and the weights to begin from."""
+
+    def __init__(self, config: LoraConfig, base_model: str) -> None:
+        import peft
+
+        self.source = config.adapter
+        self.stored: dict[str, Tensor] = {}
+        asked = config.model_dump(include={"r", "lora_alpha", "target_modules", "use_rslora"}, exclude_none=True)
+        settings = peft.LoraConfig(**{"target_modules": "all-linear"} | asked)
+        self.settings = self.read(self.source) if self.source else settings
+        for key in asked:
+            found = getattr(self.settings, key)
+            if found != getattr(settings, key):
+                raise ConfigError(f"model.lora.{key}: {self.source} has {excerpt(found)}. Set it to null.")
+        self.settings.lora_dropout = 0.0
+        self.settings.init_lora_weights = True
+        self.settings.task_type = "CAUSAL_LM"
+        self.settings.base_model_name_or_path = base_model
+        self.settings.inference_mode = False
+
+    def read(self, source: str) -> Any:
+        import peft
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        try:
+            folder = fetch_folder(source, "adapter_config.json", "adapter_model.safetensors")
+            self.stored = load_file(folder / "adapter_model.safetensors")
+            settings = peft.PeftConfig.from_pretrained(str(folder))
+        except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
+            raise _loading_error(
+                f"model.lora.adapter: {source!r} is no peft adapter in safetensors, here or on the hub: {error}\n"
+                f"A run has one in final/, and {_tool_command('export')} makes one of a checkpoint.",
+                error,
+            ) from error
+        if type(settings) is not peft.LoraConfig:
+            raise ConfigError(f"model.lora.adapter: {source} has a {type(settings).__name__}, and is no LoRA adapter.")
+        if re.match("pissa|olora|corda|loftq|lora_ga", str(settings.init_lora_weights)):
+            raise ConfigError(
+                f"model.lora.adapter: {source} was begun with {settings.init_lora_weights}, which changes the base "
+                "weights. Have peft convert it to plain LoRA."
+            )
+        return settings
+
+    def inject(self, model: PreTrainedModel) -> None:
+        """Wrap the model's linear layers. Only the adapter is left to be trained."""
+        import peft
+
+        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        if self.settings.target_modules == "all-linear" and ModelFamily.of(model.config).experts_per_token:
+            self.settings.target_modules = {name.rpartition(".")[2] for name in linear if ".self_attn." in name}
+        in_layers = [name.rpartition(".")[2] for name in linear if re.search(r"\.\d+\.", name)]
+        choices = ", ".join(dict.fromkeys(in_layers))
+        if not isinstance(self.settings.target_modules, str) and not self.source:
+            for target in sorted(self.settings.target_modules):  # peft lets a misspelling pass
+                if not any(f".{name}".endswith(f".{target}") for name in linear):
+                    raise ConfigError(f"model.lora.target_modules: {target!r} is none of the linear layers {choices}.")
+        try:
+            peft.inject_adapter_in_model(self.settings, model)
+        except (ValueError, re.error) as error:
+            raise ConfigError(f"model.lora: {str(error)[:300]}\nThe linear layers are {choices}.") from error
+        supported = set()
+        for name, layer in lora_layers(model).items():
+            is_plain = name in linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
+            if is_plain and layer is not model.get_output_embeddings():
+                supported |= {f"{name}.lora_A.default.weight", f"{name}.lora_B.default.weight"}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and name not in supported:
+                raise ConfigError(
+                    f"model.lora: would train {name}. Only plain LoRA on the linear layers {choices} is supported: "
+                    "no embeddings, head, routers, experts, biases, DoRA or modules_to_save."
+                )
+
+    def describe(self, outline: nn.Module) -> str:
+        size = sum(tensor.numel() for name, tensor in outline.named_parameters() if is_adapter(name))
+        start = f", begun from {self.source}" if self.source else ""
+        return f"LoRA: {size:,} parameters of rank {self.settings.r} in {len(lora_layers(outline))} layers{start}"
+
+    def check_stored(self, outline: nn.Module) -> None:
+        if not self.source:
+            return
+        wanted = {peft_name(name): tensor.shape for name, tensor in outline.named_parameters() if is_adapter(name)}
+        for key in wanted | self.stored:
+            if key not in self.stored or self.stored[key].shape != wanted.get(key):
+                raise ConfigError(f"model.lora.adapter: {self.source} is not for this model: they differ at {key}.")
+
+    def initial(self, name: str, shape: torch.Size, seed: int) -> Tensor:
+        """peft's initialisation, but with a seed for each tensor, so that the number of ranks does not matter."""
+        if self.source:
+            return self.stored[peft_name(name)]
+        bound = shape[1] ** -0.5 if ".lora_A." in name else 0.0
+        generator = torch.Generator().manual_seed(stable_hash(seed, name))
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+class AdapterOff:
+    """The KL reference of a LoRA policy: the same model with its adapter switched off."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.layers = list(lora_layers(policy.lm).values())
+
+    def logprobs(self, pack: Pack) -> Scores:
+        """As a separate reference would give them: without routing replay, top-p or top-k."""
+        for layer in self.layers:
+            layer.enable_adapters(False)
+        try:
+            scores = self.policy.logprobs(replace(pack, experts=None))
+        finally:
+            for layer in self.layers:
+                layer.enable_adapters(True)
+        if scores.untruncated is None:
+            return scores
+        return replace(scores, logprobs=scores.untruncated, untruncated=None, forced=None)
+
+
+class _FullTuning:
+    """Training of every weight."""
+
+    checkpoints_hold_the_model = True
+    starting_point = "model.name as it is"
+
+    def wrap(self, model: PreTrainedModel) -> None:
+        """Add what is to be trained to a model that has just been built."""
+
+    def check(self, outline: PreTrainedModel) -> None:
+        """Refuse weights to begin from that do not suit the model."""
+
+    def describe(self, outline: PreTrainedModel) -> list[str]:
+        """Lines for the console."""
+        return []
+
+    def choose_trained(self, model: PreTrainedModel, frozen: bool) -> None:
+        model.requires_grad_(not frozen)
+
+    def may_begin_bucket(self, name: str) -> bool:
+        """Whether this parameter may be gathered apart from the one before it."""
+        return True
+
+    def fill(self, policy: Policy, name: str, tensor: Tensor, stored: Mapping[str, StoredFile]) -> None:
+        """Give one of the policy's tensors its first value."""
+        fill_tensor(tensor, name, policy.lm, policy.files, stored)
+
+    def merged(self, model: PreTrainedModel, buckets: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+        """The buckets of gathered tensors as a plain model has them."""
+        yield from buckets
+
+    def reference_within(self, policy: Policy) -> LogprobSource | None:
+        """The KL reference, if the policy can serve as its own."""
+        return None
+
+    def checkpoint_facts(self, outline: PreTrainedModel) -> dict[str, Any]:
+        return {}
+
+    def save_settings(self, checkpoint_folder: Path) -> None:
+        """Write what a checkpoint needs besides tensors."""
+
+    def export(self, policy: Policy, dtype: torch.dtype, folder: Path) -> str:
+        """Collective. Write the result of the run, and return what to tell the user."""
+        return _export_weights(policy.weights(), policy.files, dtype, folder, policy.ranks.first)
+
+
+class _LoraTuning(_FullTuning):
+    """Training of an adapter. The engine gets merged weights, and so knows nothing of it."""
+
+    checkpoints_hold_the_model = False
+
+    def __init__(self, adapter: Adapter, exports_merged: bool) -> None:
+        self.adapter = adapter
+        self.exports_merged = exports_merged
+        if adapter.source:
+            self.starting_point = "model.name with model.lora.adapter"
+
+    def wrap(self, model: PreTrainedModel) -> None:
+        self.adapter.inject(model)
+
+    def check(self, outline: PreTrainedModel) -> None:
+        self.adapter.check_stored(outline)
+
+    def describe(self, outline: PreTrainedModel) -> list[str]:
+        return [self.adapter.describe(outline)]
+
+    def choose_trained(self, model: PreTrainedModel, frozen: bool) -> None:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not frozen and is_adapter(name))
+        # ZeRO-3 reduces a layer's gradient too early if the layer's input needs none.
+        embeddings = model.get_input_embeddings()
+        embeddings.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
+
+    def may_begin_bucket(self, name: str) -> bool:
+        """A layer's weight is merged with the parameters that follow it."""
+        return not (is_adapter(name) or ".base_layer.bias" in name)
+
+    def fill(self, policy: Policy, name: str, tensor: Tensor, stored: Mapping[str, StoredFile]) -> None:
+        if is_adapter(name):
+            tensor.copy_(self.adapter.initial(name, tensor.shape, policy.seed))
+        else:
+            super().fill(policy, name.replace(".base_layer.", "."), tensor, stored)
+
+    def merged(self, model: PreTrainedModel, buckets: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+        scales = lora_scales(model)
+        for bucket in buckets:
+            yield merge_adapter(bucket, scales)
+
+    def reference_within(self, policy: Policy) -> LogprobSource:
+        return AdapterOff(policy)
+
+    def checkpoint_facts(self, outline: PreTrainedModel) -> dict[str, Any]:
+        return {"lora_scales": lora_scales(outline)}
+
+    def save_settings(self, checkpoint_folder: Path) -> None:
+        self.adapter.settings.save_pretrained(checkpoint_folder / "adapter")
+
+    def export(self, policy: Policy, dtype: torch.dtype, folder: Path) -> str:
+        return _export_adapter(policy, self.adapter.settings, dtype if self.exports_merged else None, folder)
+
+
+def _adapter_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
+    """Collective. The adapter's whole tensors, under peft's names."""
+    for bucket in policy.buckets():
+        for name, tensor in bucket.items():
+            if is_adapter(name):
+                yield peft_name(name), tensor
+
+
+def _export_adapter(policy: Policy, settings: peft.LoraConfig, merged_dtype: torch.dtype | None, folder: Path) -> str:
+    """Collective. Returns what to tell the user."""
+    adapter = _adapter_weights(policy)
+    merged = policy.weights() if merged_dtype else iter(())
+    if policy.ranks.first:
+        with appearing_whole(folder) as partial:
+            write_adapter(adapter, settings, policy.files.tokenizer, partial)
+            if merged_dtype:
+                export_model(merged, policy.files, merged_dtype, partial / "merged")
+    _drain(adapter, merged)
+    if merged_dtype:
+        return f"Saved the adapter to {folder}, and the model to merged/ in it"
+    return f"Saved the adapter to {folder}"
+
+
+def _check_same_lora(checkpoint: Checkpoint, scales: dict[str, float], shapes: dict[str, list[int]]) -> None:
+    """A resumed run must have the checkpoint's adapter, or none if that had none."""
+    if checkpoint.facts.get("lora_scales", {}) != scales or (scales and shapes != checkpoint.facts["shapes"]):
+        before = json.dumps(checkpoint.settings["model"].get("lora"))
+        now = "this config has other layers, ranks or scales" if scales else "this config has no LoRA"
+        raise ConfigError(
+            f"model.lora: {checkpoint.folder} was trained with {before}, and {now}. Nothing was changed. Use those "
+            "settings and that model, as in the run's config.yaml, or begin anew in another output_dir from what "
+            f"{_tool_command('export')} makes of it."
+        )
+
+
+def _check_adapter_is_kept(config: ModelConfig, run_folder: Path) -> None:
+    adapter = config.lora and config.lora.adapter
+    if adapter and Path(adapter).resolve() == (run_folder / "final").resolve():
+        raise ConfigError(
+            f"model.lora.adapter: {adapter} is this run's own result, which it would replace. To go on with the run, "
+            "leave that setting out. To begin from the adapter, choose another output_dir."
+        )
+
+
+# ============================================================ Samples
+
+
+@dataclass
+class Prompt:
+    """A usable row of the data."""
+
+    source: str  # its file or data set
+    row: int  # from 1
+    content: str | list[Message]  # as rewards see it
+    text: str  # as the model sees it
+    token_ids: np.ndarray
+    columns: dict[str, Any]
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}, row {self.row}"
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """The messages and events of an episode with tools or an environment. Its tokens are the sample's."""
+
+    messages: tuple[Message, ...] = ()  # after the prompt
+    events: tuple[str, ...] = ()  # of DIALOGUE_EVENTS
+    turn_start: int = 0  # where in the completion the model's latest turn begins
+    reward: float | None = None  # with which the environment ended
+    error: str = ""  # with which the environment failed
+    answered: bool = False  # whether the environment's `step` has returned at least once
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+
+@dataclass
+class _Outcome:
+    """What the rewards made of an episode."""
+
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by the reward's title
+    failures: dict[str, str] = field(default_factory=dict)
+    logged_metrics: list[tuple[str, float]] = field(default_factory=list)
+    logged_columns: dict[str, Any] = field(default_factory=dict)
+    reward: float | None = None  # the weighted sum. None keeps the episode out of the baseline and the loss.
+    advantage: float = 0.0
+    dropped: bool = False  # with its group, by dynamic sampling
+
+
+# The streams that the trainer itself writes. Any other reaches the loss as it is, and is saved with carry-over.
+_BUILT_IN_STREAMS = (
+    "loss_mask",  # true where the policy sampled the token, and false in the prompt and in observations
+    "logprobs",  # the engine's, with which the token was sampled
+    "versions",  # of the weights that sampled it: the number of updates that they had had
+    "routes",  # with routing replay: [tokens, layers, choices], the experts of the pass that predicted the token
+    "stale_cache",  # with carry-over: true where the token may have been sampled on the KV cache of older weights
+)
+
+
+@dataclass
+class Sample:
+    """One sequence, prompt included: the record that flows from the engine to the loss.
+
+    An episode is usually one sample. If it is several, they follow each other with the same `group` and `index`.
+    The first has the rewards, all get its advantage, and the episode counts once in its group.
+    """
+
+    prompt: Prompt
+    group: int  # the draw number: how many prompts the run had taken from the data before this one
+    index: int  # of the episode within its group
+    token_ids: np.ndarray
+    streams: dict[str, np.ndarray] = field(kw_only=True)  # by name, arrays with an entry for each token
+    part: int = field(default=0, kw_only=True)  # of this sequence within its episode
+    outcome: _Outcome = field(default_factory=_Outcome, kw_only=True)
+    engine: int = 0  # that sampled it
+    completion: str = ""
+    finish_reason: str = ""  # empty until it is finished
+    # These three are for tools and environments.
+    dialogue: Dialogue | None = None  # from the first reply on
+    awaits_reply: bool = False
+    episode: Episode | None = None  # the live environment, on its engine's first rank and until the end
+
+    @classmethod
+    def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
+        dtypes = {"loss_mask": bool, "logprobs": np.float32, "versions": np.int32}
+        streams = {name: np.zeros(len(prompt.token_ids), dtype) for name, dtype in dtypes.items()}
+        return cls(prompt, group, index, prompt.token_ids, streams=streams)
+
+    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], version: int, chosen: bool = True) -> None:
+        """Append tokens. `chosen` is their loss mask. Routes repeat their last entry, and other streams get zeros."""
+        count = len(token_ids)
+        self.token_ids = np.append(self.token_ids, np.array(token_ids, np.int32))
+        known = {"loss_mask": [chosen] * count, "logprobs": logprobs, "versions": [version] * count}
+        for name, values in self.streams.items():
+            if name in known:
+                added = np.array(known[name], values.dtype)
+            elif name == "routes":
+                added = values[-1:].repeat(count, axis=0)
+            else:
+                added = np.zeros((count, *values.shape[1:]), values.dtype)
+            self.streams[name] = np.concatenate([values, added])
+
+    def _copy(self, **streams: np.ndarray) -> Sample:
+        """A copy that can be extended and scored on its own, with some streams replaced."""
+        return replace(self, streams=self.streams | streams, outcome=replace(self.outcome))
+
+    def owed_to(self, version: int) -> np.ndarray:
+        """A mask of the tokens that these weights sampled on their own KV cache, and so must agree on."""
+        is_current = self.loss_mask & (self.versions == version)
+        if "stale_cache" in self.streams:
+            is_current &= ~self.streams["stale_cache"]
+        return is_current
+
+    def drawn_by(self, version: int) -> Sample:
+        """A copy whose loss mask is `owed_to(version)`. It can be sent to other ranks."""
+        sample = self._copy(loss_mask=self.owed_to(version))
+        sample.episode = None
+        return sample
+
+    @property
+    def loss_mask(self) -> np.ndarray:
+        return self.streams["loss_mask"]
+
+    @property
+    def logprobs(self) -> np.ndarray:
+        return self.streams["logprobs"]
+
+    @property
+    def versions(self) -> np.ndarray:
+        return self.streams["versions"]
+
+    @property
+    def completion_ids(self) -> list[int]:
+        return self.token_ids[len(self.prompt.token_ids) :].tolist()
+
+    @property
+    def turn_ids(self) -> list[int]:
+        """The tokens of the model's latest turn."""
+        start = self.dialogue.turn_start if self.dialogue else 0
+        return self.completion_ids[start:]
+
+    @property
+    def completion_length(self) -> int:
+        """The number of tokens after the prompt, observations included."""
+        return len(self.token_ids) - len(self.prompt.token_ids)
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the loss mask."""
+        return int(self.loss_mask.sum())
+
+    @property
+    def place(self) -> str:
+        return f"{self.prompt.place}, sample {self.index}, completion {excerpt(self.completion)}"
+
+
+def start_group(prompt: Prompt, number: int, size: int) -> list[Sample]:
+    return [Sample.start(prompt, number, index) for index in range(size)]
+
+
+def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
+    ordered = sorted(samples, key=lambda sample: (sample.group, sample.index, sample.part))
+    return [list(group) for _, group in itertools.groupby(ordered, lambda sample: sample.group)]
+
+
+def _by_episode(samples: Iterable[Sample]) -> list[list[Sample]]:
+    episodes: list[list[Sample]] = []
+    for sample in samples:
+        if sample.part == 0:
+            episodes.append([])
+        episodes[-1].append(sample)
+    return episodes
+
+
+def _first_parts(samples: Iterable[Sample]) -> list[Sample]:
+    """The sample that stands for each episode where it is scored."""
+    return [sample for sample in samples if sample.part == 0]
+
+
+def _outcomes(samples: Iterable[Sample]) -> list[_Outcome]:
+    """One for each episode."""
+    return [sample.outcome for sample in _first_parts(samples)]
+
+
+# ============================================================ Data
+
+THINK_TAG = re.compile(r"(?i)[<\[]/?think[>\]]")
+CSV_SEPARATORS = ",;\t|"
+CSV_HEADER_LINES = 20  # searched for the header, which a title may precede
+_FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that is not UTF-8 is read
+_MAX_PROMPT_CHARACTERS = 10_000_000
+_PIECE_CHARACTERS = 100_000  # tokenised at once, since a tokenizer needs hundreds of bytes for each
+MATH_WORKERS = min(8, os.cpu_count() or 1)  # answers checked at once on each rank
+
+
+class InvalidRow(ValueError):
+    """The message completes the sentence "FILE, row N: ..."."""
+
+
+# ---- The tokenizer and its chat template
+
+
+class ModelFiles:
+    """A model's folder, config and tokenizer: all that can be known without its weights."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        self.name = config.name
+        self.trust_remote_code = config.trust_remote_code
+        try:
+            self.folder = self.fetch("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
+            if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
+                raise ValueError("it holds an adapter. Give it as model.lora.adapter, and its base model here.")
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
+            self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
+        except (OSError, ValueError) as error:
+            message = f"model.name: {config.name!r} is no model folder or reachable hub id: {error}"
+            raise _loading_error(message, error) from error
+        for key, kind in {"vision_config": "Vision models", "quantization_config": "Quantised checkpoints"}.items():
+            if getattr(self.config, key, None):
+                raise ConfigError(f"model.name: {config.name} has a {key}. {kind} are not supported.")
+        self._family = ModelFamily.of(self.config)
+        self.context = self._family.context or 1 << 20
+        self._embeddings = self._family.vocabulary or len(self.tokenizer)
+        self.stop_ids = self._read_stop_ids()
+        self.hidden_ids = set(self.stop_ids)  # the tokens that `decode` leaves out
+        for number, token in self.tokenizer.added_tokens_decoder.items():
+            if token.special and not THINK_TAG.match(token.content):
+                self.hidden_ids.add(number)
+        self.adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+        self.tool_schemas: list[dict[str, Any]] = []  # that every prompt shows
+        self.adapter: Adapter | None = None
+        self._tuning = _FullTuning()
+        if config.lora:
+            self.adapter = Adapter(config.lora, config.name)
+            self._tuning = _LoraTuning(self.adapter, config.lora.merge)
+
+    def fetch(self, *patterns: str) -> Path:
+        return fetch_folder(self.name, *patterns)
+
+    def _read_stop_ids(self) -> list[int]:
+        """The tokenizer, the config and the generation config may each name one EOS token or several."""
+        from transformers import GenerationConfig as CheckpointGenerationConfig
+
+        ends = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
+        if (self.folder / "generation_config.json").exists():
+            ends.append(CheckpointGenerationConfig.from_pretrained(self.folder).eos_token_id)
+        return sorted({int(token) for end in ends if end is not None for token in np.ravel(end)})
+
+    def _prompt_text(self, content: str | list[Message], system: str | None, data: DataConfig) -> str:
+        """The prompt as the model sees it, with one BOS if the model uses it."""
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        if self.uses_template(data):
+            if data._continues and messages[-1]["role"] == "assistant":
+                return self.apply_template(messages, data, add_generation_prompt=False, continue_final_message=True)
+            return self.apply_template(messages, data)
+        if any(message.get("tool_calls") for message in messages):
+            raise InvalidRow("the chat has tool calls, which need a chat template")
+        bos = self.tokenizer.bos_token if self.adds_bos else ""
+        return bos + "\n\n".join(message["content"].removeprefix(bos) for message in messages)
+
+    def _template_marks(self, data: DataConfig) -> re.Pattern[str]:
+        """A pattern that finds text which has been through this chat template, or through one of the usual kind."""
+        if not self.uses_template(data):
+            return re.compile("(?!)")  # which never matches
+        before = after = ""  # what the template puts around a user's message
+        with suppress(Exception):  # a template may need more than one turn
+            before, _, after = self.apply_template([{"role": "user", "content": "\0"}], data).partition("\0")
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
+        controls = [text for text in added if text.strip() and text in before + after and not THINK_TAG.match(text)]
+        usual = r"<[|｜]\w[\w▁]*[|｜]>|(<s>\s*)?\[INST\]|(<bos>)?<start_of_turn>"
+        openings = [usual, *(re.escape(text) for text in [self.tokenizer.bos_token, *controls] if text)]
+        marks = [rf"\A\s*({'|'.join(openings)})"]
+        ending = after.strip()
+        if len(ending) > 3:
+            is_unmistakable = any(text in ending for text in controls)  # "Assistant:" counts only at the very end
+            marks.append(re.escape(ending) if is_unmistakable else rf"{re.escape(ending)}\s*\Z")
+        return re.compile("|".join(marks))
+
+    def _encode_prompt(self, text: str, longest: int) -> list[int] | None:
+        """The token ids, or None if there are more than `longest`."""
+        if len(text) > _PIECE_CHARACTERS:
+            estimate = 0
+            for start in range(0, len(text), _PIECE_CHARACTERS):
+                estimate += len(self.encode(text[start : start + _PIECE_CHARACTERS]))
+                if estimate > 2 * longest:
+                    return None
+        token_ids = self.encode(text)
+        if not token_ids:
+            raise InvalidRow("the prompt has no tokens")
+        highest = max(token_ids)
+        if highest >= self._embeddings:
+            raise InvalidRow(
+                f"the token {excerpt(self.tokenizer.convert_ids_to_tokens(highest))} has the id {highest}, and the "
+                f"model has embeddings only for ids below {self._embeddings}"
+            )
+        return token_ids if len(token_ids) <= longest else None
+
+    def uses_template(self, data: DataConfig) -> bool:
+        template = data.chat_template_kwargs.get("chat_template") or self.tokenizer.chat_template
+        return data.use_chat_template and bool(template)
+
+    def apply_template(self, messages: Sequence[Message], data: DataConfig, **changes: Any) -> str:
+        options = {"add_generation_prompt": True, "tools": self.tool_schemas or None} | data.chat_template_kwargs
+        options.pop("continue_final_message", None)  # which depends on the chat
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """The text without special tokens, except the think tags that rewards look for."""
+        visible = [token for token in token_ids if token not in self.hidden_ids]
+        return self.tokenizer.decode(visible, clean_up_tokenization_spaces=False)
+
+
+# ---- Reading files
+
+_Row = dict[str, Any]
+_Record = list[str] | InvalidRow  # the cells of one CSV or TSV row
+_PlacedRow = tuple[str, int, Any]  # the file, the row's number in it, and the row as it was read
+_NUMERIC_CELL = re.compile(r"[-+]?(((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?|inf)")  # 7 or 1e-3, but not 007
+_DECIMAL_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")  # 1.234,5
+
+
+def same_name(one: object, other: object) -> bool:
+    return str(one).strip().casefold() == str(other).strip().casefold()
+
+
+def lookup(row: Any, key: str) -> Any:
+    """Return a column of the row by its name or dotted path, in any letter case."""
+    if not isinstance(row, Mapping):
+        raise KeyError(key)
+    names = [key] if key in row else [name for name in row if same_name(name, key)]
+    if len(names) > 1:
+        raise InvalidRow(f"the columns {names} could both be {key!r}")
+    if names:
+        return row[names[0]]
+    outer, dot, inner = key.partition(".")
+    if not dot:
+        raise KeyError(key)
+    return lookup(lookup(row, outer), inner)
+
+
+def _file_kind(path: Path) -> str:
+    """Return the suffix that tells the format: .jsonl for both a.jsonl and a.jsonl.gz."""
+    return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
+
+
+def _read_text(path: Path) -> str:
+    """Read a file that may be compressed. A byte that is not UTF-8 is kept, so that only its own row is invalid."""
+    open_file = _DECOMPRESSORS.get(path.suffix.lower(), open)
+    with open_file(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        text: str = file.read()
+    if "\0" in text[:8]:  # UTF-16
+        raise ValueError(_NOT_UTF8)
+    return text
+
+
+def _explain_json(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return excerpt(error)
+    message = error.msg.removesuffix(" at")
+    return f"{message}, so write each backslash twice" if "escape" in message else message
+
+
+def _parse_json_line(line: str) -> Any:
+    if _UNDECODED.search(line):
+        return InvalidRow(_NOT_UTF8)
+    try:
+        return json.loads(line) if line.strip() else {}
+    except (ValueError, RecursionError) as error:
+        column = getattr(error, "colno", 1)
+        return InvalidRow(f"not valid JSON at column {column} ({_explain_json(error)}): {excerpt(line, 80)}")
+
+
+def read_json_rows(path: Path) -> Iterator[Any]:
+    """Yield the rows of a JSON or JSONL file. `datasets` is not used: it turns "007" into 7 and dates into times."""
+    text = _read_text(path)
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith("[") and _file_kind(path) == ".json":
+            raise ValueError(f"not valid JSON at line {getattr(error, 'lineno', 1)}: {_explain_json(error)}") from error
+        is_indented = re.match(r"\s*\{\n\s", text)  # one object after another, as jq prints them
+        lines = re.split(r"(?<=\n\})\n", text) if is_indented else text.split("\n")
+        yield from map(_parse_json_line, lines)
+        return
+    has_bad_bytes = _UNDECODED.search(text)
+    rows = whole if isinstance(whole, list) else [whole]
+    for row in rows:
+        is_bad = has_bad_bytes and _UNDECODED.search(json.dumps(row, ensure_ascii=False))
+        yield InvalidRow(_NOT_UTF8) if is_bad else row
+
+
+def _find_header(lines: Sequence[str], prompt_key: str | None) -> tuple[int, str, list[str]]:
+    """Return the index, separator and names of the first line that names the prompt column, or else the widest."""
+    splits = []
+    for at, line in enumerate(lines[:CSV_HEADER_LINES]):
+        for separator in CSV_SEPARATORS:
+            names = next(csv.reader([line[:10_000]], delimiter=separator), [])
+            splits.append((at, separator, names))
+    headers = [split for split in splits if any(same_name(name, prompt_key) for name in split[2])]
+    if headers:
+        return min(headers, key=lambda split: (split[0], -len(split[2])))
+    return max(splits, key=lambda split: len(split[2]))
+
+
+def _read_header(lines: Sequence[str], prompt_key: str | None) -> tuple[int, str, list[str]]:
+    """Return the index of the header's last line, the separator, and the checked column names."""
+    at, separator, names = _find_header(lines, prompt_key)
+    with suppress(csv.Error):  # a name may have a line break
+        header = csv.reader(itertools.islice(lines, at, CSV_HEADER_LINES), delimiter=separator, strict=True)
+        names = next(header)
+        at += header.line_num - 1
+    if any(map(_UNDECODED.search, names)):
+        raise ValueError(_NOT_UTF8)
+    names = [name.strip() or f"Unnamed: {number}" for number, name in enumerate(names)]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{count} columns are called {name!r}")
+    return at, separator, names
+
+
+def _quoted_records(lines: Sequence[str], start: int, separator: str) -> Iterator[_Record]:
+    """Yield records by CSV's quoting rules. After one with broken quotes, resume at its second line."""
+    while start < len(lines):
+        reader = csv.reader(map(lines.__getitem__, range(start, len(lines))), delimiter=separator, strict=True)
+        first = start
+        try:
+            for record in reader:
+                yield record
+                start = first + reader.line_num
+        except csv.Error:
+            yield InvalidRow(
+                f"a quote in line {start + 1} is not closed at the end of its field; put the whole field in quotes, "
+                f"and write each quote within it twice: {excerpt(lines[start], 80)}"
+            )
+            start += 1
+
+
+def _tsv_records(lines: Sequence[str], header: int, width: int) -> Sequence[_Record]:
+    """Return a TSV's records. Spreadsheets and pandas quote cells as in a CSV, while other programs do not."""
+    quoted: list[Any] = list(_quoted_records(lines, header + 1, "\t"))
+    literal = [line[:-1].split("\t") for line in lines[header + 1 :]]
+
+    def misfits(records: Sequence[_Record]) -> int:
+        return sum(isinstance(row, InvalidRow) or (len(row) != width and any(map(str.strip, row))) for row in records)
+
+    if '"' in lines[header] or misfits(quoted) < misfits(literal):
+        return quoted
+    if any(isinstance(record, InvalidRow) for record in quoted):
+        return literal
+    if len(quoted) < len(literal):
+        line = next(n for n, record in enumerate(quoted, header + 2) if "\n" in "".join(record))
+        raise ValueError(f"the quote in line {line} may be text, or begin a field of several lines; use JSONL or CSV")
+    return quoted if _has_csv_quoting(literal, quoted) else literal
+
+
+def _has_csv_quoting(literal: Sequence[list[str]], quoted: Sequence[list[str]]) -> bool:
+    """Compare two readings of a TSV, and return whether a program added the quotes around its cells."""
+    in_quotes, bare = [], []
+    for raw_cells, cells in zip(literal, quoted, strict=True):
+        for raw, cell in zip(raw_cells, cells, strict=False):
+            if raw == cell:
+                bare.append(cell)
+            else:
+                in_quotes.append(cell)
+    # Such a program quotes every cell that has a quote in it. Excel also quotes every cell with a comma.
+    by_comma = len(in_quotes) > 2 and all("," in cell for cell in in_quotes) and "," not in "".join(bare)
+    return '"' not in "".join(bare) and ('"' in "".join(in_quotes) or by_comma)
+
+
+def _cell_reader(cells: Iterable[str]) -> Callable[[str], bool | float | str]:
+    """Return the converter for a column: to booleans or numbers if all its cells are such, or else to text."""
+    filled = {cell.strip().lower() for cell in cells} - {""}
+    if filled <= {"true", "false"}:
+        return lambda cell: cell.strip().lower() == "true"
+    if all(map(_NUMERIC_CELL.fullmatch, filled)):
+        return lambda cell: int(Decimal(cell)) if float(cell).is_integer() else float(cell)
+    return str
+
+
+def _csv_row(record: _Record, names: Sequence[str], separator: str, answer_key: str | None) -> _Row | InvalidRow:
+    if isinstance(record, InvalidRow):
+        return record
+    if any(map(_UNDECODED.search, record)):
+        return InvalidRow(_NOT_UTF8)
+    if "".join(record[len(names) :]).strip():
+        return InvalidRow(f"it has more fields than the header; put text that contains {separator!r} in quotes")
+    row = dict(itertools.zip_longest(names, record[: len(names)], fillvalue=""))
+    answer = next((row[name] for name in row if same_name(name, answer_key)), "")
+    if separator == ";" and _DECIMAL_COMMA.fullmatch(answer):  # locales with a decimal comma separate by ;
+        return InvalidRow(f"the answer {answer!r} may have a decimal comma; use a point, or ', ' in a list")
+    return row
+
+
+def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[_Row | InvalidRow]:
+    """Yield the rows of a CSV or TSV file. `datasets` is not used: it turns 007 into 7, and hides stray quotes."""
+    csv.field_size_limit(sys.maxsize)
+    lines = [line + "\n" for line in _read_text(path).removesuffix("\n").split("\n")]
+    at, separator, names = _read_header(lines, source.prompt_key)
+    if not any(map(str.strip, lines[at + 1 :])):
+        raise ValueError("there are no rows under the header")
+    if len(names) == 1 and _file_kind(path) == ".tsv":
+        separator = "\t"
+    records = _tsv_records(lines, at, len(names)) if separator == "\t" else _quoted_records(lines, at + 1, separator)
+    rows = [_csv_row(record, names, separator, source.answer_key) for record in records]
+    valid_rows = [row for row in rows if isinstance(row, dict)]
+    for name in names:
+        if same_name(name, source.prompt_key) or same_name(name, source.answer_key):
+            continue  # these stay text
+        convert = _cell_reader(row[name] for row in valid_rows)
+        for row in valid_rows:
+            row[name] = convert(row[name]) if row[name].strip() else None
+    yield from rows
+
+
+def _dataset_rows(dataset: Dataset) -> Iterator[_Row | InvalidRow]:
+    """Yield rows, decoded in batches. If a batch fails, decode its rows one by one to find the bad ones."""
+    for start in range(0, len(dataset), 1000):
+        numbers = range(start, min(start + 1000, len(dataset)))
+        try:
+            yield from list(dataset.select(numbers))
+        except Exception:  # Arrow's, or that of an image's decoder
+            for number in numbers:
+                try:
+                    yield dataset[number]
+                except Exception as error:
+                    yield InvalidRow(f"it cannot be decoded: {excerpt(error)}")
+
+
+def _file_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
+    import datasets
+
+    kind = _file_kind(path)
+    if kind not in _FILE_KINDS:
+        raise ValueError(f"a data file must end in one of {', '.join(_FILE_KINDS)}, or text also in .gz, .bz2 or .xz")
+    if not path.stat().st_size:
+        raise ValueError("the file is empty")
+    if kind == ".parquet":
+        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))))
+    return read_csv_rows(path, source) if kind in (".csv", ".tsv") else read_json_rows(path)
+
+
+@contextmanager
+def _reading(path: str | Path) -> Iterator[None]:
+    """Turn any error in reading `path` into a message that names it."""
+    import datasets
+
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # datasets and Arrow share no narrower base
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
+        reason = _NOT_UTF8 if isinstance(cause, UnicodeError) else str(cause).strip()
+        raise _loading_error(f"Cannot read {path}: {reason}", error) from error
+
+
+def _numbered(path: str, rows: Iterable[Any]) -> Iterator[_PlacedRow]:
+    return ((path, number, row) for number, row in enumerate(rows, 1))
+
+
+class _Rows:
+    """Iterates over a source's rows, each with its file and its row number."""
+
+    def __init__(self, source: SourceConfig) -> None:
+        self.source = source
+        self.title = ", ".join(as_list(source.path))
+        self.chosen_splits: list[str] = []  # picked here, if the source names no split
+
+    def __iter__(self) -> Iterator[_PlacedRow]:
+        for name in as_list(self.source.path):
+            for path in self.matches(name):
+                with _reading(path):
+                    yield from self.of_file(path) if Path(path).is_file() else self.of_data_set(path)
+
+    @staticmethod
+    def matches(name: str) -> list[str]:
+        path = Path(name)
+        if not path.exists() and glob.has_magic(name):
+            files = sorted(filter(os.path.isfile, glob.glob(name, recursive=True)))
+            if not files:
+                raise ConfigError(f"data: no file matches {name}.")
+            return files
+        if not path.exists() and _file_kind(path) in _FILE_KINDS:
+            neighbours = map(str, path.parent.glob(f"*{path.suffix}"))
+            raise ConfigError(f"data: there is no file {path}.{did_you_mean(name, neighbours)}")
+        return [name]
+
+    def of_file(self, path: str) -> Iterator[_PlacedRow]:
+        with _reading(path):
+            yield from _numbered(path, _file_rows(Path(path), self.source))
+
+    def of_data_set(self, path: str) -> Iterator[_PlacedRow]:
+        """Yield the rows of a folder or hub id. The split may be an expression such as train[:100]+test."""
+        import datasets
+
+        splits = self.splits(path)
+        if not isinstance(splits, Mapping):  # a single Dataset from save_to_disk
+            if self.source.split in (None, "train", str(splits.split)):
+                yield from _numbered(path, _dataset_rows(splits))
+                return
+            splits = {"train": splits}
+        expression = self.source.split or self.held_out(path, list(splits))
+        terms = list(splits) if expression == "all" else re.split(r"\s*\+\s*", expression)
+        for term in terms:
+            name = term.partition("[")[0]
+            if name not in splits:
+                raise ValueError(f"Unknown split {name!r}. It has {', '.join(splits)}.")
+            rows = self.of_folder(splits[name]) if isinstance(splits[name], list) else splits[name]
+            (part,) = datasets.ReadInstruction.from_spec(term).to_absolute({name: len(rows)})
+            if isinstance(rows, list):
+                yield from rows[part.from_ : part.to]
+            elif part.to > part.from_:
+                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to))))
+
+    def splits(self, path: str) -> Any:
+        """Return each split by name: a Dataset, or a folder's text files, which `of_file` then reads."""
+        import datasets
+
+        if any(Path(path, name).is_file() for name in ("state.json", "dataset_dict.json")):
+            return datasets.load_from_disk(path).with_format(None)
+        if Path(path).is_dir():
+            config = datasets.load_dataset_builder(path, self.source.subset).config
+            files = {str(split): list(names) for split, names in (config.data_files or {}).items()}
+            kinds = {_file_kind(Path(name)) for names in files.values() for name in names}
+            has_own_format = any(getattr(config, key, None) for key in ("field", "column_names", "features"))
+            has_own_format |= getattr(config, "encoding", None) not in (None, "utf-8")
+            if kinds and kinds <= set(_FILE_KINDS) - {".parquet"} and not has_own_format:
+                return files
+        return datasets.load_dataset(path, self.source.subset)
+
+    def of_folder(self, files: Iterable[str]) -> list[_PlacedRow]:
+        """Return the rows of all files. As in `datasets`, a column that only some rows have is None in the others."""
+        rows = [placed for file in files for placed in self.of_file(file) if placed[2] != {}]
+        columns = dict.fromkeys(name for _, _, row in rows if isinstance(row, dict) for name in row)
+        return [(file, number, columns | row if isinstance(row, dict) else row) for file, number, row in rows]
+
+    def held_out(self, path: str, names: list[str]) -> str:
+        """Choose the split to validate on."""
+        usual: list[str] = [name for name in ("validation", "test") if name in names]
+        choices = usual or [name for name in names if name != "train"]
+        if len(choices) > 1 and choices[0] != "validation":
+            raise ConfigError(f"data.validation: {path} has the splits {', '.join(names)}. Choose one with `split`.")
+        self.chosen_splits.append((choices or names)[0])
+        return self.chosen_splits[-1]
+
+
+# ---- From a row to a prompt
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def check_chat(messages: list[Any], continues: bool = False) -> None:
+    for message in messages:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InvalidRow(f"a chat message needs a role and a content, not {excerpt(message, 80)}")
+        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+            raise InvalidRow(f"a chat message's content must be text, not {excerpt(message.get('content'), 80)}")
+    if messages[-1]["role"] == "assistant" and not continues:
+        raise InvalidRow(
+            "the chat ends with the assistant's turn; to have the model go on from there, set "
+            "data.continue_final_message=true, or else remove that turn with data.map"
+        )
+    if is_blank(messages[-1].get("content")):
+        raise InvalidRow("the prompt is empty")
+
+
+def _chat_in_text(text: str) -> Any:
+    """Parse a chat that was saved as text, in JSON or as Python or NumPy prints it. Return other text unchanged."""
+    chat = text.strip()
+    if re.match(r'"\[\s*\{\s*\\"', chat):  # JSON that was encoded twice: "[{\"role...
+        with suppress(ValueError):
+            chat = json.loads(chat)
+    if not re.match(r"""\[?\s*\{\s*["']""", chat):  # it must begin like [{"role or {'role
+        return text
+    has_speaker = re.search(r"""["'](role|from)["']\s*:\s*["'](?i:system|developer|user|human)["']""", chat)
+    has_content = re.search(r"""(content|value)["']\s*:""", chat)
+    if not (has_speaker and has_content):
+        return text
+    if not chat.endswith(("]", "}")) and re.search(r"\}\s*\]|^\{", chat):  # such JSON, followed by a question about it
+        return text
+    unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    with suppress(*unreadable):
+        return as_list(json.loads(chat))
+    with suppress(*unreadable):
+        return as_list(ast.literal_eval(re.sub(r"\}\n +\{", "}, {", chat)))  # NumPy prints no commas
+    raise InvalidRow(
+        f"the prompt looks like a chat saved as text, but cannot be read; save it as JSON: {excerpt(chat, 80)}"
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _text_of_blocks(blocks: list[Any]) -> str:
+    for block in blocks:
+        if not isinstance(block, Mapping) or not isinstance(block.get("text"), str):
+            raise InvalidRow(f"a chat message's content may have only blocks of text, not {excerpt(block, 80)}")
+    return "".join(block["text"] for block in blocks)
+
+
+def _plain_chat(chat: list[Any]) -> list[Any]:
+    """Return a copy in the form that chat templates take: content as text, and tool call arguments as mappings."""
+    if not all(isinstance(message, Mapping) for message in chat):
+        return chat
+    # Arrow gives each message and each call the keys of all the others, which a template would write as null.
+    is_padded = any(turn.get("tool_calls", ()) is None and turn.get("role") != "assistant" for turn in chat)
+    chat = _without_nulls(chat) if is_padded else copy.deepcopy(chat)
+    messages = []
+    for given in chat:
+        message = {key: value for key, value in given.items() if value is not None}
+        if message.get("tool_calls") == []:
+            del message["tool_calls"]
+        if isinstance(message.get("content"), list):
+            message["content"] = _text_of_blocks(message["content"])
+        for call in message.get("tool_calls", []):
+            message.setdefault("content", "")
+            function = call.get("function", call)
+            if isinstance(function.get("arguments"), str):  # OpenAI's form, which a template would encode again
+                with suppress(ValueError):
+                    function["arguments"] = json.loads(function["arguments"])
+        messages.append(message)
+    return messages
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _texts_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+
+
+def _check_text(value: object, title: str) -> None:
+    """Reject text that was damaged on the way: a LaTeX command read as an escape, or half a surrogate pair."""
+    for text in _texts_in(value):
+        if problem := _swallowed_backslash(text):
+            raise InvalidRow(f"in {title}, {problem}")
+        if half := re.search("[\ud800-\udfff]", text):
+            raise InvalidRow(f"{title} has {half[0]!a}, which is half of a character, as in text that was cut short")
+
+
+def map_row(row: object, mapper: Callable[[_Row], _Row | None]) -> _Row | None:
+    """Return the row, updated with the columns that data.map returns, or None if that drops the row."""
+    if isinstance(row, InvalidRow):
+        raise row
+    if not isinstance(row, Mapping):
+        raise InvalidRow(f"a row must be an object with named columns, not {excerpt(row, 80)}")
+    try:
+        changes = mapper(dict(row))
+        return None if changes is None else {**row, **changes}
+    except Exception as error:
+        raise InvalidRow(f"data.map failed with {excerpt(error)}") from error
+
+
+def read_prompt(
+    row: _Row, source: SourceConfig, needs_answer: bool, continues: bool = False
+) -> tuple[str | list[Message], _Row]:
+    """Return a row's prompt, wrapped in prompt_template, and the columns that rewards receive."""
+
+    def column(key: str | None, setting_name: str) -> Any:
+        try:
+            return lookup(row, str(key))
+        except KeyError:
+            raise InvalidRow(f"no column {key!r} among {excerpt(list(row))}; set data.{setting_name}") from None
+
+    content = column(source.prompt_key, "prompt_key")
+    columns = dict(row)
+    if needs_answer or source.answer_key not in (None, "answer") or any(same_name(name, "answer") for name in row):
+        columns["answer"] = column(source.answer_key or "answer", "answer_key")
+    size = sum(map(len, _texts_in(content)))
+    if size > _MAX_PROMPT_CHARACTERS:
+        raise InvalidRow(f"the prompt has {size:,} characters, and the limit is {_MAX_PROMPT_CHARACTERS:,}")
+    if isinstance(content, str):
+        content = _chat_in_text(content)
+    _check_text(content, "the prompt")
+    _check_text(columns.get("answer"), "the answer")
+    if is_blank(content) or content == []:
+        raise InvalidRow("the prompt is empty")
+    template = source.prompt_template or "{prompt}"
+    if isinstance(content, str):
+        return template.replace("{prompt}", content), columns
+    if not isinstance(content, list):
+        raise InvalidRow(f"the prompt must be text or a list of messages, not {excerpt(content, 80)}")
+    messages = _plain_chat(content)
+    check_chat(messages, continues)
+    user_turns = [message for message in messages if message["role"] == "user"]
+    if user_turns:
+        user_turns[-1]["content"] = template.replace("{prompt}", user_turns[-1]["content"])
+    return messages, columns
+
+
+def _user_texts(content: str | list[Message]) -> list[str]:
+    return [content] if isinstance(content, str) else [turn["content"] for turn in content if turn["role"] == "user"]
+
+
+def _questions(content: str | list[Message], source: SourceConfig) -> list[str]:
+    """Return the text of each user turn, without the source's prompt_template."""
+    before, _, after = (source.prompt_template or "").partition("{prompt}")
+    return [text.removeprefix(before).removesuffix(after) for text in _user_texts(content)]
+
+
+# ---- Loading a source's prompts
+
+
+def _row_problem(error: Exception) -> str:
+    """Describe why a row failed. A chat template or a tokenizer may raise any error."""
+    from jinja2 import TemplateError
+
+    if isinstance(error, InvalidRow | TemplateError):
+        return str(error)
+    return f"it cannot be made a prompt: {excerpt(error)}"
+
+
+def _answer_problems(prompts: Sequence[Prompt], check_answer: Callable[[Any], str | None]) -> list[str | None]:
+    def problem(prompt: Prompt) -> str | None:
+        try:
+            return check_answer(prompt.columns["answer"])
+        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+            return f"the reference answer {excerpt(prompt.columns['answer'], 80)} cannot be read: {excerpt(error)}"
+
+    with ThreadPoolExecutor(MATH_WORKERS) as pool:
+        return list(pool.map(problem, prompts))
+
+
+class _PromptLoader:
+    """Turns one source's rows into prompts, and counts the rows that it drops."""
+
+    def __init__(self, source: SourceConfig, data: DataConfig, model: ModelFiles, longest: int) -> None:
+        self.source, self.data, self.model, self.longest = source, data, model, longest
+        self.mapper = load_function(source.map) if source.map else dict
+        self.template_marks = model._template_marks(data)
+        self.rows = _Rows(source)
+        self.prompts: list[Prompt] = []
+        self.invalid: list[tuple[str, int, str]] = []  # file, row number and problem
+        self.seen: set[int] = set()
+        self.too_long = self.repeated = self.filtered = 0
+
+    def add(self, placed: _PlacedRow, needs_answer: bool, whole_rows: bool, reward_columns: Collection[str]) -> None:
+        """Add the row's prompt, or count the row as dropped. Raises if the row is invalid."""
+        file, number, row = placed
+        mapped = map_row(row, self.mapper)
+        if mapped is None:
+            self.filtered += 1
+            return
+        content, columns = read_prompt(mapped, self.source, needs_answer, self.data._continues)
+        for name in (columns.keys() & reward_columns) - {"answer"}:  # read_prompt has checked the answer
+            _check_text(columns[name], f"the column {name!r}")
+        if any(map(self.template_marks.search, _user_texts(content) + _questions(content, self.source))):
+            raise InvalidRow("the prompt has been through a chat template already; set data.use_chat_template=false")
+        identity = stable_hash(content, sorted(columns.items()) if whole_rows else columns.get("answer"))
+        if identity in self.seen:
+            self.repeated += 1
+            if self.data.drop_duplicates:
+                return
+        self.seen.add(identity)
+        text = self.model._prompt_text(content, self.source.system_prompt, self.data)
+        token_ids = self.model._encode_prompt(text, self.longest)
+        if token_ids is None:
+            self.too_long += 1
+        else:
+            self.prompts.append(Prompt(file, number, content, text, np.array(token_ids, np.int32), columns))
+
+    def drop_bad_answers(self, check_answer: Callable[[Any], str | None]) -> None:
+        checked = list(zip(self.prompts, _answer_problems(self.prompts, check_answer), strict=True))
+        self.invalid += [(prompt.source, prompt.row, problem) for prompt, problem in checked if problem]
+        self.prompts = [prompt for prompt, problem in checked if not problem]
+
+    def invalid_examples(self) -> list[str]:
+        """Return the first invalid row for each of up to five different problems."""
+        examples: dict[str, str] = {}
+        for file, number, problem in sorted(self.invalid):
+            examples.setdefault(problem, f"{file}, row {number}: {problem}")
+        return list(examples.values())[:5]
+
+    def invalid_rows_error(self) -> ConfigError:
+        lines = self.invalid_examples()
+        if len(self.invalid) > len(lines):
+            lines.append("... and more rows.")
+        if self.prompts:
+            lines.append("To drop such rows instead, set data.drop_invalid_rows=true.")
+        return ConfigError("\n".join(lines))
+
+    def summary(self, used: int) -> str:
+        usable = f"{used:,} prompts"
+        if self.rows.chosen_splits:
+            usable += f" from the split {self.rows.chosen_splits[0]!r}"
+        repeats = "dropped as repeats" if self.data.drop_duplicates else "are repeats (see data.drop_duplicates)"
+        counts = {
+            f"dropped as longer than {self.longest:,} tokens": self.too_long,
+            "dropped as invalid": len(self.invalid),
+            "dropped by data.map": self.filtered,
+            repeats: self.repeated,
+        }
+        return ", ".join([usable, *(f"{count:,} {what}" for what, count in counts.items() if count)])
+
+
+def load_prompts(
+    source: SourceConfig,
+    data: DataConfig,
+    model: ModelFiles,
+    max_new_tokens: int,
+    check_answer: Callable[[Any], str | None] | None = None,
+    whole_rows: bool = False,
+    reward_columns: Collection[str] = (),
+) -> tuple[list[Prompt], str]:
+    """Return a source's usable prompts, and a summary of the rows that were dropped.
+
+    `check_answer` returns what is wrong with a reference answer, or None. With `whole_rows`, as for an environment,
+    rows are duplicates only if all their columns are equal.
+    """
+    if max_new_tokens >= model.context:
+        raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
+    longest = min(data.max_prompt_tokens or model.context, model.context - max_new_tokens)
+    loader = _PromptLoader(source, data, model, longest)
+    for file, number, row in loader.rows:
+        if isinstance(row, Mapping) and all(map(is_blank, row.values())):
+            continue
+        try:
+            loader.add((file, number, row), check_answer is not None, whole_rows, reward_columns)
+        except Exception as error:
+            loader.invalid.append((file, number, _row_problem(error)))
+        if not data.drop_invalid_rows and (len(loader.invalid) >= 100 or len(loader.prompts) == source.limit):
+            break
+    if check_answer:
+        loader.drop_bad_answers(check_answer)
+    if loader.invalid and not data.drop_invalid_rows:
+        raise loader.invalid_rows_error()
+    prompts = loader.prompts[: source.limit]
+    report = [loader.summary(len(prompts)), *loader.invalid_examples()]
+    if not prompts:
+        raise ConfigError(f"{loader.rows.title} has no usable row: " + "\n".join(report))
+    return prompts, "\n  ".join(report)
+
+
+def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
+    """Yield a hash of each prompt's question that ignores prompt_template, system prompt and spacing."""
+    for prompt in prompts:
+        if whole_rows:
+            yield stable_hash(sorted(prompt.columns.items()))
+        else:
+            yield stable_hash([text.split() for text in _questions(prompt.content, source)])
+
+
+def _check_picklable(prompts: Iterable[Prompt]) -> None:
+    for prompt in prompts:
+        for name, value in prompt.columns.items():
+            try:
+                pickle.dumps(value)
+            except Exception as error:  # an object may raise anything from its __reduce__
+                raise ConfigError(
+                    f"{prompt.place}: the column {name!r} from data.map cannot be sent to other ranks ({error}). "
+                    "Use plain values, or objects of classes at the top level of a file."
+                ) from error
+
+
+@functools.lru_cache(maxsize=2)
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def draw_prompt(prompts: Sequence[T], draw: int, seed: int, shuffle: bool) -> T:
+    """Return the prompt at position `draw` of the endless stream of epochs. No other state is needed to resume."""
+    epoch, position = divmod(draw, len(prompts))
+    return prompts[epoch_order(len(prompts), seed, epoch)[position] if shuffle else position]
+
+
+# ============================================================ Rewards
+
+# ---- Math: extracting the final answer (skip to "Built-in rewards" unless you are changing this)
+
+NUMBER = r"-?\d+(?:\.\d+)?"
+ANSWER_MARKER = re.compile(r"(?i)####|\banswer\**(?: ?:| is\b:?)\**")  # "####", "**Answer:**" or "answer is"
+# A number, perhaps followed by words: "1,200.5 dollars".
+AMOUNT = re.compile(r"(?P<number>-?\d+(?:[,\s]\d{3})*(?:\.\d+)?(?:[eE][-+]\d\d)?)(?P<words>[.,]? +[^\W\d_]{3}.*)?")
+# Words after a number that change it: a second answer, a scale, a second unit, a function or a calculation.
+NOT_A_UNIT = re.compile(r"\b(and|or) +\W?\d|^ +(hundred|thousand|[a-z]+illion)|^ +\w+( +\d|\()|=")
+CHECKED_TAIL = 20_000  # characters; a final answer is at the end, and the patterns below stay quick
+
+_LATEX_WORD = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")  # \text{cm} or \frac
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_ANSWER_TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)(</answer>|\Z)")  # the last may be unclosed
+# A formula in $$...$$, $...$, \(...\) or \[...\]. A dollar sign before a digit closes nothing: it is a price.
+_FORMULA = r"\$\$[^$]+\$\$|(?<!\\)\$(?:\\.|[^$\\\n])+\$(?!\d)|\\\(.{1,500}?\\\)|\\\[(?s:.{1,2000}?)\\\]"
+# The same, or in the group "bare" a run of numbers, commands and operators without delimiters: 2\sqrt{3} + 1.
+_FORMULA_PART = r"\\(?:pi|sqrt|[dt]?frac|infty|times|cdot)|\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?|\{[^{}]*\}|[-+*/^=()×]"
+_BARE_FORMULA = re.compile(rf"{_FORMULA}|(?P<bare>(?<![\w^{{])(?=-?[\d\\(])(?:(?:{_FORMULA_PART}) *)+)")
+# Unicode signs that math-verify does not read, or reads only within delimiters.
+_SIGNS = str.maketrans({
+    "−": "-", "–": "-", "⁄": "/", "∕": "/", "∗": "*", "·": r"\cdot ", "⋅": r"\cdot ", "∙": r"\cdot ", "π": r"\pi ",
+    "∞": r"\infty ", "°": r"^{\circ}", "≈": r"\approx ", "⩽": "≤", "⩾": "≥", "∓": r"\mp ", "ℝ": r"\mathbb{R}",
+    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
+})  # fmt: skip
+# A final unit so short that it would be read as variables: "5 km/h". Without a space, 2mg is a product.
+_SHORT_UNIT = re.compile(
+    r"((?<=[\d}]) *([kcm]m|kg|mi|ft|lb|oz|hr|m(?=/))|(?<=\d) +(m[glL]|m(?=\^)))(/[a-z]+)?(\^\{?\d\}?)?$"
+    r"|(?<=circ\}) *[CF]$"
+)
+# Where a remark begins after an answer: "18. This is", "18 because", "18 (9 x 2)".
+_REMARK = re.compile(
+    r"(?<=\S)\.\** +(?=[A-Z(])|(?:, +so|,? +(?:because|since|which|where|for (?:all|any|every)))\b"
+    r"| \((?:[a-z]{4}\w*[ )]|[^()]*(?:=|\d x \d))"
+)
+_ANSWER_IN_WORDS = re.compile(
+    r"(?i)\b(no (real )?(solution|answer)|none|impossible|undefined|zero|two|three|four|five|six|seven|eight|nine|ten"
+    r"|eleven|twelve|\w+teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|(don.t|not) know)"
+    r"s?\b"
+)
+_ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
+_ROOT = re.compile(r"([√∛∜]) *(\d+(?:\.\d+)?|\\pi|[a-zA-Z]|\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\})")  # √2, √(x + 1)
+# What tables and spreadsheets hold in place of a value.
+_MISSING = re.compile(
+    r"(?i)[#<(]?(n[./]?a|na[nt]|none|null|nil|unknown|missing|blank|empty|error|tbd|todo)[>).]?"
+    r"|#[a-z/0]+[!?]|\\N|[-–—?]+"
+)
+
+
+def has_prose(text: str) -> bool:
+    """Return whether the text has a word next to another word or number, outside LaTeX commands."""
+    return bool(re.search(r"[^\W\d_]{3} +\w|\w +[^\W\d_]{3}", _LATEX_WORD.sub(" ", text)))
+
+
+def _latex_root(found: re.Match[str]) -> str:
+    sign, radicand = found.groups()
+    if radicand.startswith("{"):
+        radicand = radicand.strip("{}")
+    return f"{_ROOTS[sign]}{{{radicand}}}"
+
+
+def _as_latex(text: str) -> str:
+    """Convert Unicode and keyboard mathematics to LaTeX, such as 2√3, x², 1½ and 3 x 10^-4."""
+    plain = functools.partial(unicodedata.normalize, "NFKC")
+    text = re.sub("[⁰¹²³⁴-⁻ⁿ]+", lambda raised: f"^{{{plain(raised[0])}}}", text)
+    text = re.sub("[₀-₋]+", lambda lowered: f"_{{{plain(lowered[0])}}}", text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*plain(part[0]).split("⁄")), text)
+    text = plain(text.translate(_SIGNS)).translate(_SIGNS)  # normalising may produce further signs
+    text = re.sub(" {3,}", "  ", text)  # a long run would make later patterns slow
+    text = re.sub(r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", "", text)  # 1\,000
+    text = re.sub(r"(?<![a-zA-Z\\])sqrt(?=\()", "√", text)  # sqrt(2)
+    text = re.sub(r"\\boxed\{\s*\}", "a box", text)  # an empty box is not an answer
+    text = re.sub(r"\\boxed +(-?\w+(\.\d+)?)", r"\\boxed{\1}", text)  # \boxed 18
+    text = re.sub(r"(?<![\w/.^])(\d+) ([1-9]\d?)/([1-9]\d?)\b(?![/.]\d)", r"\1\\frac{\2}{\3}", text)  # 1 1/2
+    for _ in range(3):  # roots within roots
+        text = _ROOT.sub(_latex_root, text)
+    text = re.sub(r"\\mathrm\{([ei])\}", r" \1", text)  # or e and i would pass for units
+    text = re.sub(r"(?<=\d)\*\*(?=-?\d)", "^", text)  # 2**3
+    text = re.sub(r"(?<=\d) ?x ?(?=10\^)", r" \\times ", text)  # 3 x 10^4
+    text = re.sub(r"(?<![a-zA-Z\\])pi\b", r"\\pi", text)  # 2pi
+    return re.sub(r"\^(-\d+)", r"^{\1}", text)  # 10^-4
+
+
+def _delimit_formulas(text: str) -> str:
+    """Put bare formulas in LaTeX delimiters. In a sentence, math-verify would read 7\\pi or 7e-9 as 7."""
+
+    def delimit(found: re.Match[str]) -> str:
+        formula = (found["bare"] or "").rstrip("-+*/=( ")
+        if formula.count(")") > formula.count("("):
+            formula = formula.rpartition(")")[0]
+        if not re.search(r"\\(?!times|cdot)|\^|\d[eE]", formula):  # plain arithmetic needs no delimiters
+            return found[0]
+        return rf"\({formula}\){found[0][len(formula) :]}"
+
+    return _BARE_FORMULA.sub(delimit, text)
+
+
+def _joins_a_list(between: str) -> bool:
+    """Return whether text between two answers is, markup aside, only a comma, "and", "or", or like "or x = "."""
+    words = re.sub(r"\\(?:text\w*|mbox|q?quad|[^a-zA-Z])|[\s$*&~{}]", "", between)
+    return bool(re.fullmatch(r"(?i)|(?:[,;]|and|or)+(?:[a-z](?:_\w+)?=)?", words))
+
+
+def _last_list(text: str, spans: Iterable[tuple[int, int, str]]) -> list[str]:
+    """Return the contents of the last spans that form one list. `spans` are (start, end, content), last first."""
+    contents: list[str] = []
+    following = len(text)
+    for start, end, content in spans:
+        if contents and (end > following or not _joins_a_list(text[end:following])):
+            break
+        contents.append(content.strip())
+        following = start
+    return list(dict.fromkeys(reversed(contents)))
+
+
+def _as_one_answer(parts: Sequence[str]) -> str:
+    """Put several answers into one box, so that none of them counts alone."""
+    if len(parts) == 1:
+        return parts[0]
+    bare = (re.sub(r"(?s)^\\boxed\{(.*)\}$", r"\1", for_math_verify(part)) for part in parts)
+    return rf"\boxed{{{', '.join(bare)}}}"
+
+
+def _boxes_backwards(text: str) -> Iterator[tuple[int, int, str]]:
+    """Yield (start, end, content) of each \\boxed{}, last first. Stop at one that is not closed."""
+    for opening in reversed([*_BOX.finditer(text)]):
+        rest = text[opening.end() :]
+        depth = 1
+        for brace in re.finditer(r"\\.|[{}]", rest):  # an escaped brace does not count
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                yield opening.start(), opening.end() + brace.end(), rest[: brace.start()]
+                break
+        else:
+            return
+
+
+def last_boxed(text: str) -> str | None:
+    """Return the content of the last box. Boxes joined only by commas, "and" or "or" are one answer."""
+    parts = _last_list(text, _boxes_backwards(text))
+    return _as_one_answer(parts) if parts else None
+
+
+def _without_remarks(line: str) -> str:
+    """Remove the words after the answer from a line that begins with one."""
+    statement = _REMARK.split(line)[0]
+    is_sentence = re.match(r"[\s*]*([AI] )?[^\W\d_]{2}", statement)  # begins with a word
+    if is_sentence or re.search(r"\d[^=]{0,20}=", re.sub(_FORMULA, "", statement)):  # or is like 9 * 2 = 18
+        return line  # the answer may come later in it
+    # A formula and then words: "$2\pi$ radians".
+    formula = re.fullmatch(rf"[\s*]*({_FORMULA})\**(,? +(?!and|or)[^\W\d_]{{2}}.*)", _delimit_formulas(statement))
+    return formula[1] if formula and not NOT_A_UNIT.search(formula[2]) else statement
+
+
+def marked_answer(text: str) -> str | None:
+    """Return the content of the last \\boxed{}, or else what follows the last ####, "Answer:" or "answer is"."""
+    if (boxed := last_boxed(text)) is not None:
+        return boxed
+    markers = list(ANSWER_MARKER.finditer(text))
+    if not markers:
+        return None
+    rest = _as_latex(text[markers[-1].end() :])
+    line, _, later = re.sub(r"^(\s|\$\$|\\\[)+", "", rest).partition("\n")  # without an opening $$ or \[
+    if re.search(r"(?i)\. +(or|wait|actually|maybe|no,|alternatively)(?!\w).*\d", line):  # "18. Wait, it is 20"
+        return None
+    is_formula = re.match(r"[\s*]*(?!\d+[.):] )[-$(\\\d][^=]*$", line)  # "18" or "$x$", but not "1. Find the total"
+    is_heading = not is_formula and re.search(r"\d", later)  # with the working below it
+    return _without_remarks(line) if line and not is_heading else None
+
+
+def for_math_verify(answer: str) -> str:
+    """Return a short answer in the form that math-verify reads best: boxed, and without markup or a unit."""
+    if answer.startswith(r"\boxed{"):
+        return answer
+    written = _as_latex(answer[-1000:])
+    answer = re.sub(r"\\?\$|(?<!\\)\\[][()]", "", written)  # dollar signs and LaTeX delimiters
+    answer = "".join(sign for sign in answer if unicodedata.category(sign) not in ("Sc", "So"))  # € and ✓
+    # Bold marks and punctuation at either end, and an opening "=", "\approx" or "Total:".
+    answer = re.sub(r"^(\*\*|[\s=`]|\\approx|[^\W\d_]{3,}\**:)+|(\*\*|[\s.,`\ufe0f])+$", "", answer)
+    answer = _SHORT_UNIT.sub("", answer)
+    if amount := AMOUNT.fullmatch(answer):
+        if not NOT_A_UNIT.search(amount["words"] or ""):
+            number = Decimal(re.sub(r"[,\s]", "", amount["number"]))
+            return rf"\boxed{{{number:f}}}"
+        if "=" not in answer:
+            return rf"\boxed{{{answer}}}"
+    is_sentence = has_prose(re.sub(r" (and|or) ", ", ", answer))
+    return _delimit_formulas(written) if is_sentence else rf"\boxed{{{answer}}}"
+
+
+def _may_hold_an_answer(text: str) -> bool:
+    """Return whether the text has a digit, LaTeX or an answer marker, or is a single letter."""
+    return bool(re.search(r"(?i)[\d\\$]|<answer>|^\W*\w\W*$", _as_latex(text)) or ANSWER_MARKER.search(text))
+
+
+def final_answer(completion: str) -> str:
+    """Return the part of a completion that math-verify should read."""
+    text = completion[-CHECKED_TAIL:].strip()
+    conclusion = re.split(r"(?i)</think(?:ing)?>|\[/think\]", text)[-1]
+    if conclusion != text and (_may_hold_an_answer(conclusion) or _ANSWER_IN_WORDS.search(conclusion)):
+        text = conclusion.strip()
+    tags = [tag for tag in _ANSWER_TAG.finditer(text) if tag[2] or _may_hold_an_answer(tag[1])]
+    if tags and not _BOX.search(text, tags[-1].end()):
+        parts = _last_list(text, ((*tag.span(), tag[1]) for tag in reversed(tags)))
+        return _as_one_answer([final_answer(part) for part in parts])
+    text = _as_latex(re.sub(r"</?[a-zA-Z_]{3,}>", "\n", text).strip())  # other tags, or one that the prompt opened
+    if (marked := marked_answer(text)) is not None:
+        return for_math_verify(marked)
+    # Several lines, words or chained equations show a worked solution rather than a bare answer.
+    is_working = re.search(r"\n|[^\W\d_]{2}[ ,:]|= *\S+ *=", _LATEX_WORD.sub("#", text))
+    if not is_working and len(text) < 200:
+        return for_math_verify(text)
+    # math-verify takes the last number or formula, unless the word "answer" points it to an earlier one.
+    return _delimit_formulas(re.sub("(?i)answer", "", text))
+
+
+def as_text(answer: object) -> str:
+    """Return a reference answer as text. The float 18.0 becomes "18", and 1e-05 becomes "0.00001"."""
+    return format(Decimal(str(answer)).normalize(), "f") if isinstance(answer, float) else str(answer).strip()
+
+
+def reference_answer(answer: object) -> str:
+    """Return the part of a reference answer, which may be a worked solution, that math-verify should read."""
+    text = as_text(answer)[-CHECKED_TAIL:]
+    if _ANSWER_TAG.search(text):
+        return final_answer(text)
+    marked = text.rpartition("####")[2] if "####" in text else marked_answer(text)
+    return for_math_verify(text if marked is None else marked)
+
+
+# ---- Math: comparing answers in separate processes
+
+
+def serve_math_checks() -> None:
+    """Answer one JSON request a line. This source is a checker process's whole program, so it has its own imports."""
+    import contextlib
+    import json
+    import logging
+    import re
+    import resource
+    import signal
+    import sys
+
+    import sympy
+    from math_verify import grader, parse, verify
+
+    library_equal = grader.sympy_numeric_eq
+    operator = r"(?:[-+*×÷]|\\times|\\cdot|\\div| / )"
+    # Arithmetic on plain numbers that has not been worked out: "4 + 7".
+    calculation = re.compile(rf"(?=.*[\d)]\s*{operator}[\s(]*-?\d)(?:[-+*×÷/\d\s.,()]|\\times|\\cdot|\\div)+=?\s*")
+
+    def numerically_equal(one: Any, other: Any, *precision: int) -> bool:
+        """Replace math-verify's test, which rounds to six decimals and so finds all small numbers equal."""
+        with contextlib.suppress(Exception):  # such as matrices, whose elements come back here
+            if not any(side.is_Matrix or side.has(sympy.UnevaluatedExpr) for side in (one, other)):  # a percentage
+                decimals = {n: sympy.Rational(str(n)) for side in (one, other) for n in side.atoms(sympy.Float)}
+                exact = [side.xreplace(decimals).doit() for side in (one, other)]
+                gap = exact[0] - exact[1]
+                if not (decimals and one.is_number and other.is_number):
+                    may_be_zero = gap.is_number and gap.is_zero is not False
+                    return gap == 0 or (may_be_zero and library_equal(one, other, *precision))
+                size = max(abs(side.evalf()) for side in exact)
+                if gap == 0 or size < 1e-3:
+                    return bool(abs(gap.evalf()) <= 5e-6 * size)  # six digits
+        return library_equal(one, other, *precision)
+
+    def read(text: str, fallback: str) -> list[Any]:
+        """Return every reading of the text: 2e-1 may be 0.2, or hold Euler's number."""
+        mode = "first_match" if text.startswith(r"\boxed{") else "any_match"  # no part of an unreadable box may count
+        unsigned = re.sub(r"(?<=\d)e(?=\d)", "E", text)
+        readings = dict.fromkeys([re.sub(r"(?<=\d)e(?=[-+]\d)", "E", unsigned), unsigned])
+        options = {"fallback_mode": fallback, "extraction_mode": mode, "parsing_timeout": None}
+        return [found for reading in readings for found in parse(reading, **options)]
+
+    def is_correct(reference: str, candidate: str | None) -> bool:
+        expected = read(reference, "no_fallback")
+        if not expected or candidate is None:
+            return bool(expected)
+        found = read(candidate, "first_match") if candidate else []
+        # math-verify would work out "4 + 7" itself, and so reward a model for repeating the question.
+        if found and getattr(expected[0], "is_Number", False) and calculation.fullmatch(str(found[-1])[:200]):
+            return False
+        bases = [set(re.findall(r"\d_\{?(\d+)", text)) for text in (reference, candidate)]  # it ignores the 2 of 101_2
+        if all(bases) and bases[0] != bases[1]:
+            return False
+        return bool(verify(expected, found, timeout_seconds=None))
+
+    grader.sympy_numeric_eq = numerically_equal
+    logging.disable()
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the trainer saves first, and then closes the pipe
+        signal.signal(stop, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+    verify(parse(r"\boxed{\frac{1}{2}}"), parse("$x + 1$"))  # the first call builds the parser, so it is not timed
+    for line in sys.stdin:
+        reference, candidate, seconds = json.loads(line)
+        # The kernel ends this process at the limit, even inside a C routine. CPU time does not depend on the load.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        correct = is_correct(reference, candidate)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(correct), flush=True)
+
+
+class MathCheckers:
+    """Processes that run math-verify, started on demand. An answer such as 9^9^9^9 kills one of them, not the run."""
+
+    def __init__(self) -> None:
+        self.idle: queue.LifoQueue[subprocess.Popen[str] | None] = queue.LifoQueue()
+        # Read now: the file may have been edited by the time that a process is replaced.
+        self.program = (
+            f"from __future__ import annotations\n{inspect.getsource(serve_math_checks)}\nserve_math_checks()"
+        )
+        for _ in range(MATH_WORKERS):
+            self.idle.put(None)
+
+    def _start(self) -> subprocess.Popen[str]:
+        command = [sys.executable, "-P", "-W", "ignore", "-c", self.program]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+
+    def check(self, reference: str, candidate: str | None, seconds: float) -> bool | None:
+        """Return whether the two are equal, or with no candidate whether the reference parses. None is a time-out."""
+        process = self.idle.get()
+        try:
+            if process is None or process.poll() is not None:
+                process = self._start()
+            print(json.dumps([reference, candidate, seconds]), file=process.stdin, flush=True)
+            if reply := cast(TextIO, process.stdout).readline():
+                return bool(json.loads(reply))
+            process.communicate()
+            if process.returncode != -signal.SIGPROF:
+                raise RuntimeError(f"the math-verify process ended with status {process.returncode}")
+            return None
+        finally:
+            self.idle.put(process)
+
+
+MATH_CHECKERS = MathCheckers()
+
+
+# ---- Built-in rewards
+
+_Text = str | list[Message]  # a prompt or a completion: messages if the prompt is a chat
+
+
+def answer_problem(answer: object) -> str | None:
+    """Return what is wrong with a reference answer, or None."""
+    if is_blank(answer) or answer == [] or answer != answer:  # the last is NaN
+        return "the reference answer is empty"
+    if isinstance(answer, list):
+        return next(filter(None, map(answer_problem, answer)), None)
+    return None if isinstance(answer, str | int | float) else f"the reference answer {excerpt(answer, 80)} is not text"
+
+
+def math_answer_problem(answer: object) -> str | None:
+    if problem := answer_problem(answer):
+        return problem
+    for text in map(as_text, accepted(answer)):
+        reference = reference_answer(text)
+        if _MISSING.fullmatch(text.rpartition("####")[2].strip("$ ")) or re.search(r"(?i)\{(n/a|nan)\}+$", reference):
+            return f"the reference answer {excerpt(answer, 80)} marks a missing value; write a word as \\text{{...}}"
+        if re.fullmatch(r"""\[\s*(["']).*\1\s*\]""", text):  # ['1', '2']
+            return f"the reference answer {excerpt(answer, 80)} is a list saved as text; parse it with data.map"
+        if not parses_as_math(reference):
+            return f"the reference answer {excerpt(answer, 80)} is no number or formula, and has no \\boxed{{}} or ####"
+    return None
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def parses_as_math(reference: str) -> bool:
+    if re.fullmatch(rf"\\boxed\{{{NUMBER}\}}", reference):
+        return True
+    return reference.startswith(r"\boxed{") and bool(MATH_CHECKERS.check(reference, None, 10))
+
+
+def accepted(answer: Any) -> list[Any]:
+    """Return the accepted answers. A reference that is a list accepts any of its items."""
+    return answer if isinstance(answer, list) else [answer]
+
+
+def completion_text(completion: _Text, after_think: bool = False) -> str:
+    """Return the last message's text. With `after_think`, only what follows </think>, or "" if there is none."""
+    text = completion if isinstance(completion, str) else completion[-1]["content"]
+    if not after_think:
+        return text
+    _, closed, conclusion = text.rpartition("</think>")
+    return conclusion if closed else ""
+
+
+def math_reward(
+    completions: Sequence[_Text],
+    answer: Sequence[Any],
+    after_think: bool = False,
+    time_limit: float = 5.0,
+    log_metric: Callable[[str, float], None] | None = None,
+    **_: Any,
+) -> list[float]:
+    """Score 1 if the final answer equals the reference mathematically. Over `time_limit` CPU seconds scores 0."""
+    scores = []
+    for completion, reference in zip(completions, answer, strict=True):
+        if problem := math_answer_problem(reference):
+            raise ValueError(problem)
+        candidate = final_answer(completion_text(completion, after_think))
+        verdicts = [
+            candidate == expected or MATH_CHECKERS.check(expected, candidate, time_limit)
+            for expected in map(reference_answer, accepted(reference))
+        ]
+        scores.append(float(any(verdicts)))
+        if log_metric:
+            log_metric("math_timeout_rate", float(None in verdicts))
+    return scores
+
+
+def exact_match_reward(
+    completions: Sequence[_Text], answer: Sequence[Any], after_think: bool = False, ignore_case: bool = False, **_: Any
+) -> list[float]:
+    """Score 1 if the completion is the reference answer, apart from white space around it, else 0."""
+    fold = str.casefold if ignore_case else str
+    scores = []
+    for completion, reference in zip(completions, answer, strict=True):
+        text = fold(completion_text(completion, after_think).strip())
+        scores.append(float(text in [fold(as_text(option)) for option in accepted(reference)]))
+    return scores
+
+
+def format_reward(
+    completions: Sequence[_Text], pattern: str, prompt_text: Sequence[str] | None = None, **_: Any
+) -> list[float]:
+    """Score 1 if `pattern` is found in the completion, else 0. A <think> that ends the prompt counts as part of it."""
+    scores = []
+    for completion, prompt in zip(completions, prompt_text or [""] * len(completions), strict=True):
+        opened = re.search(r"<think>\s*\Z", prompt)
+        text = (opened[0] if opened else "") + completion_text(completion)
+        scores.append(float(re.search(pattern, text.strip(), re.DOTALL) is not None))
+    return scores
+
+
+def environment_reward(environment_reward: Sequence[float | None]) -> list[float | None]:
+    """Score each episode with the reward that the environment gave at its end."""
+    return list(environment_reward)
+
+
+# ---- Calling the user's code with a time limit
+
+_POLL_SECONDS = 0.1  # how often a wait for a reward checks for a time-out or a stop
+
+
+def start_event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(initializer=_use_this_ranks_gpu))  # for asyncio.to_thread
+
+    def run() -> None:
+        _use_this_ranks_gpu()
+        with closing(loop):
+            loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
+@functools.cache
+def reward_event_loop() -> asyncio.AbstractEventLoop:
+    """Return the one event loop of all async rewards. Their clients stay bound to the first loop that they see."""
+    return start_event_loop()
+
+
+class TimedOut(TimeoutError):
+    """A call exceeded this script's time limit, as opposed to a time-out within the user's code."""
+
+
+class _Deadline:
+    """The time limit of one call. It can be restarted from any thread."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self.ends_at = time.monotonic() + self.seconds
+
+    @property
+    def remaining(self) -> float:
+        return self.ends_at - time.monotonic()
+
+    def wait_for(self, future: Future[Any]) -> bool:
+        """Wait until the future is done or the time is up, and return whether it is done."""
+        while not future.done() and self.remaining > 0:
+            wait([future], self.remaining)
+        return future.done()
+
+
+class Worker:
+    """One thread for calls that belong together, such as those on an SQLite connection.
+
+    A thread that hangs cannot be killed, so it is left behind, and the next call gets another.
+    """
+
+    def __init__(self, loop: Callable[[], asyncio.AbstractEventLoop], uses_gpu: bool = True) -> None:
+        self.loop, self.uses_gpu = loop, uses_gpu
+        self.jobs: queue.SimpleQueue[Any] | None = None
+
+    def call(self, call: Callable[[], Any], seconds: float | _Deadline) -> Any:
+        """Return the result of a sync or async call, or raise TimedOut."""
+        deadline = seconds if isinstance(seconds, _Deadline) else _Deadline(seconds)
+        if self.jobs is None:
+            self.jobs = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=[iter(self.jobs.get, None)], daemon=True).start()
+        future = Future[Any]()
+        self.jobs.put((call, deadline, future))
+        if not deadline.wait_for(future):
+            self.close()
+            raise TimedOut
+        return future.result()
+
+    def _serve(self, jobs: Iterable[tuple[Callable[[], Any], _Deadline, Future[Any]]]) -> None:
+        for call, deadline, future in jobs:
+            try:
+                if self.uses_gpu:
+                    _use_this_ranks_gpu()
+                future.set_result(self._resolve(call(), deadline))
+            except BaseException as error:
+                future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    def _resolve(self, result: Any, deadline: _Deadline) -> Any:
+        if not inspect.isawaitable(result):
+            return result
+        running = asyncio.run_coroutine_threadsafe(self._awaited_in_time(result, deadline), self.loop())
+        if not deadline.wait_for(running):
+            running.cancel()
+            raise TimedOut
+        return running.result()
+
+    @staticmethod
+    async def _awaited_in_time(result: Awaitable[Any], deadline: _Deadline) -> Any:
+        if deadline.remaining <= 0:  # the loop was blocked, and a call that was given up must not begin now
+            asyncio.ensure_future(result).cancel()
+            raise TimedOut
+        try:
+            return await result
+        except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop
+            raise RuntimeError(repr(error)) from error
+
+    def close(self) -> None:
+        if self.jobs:
+            self.jobs.put(None)
+        self.jobs = None
+
+
+def call_in_thread(call: Callable[[], Any], seconds: float | _Deadline, uses_gpu: bool = True) -> Any:
+    with closing(Worker(reward_event_loop, uses_gpu)) as worker:
+        return worker.call(call, seconds)
+
+
+class _Abandoned(BaseException):
+    """Ends a call on the main thread. It passes through the function's `except Exception`."""
+
+
+def call_on_main_thread(
+    call: Callable[[], Any], seconds: float | _Deadline, is_unwanted: Callable[[], bool] = lambda: False
+) -> Any:
+    """Run a call that sets alarms, as math-verify does. SIGALRM is left to it, so the time limit uses SIGUSR2."""
+    deadline = seconds if isinstance(seconds, _Deadline) else _Deadline(seconds)
+    returned = Future[None]()
+
+    def abandon(*_: object) -> None:
+        if not returned.done():
+            raise _Abandoned
+
+    def interrupt_when_due() -> None:
+        while not wait([returned], _POLL_SECONDS).done:
+            if deadline.remaining <= 0 or is_unwanted():  # again and again, in case the function swallows it
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+                wait([returned], 1)
+
+    signal.signal(signal.SIGUSR2, abandon)
+    try:
+        threading.Thread(target=interrupt_when_due, daemon=True).start()
+        return call()
+    except _Abandoned:
+        raise TimedOut from None
+    finally:
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        returned.set_result(None)
+
+
+class _NeedsMainThread(RewardError):
+    """The call must be repeated on the main thread."""
+
+
+# During a reward's call and the tasks that it starts: an event that is set if it tries an alarm off the main thread.
+_ALARM_ATTEMPT = contextvars.ContextVar[threading.Event | None]("alarm_attempt", default=None)
+_FAILED_HANDLERS: dict[str, bool] = {}  # each FILE:LINE that failed to set a signal handler, and if it was reported
+
+
+@functools.cache
+def _notice_alarms() -> None:
+    """Wrap the signal functions, to detect rewards that set an alarm off the main thread.
+
+    There, setting a handler raises an error that the reward may swallow, and the alarm would hit the trainer.
+    """
+    alarms = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+
+    def watch(module: ModuleType, name: str) -> None:
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def watched(*arguments: Any) -> Any:
+            attempt = _ALARM_ATTEMPT.get()
+            is_alarm = name != "signal" or arguments[0] in alarms
+            if threading.current_thread() is not threading.main_thread():
+                if attempt and is_alarm:
+                    attempt.set()
+                    raise ValueError("An alarm works only on the main thread.")
+                if name == "signal" and (attempt or is_alarm):
+                    caller = traceback.extract_stack(limit=3)[0]
+                    _FAILED_HANDLERS.setdefault(f"{caller.filename}:{caller.lineno}", False)
+            return original(*arguments)
+
+        setattr(module, name, watched)
+
+    watch(sys.modules["_signal"], "signal")  # which signal.signal calls, under whatever name it was imported
+    watch(signal, "alarm")
+    watch(signal, "setitimer")
+
+
+_main_thread_loop = functools.cache(asyncio.new_event_loop)
+
+
+def _resolved_here(call: Callable[[], Any]) -> Any:
+    """Return the result of a sync or async call, run on the calling thread."""
+    result = call()
+    if not inspect.isawaitable(result):
+        return result
+    loop = _main_thread_loop()
+    task = asyncio.ensure_future(result, loop=loop)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        task.cancel()  # after a time-out
+
+
+# ---- Scoring samples
+
+_Scores = Sequence[float | None] | np.ndarray | Tensor
+
+
+class RewardFunction(Protocol):
+    """A reward as in TRL: a sync or async function that is called with keyword arguments, once for each group.
+
+    It names the arguments that it needs, and gets the others only if it takes `**kwargs`. Each list has one entry
+    for each completion. Every column of the data row, such as `answer`, arrives as such a list, and the reward's
+    `kwargs` from the config arrive as they are. Episodes add the lists `dialogue` and `environment_reward`.
+    A function that names `heartbeat` gets a function that restarts its time limit.
+
+    It returns one score for each completion. None means that the reward does not apply. NaN or an exception is a
+    failure, which `on_error` handles; to find the cause, the function may be called again on part of the group.
+    """
+
+    def __call__(
+        self,
+        *,
+        prompts: list[str | list[Message]],
+        completions: list[str | list[Message]],  # messages if the prompt is a chat
+        completion_ids: list[list[int]],
+        prompt_text: list[str],  # after the chat template
+        finish_reason: list[str],
+        trainer_state: TrainerState,  # global_step, max_steps and epoch
+        log_metric: Callable[[str, float], None],  # adds to metrics.jsonl
+        log_extra: Callable[[str, Iterable[Any]], None],  # adds a column to the saved samples
+        **columns: Any,
+    ) -> _Scores | Awaitable[_Scores]: ...
+
+
+class _CopiedOnUse(list[Any]):
+    """A column's value for each sample, deep-copied when first read, so that unused columns cost nothing."""
+
+    is_shared = True
+
+    def own(self) -> list[Any]:
+        if self.is_shared:
+            self[:] = [copy.deepcopy(value) for value in super().__iter__()]
+            self.is_shared = False
+        return super().copy()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.own()[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.own())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.own())
+
+    def __add__(self, other: Any) -> Any:
+        return self.own() + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.own()
+
+    def __mul__(self, times: Any) -> Any:
+        return self.own() * times
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.own(),)
+
+    def pop(self, index: Any = -1) -> Any:
+        self.own()
+        return super().pop(index)
+
+    copy = own
+
+
+def _repeat_column(value: object, count: int, copy_now: bool) -> list[Any]:
+    """Repeat a value for each sample. A reward that changes one entry changes neither the data nor the others."""
+    values = [value] * count
+    if isinstance(value, str | numbers.Number | None):
+        return values
+    return _CopiedOnUse(values).own() if copy_now else _CopiedOnUse(values)
+
+
+def _completion_messages(sample: Sample) -> list[Message]:
+    if sample.dialogue:
+        return copy.deepcopy(list(sample.dialogue.messages))
+    return [{"role": "assistant", "content": sample.completion}]
+
+
+def _completion_arguments(samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    """Return the arguments of a reward that differ between the samples of a group."""
+    is_chat = not isinstance(samples[0].prompt.content, str)
+    arguments: dict[str, list[Any]] = {
+        "completions": [_completion_messages(sample) if is_chat else sample.completion for sample in samples],
+        "completion_ids": [sample.completion_ids for sample in samples],
+        "finish_reason": [sample.finish_reason for sample in samples],
+    }
+    dialogues = [sample.dialogue for sample in samples if sample.dialogue]
+    if dialogues:
+        arguments["dialogue"] = [_completion_messages(sample) for sample in samples]
+        arguments["environment_reward"] = [dialogue.reward for dialogue in dialogues]
+    return arguments
+
+
+def _checked_scores(scores: object, count: int) -> list[float | None]:
+    if not isinstance(scores, list | tuple | np.ndarray | Tensor) or len(scores) != count:
+        raise WrongCount(f"returned {excerpt(scores, 80)} for {count} completions; it must return one score each")
+    return [None if score is None else float(score) for score in scores]
+
+
+def _check_format_pattern(kwargs: Mapping[str, Any]) -> None:
+    try:
+        re.compile(kwargs["pattern"])
+    except (KeyError, TypeError, re.error) as error:
+        raise ConfigError(f"The reward 'format' needs a regular expression in kwargs.pattern: {error!r}") from error
+
+
+def describe_failure(error: Exception, timeout: float) -> str:
+    if isinstance(error, TimedOut):
+        return f"timed out after {timeout:g} s"
+    if isinstance(error, WrongResult):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in frames if not frame.filename.startswith((__file__, sys.prefix, sys.base_prefix, "<"))]
+    frame = (users or frames)[-1]
+    return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
+
+
+class WrongResult(ValueError):
+    """The user's code returned an unusable result, which the message describes."""
+
+
+class WrongCount(WrongResult):
+    """A reward did not return one score for each completion."""
+
+
+class Reward:
+    """Calls one RewardFunction, and traces each failure to the sample that caused it."""
+
+    SUPPLIED = {"prompts", "completions", "completion_ids", "finish_reason", "prompt_text"}
+    SUPPLIED |= {"trainer_state", "log_metric", "log_extra"}
+    OF_DIALOGUES = {"dialogue", "environment_reward"}
+
+    def __init__(self, config: RewardConfig) -> None:
+        self.config, self.title = config, config.title
+        built_in: dict[str, Any] = {"math": math_reward, "exact_match": exact_match_reward, "format": format_reward}
+        built_in["environment"] = environment_reward
+        _notice_alarms()  # before the reward's file imports the functions that this replaces
+        self.function: RewardFunction = built_in.get(config.name) or load_function(config.name)
+        _restore_text(config.kwargs, self.function)
+        parameters = inspect.signature(self.function).parameters.values()
+        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        required = {name for name, p in self.named.items() if p.default is p.empty}
+        self.needed_columns = required - self.SUPPLIED - config.kwargs.keys() - {"heartbeat"}
+        self.check_kwargs(strict=config.name in built_in or not self.takes_any)
+        self._sets_alarms = False
+        self.on_main_thread = config.main_thread is True and not inspect.iscoroutinefunction(self.function)
+        self.pool = ThreadPoolExecutor(config.concurrency)
+        # Scorer._connect sets these two.
+        self._on_heartbeat: Callable[[str], None] = lambda news: None
+        self._is_stopping: Callable[[], bool] = lambda: False
+
+    def check_kwargs(self, strict: bool) -> None:
+        unknown = self.config.kwargs.keys() - self.named.keys()
+        if strict and unknown:
+            name = min(unknown)
+            raise ConfigError(f"The reward {self.title!r} has no argument {name!r}.{did_you_mean(name, self.named)}")
+        for name, value in self.config.kwargs.items():
+            if name in self.named and isinstance(self.named[name].default, bool) and isinstance(value, str):
+                raise ConfigError(f"The reward {self.title!r} needs true or false for {name!r}, not {value!r}")
+        if self.function is format_reward:
+            _check_format_pattern(self.config.kwargs)
+
+    def columns(self, prompt: Prompt) -> dict[str, Any]:
+        """Return the row's columns, each also in the letter case in which the function names it."""
+        respelled = {name: v for name in self.named for key, v in prompt.columns.items() if same_name(key, name)}
+        return respelled | prompt.columns
+
+    def check_columns(self, prompts: Iterable[Prompt], in_dialogues: bool = False) -> None:
+        needed = self.needed_columns - self.OF_DIALOGUES if in_dialogues else self.needed_columns
+        for prompt in prompts:
+            if needed <= prompt.columns.keys():
+                continue
+            if missing := needed - self.columns(prompt).keys():
+                raise ConfigError(
+                    f"{prompt.place}: the reward {self.title!r} takes {min(missing)!r}, which is neither in its kwargs "
+                    f"nor among the columns {excerpt(list(prompt.columns))}"
+                )
+
+    def call(self, samples: Sequence[Sample], state: TrainerState, logged: bool = True) -> list[float | None]:
+        """Return the function's scores for samples of one prompt. Unless `logged`, discard what it logs."""
+        metrics: list[tuple[str, float]] = []
+
+        def log_metric(name: str, value: float) -> None:
+            metrics.append((name, float(value)))
+
+        def log_extra(name: str, values: Iterable[Any]) -> None:
+            logged_samples = samples if logged else []
+            for sample, value in zip(logged_samples, values, strict=False):
+                sample.outcome.logged_columns[name] = value
+
+        arguments = self._arguments(samples, trainer_state=state, log_metric=log_metric, log_extra=log_extra)
+        try:
+            scores = self._call_in_time(arguments)
+        except _NeedsMainThread:
+            metrics.clear()
+            if threading.current_thread() is not threading.main_thread():
+                raise
+            return self.call(samples, state, logged)
+        finally:
+            if logged:
+                samples[0].outcome.logged_metrics += metrics
+        return _checked_scores(scores, len(samples))
+
+    def _arguments(self, samples: Sequence[Sample], **extras: object) -> dict[str, Any]:
+        """Return the keyword arguments that the function takes."""
+        prompt = samples[0].prompt
+        shared = self.columns(prompt) | {"prompts": prompt.content, "prompt_text": prompt.text}
+        columns = {name: _repeat_column(value, len(samples), name in self.named) for name, value in shared.items()}
+        arguments = columns | _completion_arguments(samples) | extras
+        if self.config.name in BUILT_IN_REWARDS:  # a column called `time_limit` is not an option
+            known = self.SUPPLIED | self.OF_DIALOGUES | {"answer"}
+            arguments = {name: value for name, value in arguments.items() if name in known}
+        taken = {name: value for name, value in arguments.items() if self.takes_any or name in self.named}
+        return taken | self.config.kwargs
+
+    def _call_in_time(self, arguments: dict[str, Any]) -> Any:
+        deadline = _Deadline(self.config.timeout)
+
+        def heartbeat(news: str = "") -> None:
+            deadline.restart()
+            self._on_heartbeat(news)
+
+        if "heartbeat" in self.named:  # only by name: a function with **columns would take it for a column
+            arguments = {"heartbeat": heartbeat} | arguments
+        call = functools.partial(self.function, **arguments)
+        if not self.on_main_thread:
+            return self._call_in_background(call, deadline)
+        if threading.current_thread() is not threading.main_thread():  # it was submitted before that was known
+            raise _NeedsMainThread(f"The reward {self.title!r} must be called on the main thread.")
+        return call_on_main_thread(functools.partial(_resolved_here, call), deadline, self._is_stopping)
+
+    def _call_in_background(self, call: Callable[[], Any], deadline: _Deadline) -> Any:
+        attempt = threading.Event()
+
+        def watched_call() -> Any:
+            _ALARM_ATTEMPT.set(None if self.config.main_thread is False else attempt)
+            return call()
+
+        try:
+            return call_in_thread(watched_call, deadline)
+        finally:
+            if attempt.is_set():  # even if the function caught the error and returned scores
+                self.on_main_thread = self._sets_alarms = True
+                raise _NeedsMainThread(f"The reward {self.title!r} sets an alarm, and so needs the main thread.")
+
+    def describe(self, error: Exception) -> str:
+        return describe_failure(error, self.config.timeout)
+
+    def find_culprits(self, group: Sequence[Sample], state: TrainerState) -> None:
+        """After a group's call failed, try its samples alone, and mark those that fail again."""
+        time_outs = 0
+        for sample in group:
+            try:
+                self.call([sample], state, logged=False)
+            except _NeedsMainThread:
+                raise
+            except Exception as error:
+                if self._is_stopping():
+                    return
+                sample.outcome.failures[self.title] = self.describe(error)
+                if isinstance(error, TimeoutError):
+                    time_outs += 1
+                if self.config.on_error == "stop" or time_outs == 3:  # a stalled service would cost a time-out each
+                    return
+
+    def score(self, group: Sequence[Sample], state: TrainerState, retry: bool = True) -> None:
+        """Give each sample an entry in `rewards` or in `failures`."""
+        try:
+            scores = self.call(group, state)
+        except _NeedsMainThread:
+            for sample in group:
+                sample.outcome.failures.pop(self.title, None)
+            raise
+        except Exception as error:
+            if self._is_stopping():
+                return
+            if retry and not isinstance(error, WrongCount):
+                self.find_culprits(group, state)
+            rest = [sample for sample in group if self.title not in sample.outcome.failures]
+            if len(rest) == len(group):
+                for sample in group:
+                    sample.outcome.failures[self.title] = f"{self.describe(error)} (for the whole group)"
+            elif rest and self.config.on_error == "skip":
+                self.score(rest, state, retry=False)  # together again, since a reward may compare them
+        else:
+            for sample, score in zip(group, scores, strict=True):
+                self._record(sample, score)
+        failed = [sample for sample in group if self.title in sample.outcome.failures]
+        if failed and self.config.on_error == "stop" and not self._is_stopping():
+            raise RewardError(f"{self.blame(failed[0])}\nTo leave such samples out, give it on_error: skip.")
+
+    def _record(self, sample: Sample, score: float | None) -> None:
+        if score is None or math.isfinite(score):
+            sample.outcome.rewards[self.title] = score
+            return
+        cause = sample.outcome.logged_columns.get(f"{self.config.name.rpartition(':')[2]}_error")
+        detail = f" ({excerpt(cause, 400)})" if cause else ""
+        sample.outcome.failures[self.title] = f"returned {score}{detail}"
+
+    def blame(self, sample: Sample) -> str:
+        return f"The reward {self.title!r} {sample.outcome.failures[self.title]} on {sample.place}"
+
+
+class Scorer:
+    """Runs all rewards. A group is submitted as soon as it is complete, and scored while generation continues."""
+
+    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+        self.rewards = [Reward(config) for config in configs]
+        self.pending: list[Callable[[], None]] = []
+        self._is_stopping: Callable[[], bool] = lambda: False
+        names = {config.name for config in configs}
+        self.check_answer: Callable[[Any], str | None] | None = None
+        if "math" in names:
+            self.check_answer = math_answer_problem
+        elif "exact_match" in names:
+            self.check_answer = answer_problem
+
+    def _connect(self, ranks: Ranks, say: Callable[[str], None]) -> None:
+        """Count a reward's heartbeat as progress, and give up on all rewards when the run is asked to stop."""
+
+        def on_heartbeat(news: str) -> None:
+            ranks.advance()
+            if news:
+                say(excerpt(news, 400)[1:-1])  # without the quotes
+
+        self._is_stopping = lambda: bool(ranks.stop_reason)
+        for reward in self.rewards:
+            reward._on_heartbeat, reward._is_stopping = on_heartbeat, self._is_stopping
+
+    def submit(self, group: Sequence[Sample], state: TrainerState) -> None:
+        group = [sample for sample in group if sample.finish_reason != "error"]
+        if not group:
+            return
+        for reward in self.rewards:
+            job = functools.partial(reward.score, group, state)
+            if not reward.on_main_thread:
+                job = functools.partial(self._wait_for, reward.pool.submit(job), job)
+            self.pending.append(job)
+
+    def _wait_for(self, job: Future[None], repeat_here: Callable[[], None]) -> None:
+        while not self._is_stopping():
+            if wait([job], _POLL_SECONDS).done:
+                return repeat_here() if isinstance(job.exception(), _NeedsMainThread) else job.result()
+
+    def finish(self, samples: Iterable[Sample], on_progress: Callable[[], None] = lambda: None) -> None:
+        """Wait for every submitted group, and total each sample's rewards."""
+        pending, self.pending = self.pending, []
+        for complete in pending:
+            if self._is_stopping():  # the step is abandoned
+                return
+            complete()
+            on_progress()
+        for sample in samples:
+            sample.outcome.rewards = {reward.title: sample.outcome.rewards.get(reward.title) for reward in self.rewards}
+            scores = [(reward.config.weight, sample.outcome.rewards[reward.title]) for reward in self.rewards]
+            parts = [weight * score for weight, score in scores if score is not None]
+            sample.outcome.reward = math.fsum(parts) if parts and not sample.outcome.failures else None
+
+    def check_failures(self, samples: Sequence[Sample]) -> list[str]:
+        """Return a warning for each reward that failed on some samples, or raise above its max_failure_rate."""
+        warnings = []
+        for reward in self.rewards:
+            if failed := [sample for sample in samples if reward.title in sample.outcome.failures]:
+                summary = f"{reward.blame(failed[0])}\nIt failed on {len(failed)} of {len(samples)} samples"
+                if len(failed) > reward.config.max_failure_rate * len(samples):
+                    raise RewardError(f"{summary}, more than its max_failure_rate of {reward.config.max_failure_rate}.")
+                warnings.append(f"{summary}, which are left out.")
+        unreported = [place for place, is_reported in _FAILED_HANDLERS.copy().items() if not is_reported]
+        for place in unreported:
+            _FAILED_HANDLERS[place] = True
+            warnings.append(
+                f"{place} could not set a signal handler, since it ran in a thread. If a reward or tool catches that "
+                "error, its result may be wrong. Call such code directly from a reward with main_thread: true."
+            )
+        return warnings
+
+
+# ============================================================ Objective
+
+MAX_LOG_RATIO = 20.0  # keeps exp finite
+GUARD_GAP_CAP = 5.0  # so that one outlier token cannot trip the guard, while a broken sample does
+
+
+# ---- Advantages
+
+
+def deviation(rewards: Iterable[float | None]) -> float:
+    """The standard deviation of the rewards that are not None, plus an epsilon."""
+    scored = [reward for reward in rewards if reward is not None]
+    if len(scored) < 2:
+        return 1e-6
+    return float(np.std(scored, ddof=1)) + 1e-6
+
+
+def group_advantages(rewards: Sequence[float | None]) -> list[float]:
+    """Rewards standardised within a group. None gets 0, and so does a reward that is the mean up to rounding."""
+    scored = np.array([reward for reward in rewards if reward is not None], np.float64)
+    if len(scored) < 2:
+        return [0.0] * len(rewards)
+    mean, scale = scored.mean(), deviation(rewards)
+    rounding = 2.0**-22 * np.abs(scored).max() + 1e-12  # of float32, in which a reward may have been computed
+    advantages = []
+    for reward in rewards:
+        if reward is None or abs(reward - mean) <= rounding:
+            advantages.append(0.0)
+        else:
+            advantages.append(float((reward - mean) / scale))
+    return advantages
+
+
+def rollout_advantages(groups: Sequence[Sequence[float | None]], config: GrpoConfig) -> list[float]:
+    """The advantages of all groups, in order. Other baselines and scales are factors on `group_advantages`."""
+    advantages = []
+    batch_deviation = deviation(itertools.chain(*groups))
+    for rewards in groups:
+        own_deviation = deviation(rewards)
+        divisor = {"group": own_deviation, "batch": batch_deviation, "none": 1.0}[config.normalize_rewards]
+        factor = own_deviation / divisor
+        if config.use_leave_one_out_baseline:
+            size = sum(reward is not None for reward in rewards)
+            factor *= size / max(size - 1, 1)
+        advantages += [advantage * factor for advantage in group_advantages(rewards)]
+    return advantages
+
+
+def has_signal(group: Sequence[Sample], reward: str | None) -> bool:
+    """Whether the group's episodes differ in the reward of this title, or else in the total."""
+    scored = [outcome for outcome in _outcomes(group) if outcome.reward is not None]
+    return any(group_advantages([outcome.rewards[reward] if reward else outcome.reward for outcome in scored]))
+
+
+def overlong_penalty(length: int, limit: int, buffer: float) -> float:
+    """DAPO's length penalty: 0 until the buffer begins, and from there linear down to -1 at the limit."""
+    return min(0.0, (limit - buffer - length) / buffer)
+
+
+def _assign_advantages(samples: Sequence[Sample], config: Config) -> None:
+    """The length penalty is added here, after dynamic sampling, or tied groups would seem to differ in reward."""
+    episodes = _by_episode(samples)
+    buffer = config.overlong_buffer_tokens
+    for episode in episodes:
+        outcome = episode[0].outcome
+        if buffer and outcome.reward is not None:
+            length = sum(sample.completion_length for sample in episode)
+            penalty = overlong_penalty(length, config.generation.max_new_tokens, buffer)
+            outcome.rewards[OVERLONG_PENALTY] = penalty
+            outcome.reward += config.grpo.reward_shaping.overlong_buffer_penalty * penalty
+        for later in episode[1:]:
+            later.outcome = outcome
+    groups = [_outcomes(group) for group in by_group(sample for sample in samples if not sample.outcome.dropped)]
+    advantages = rollout_advantages([[outcome.reward for outcome in group] for group in groups], config.grpo)
+    for outcome, advantage in zip(itertools.chain(*groups), advantages, strict=True):
+        outcome.advantage = advantage
+
+
+# ---- The loss
+
+
+@dataclass(frozen=True)
+class _LossInputs:
+    """What the loss knows of some tokens within the loss mask. Every tensor is [tokens]."""
+
+    logprobs: Tensor  # the policy's, with their gradient, after temperature, top-p and top-k
+    advantages: Tensor
+    sampled: Tensor  # the engine's logprobs
+    previous: Tensor | None = None  # the policy's before this step's first update. None means the same as `logprobs`.
+    reference: Tensor | None = None  # the reference model's, if there is a KL penalty
+    sequences: Tensor | None = None  # numbers each token's sample from 0
+    entropies: Tensor | None = None  # the policy's, for a term that sets `uses_entropies`
+    untruncated: Tensor | None = None  # with top-p or top-k: the policy's logprobs without them
+    streams: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def stream(self, name: str) -> Tensor:
+        """A further stream of the samples, such as a teacher's logprobs. It is 0 in samples that lack it."""
+        return self.streams.get(name, torch.zeros_like(self.sampled))
+
+
+def bounded(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+def kl_estimate(log_ratio: Tensor, kind: str = "k3") -> Tensor:
+    """Schulman's estimators of KL(q, p), from log(p / q) at tokens sampled from q."""
+    log_ratio = bounded(log_ratio)
+    if kind == "k1":
+        return -log_ratio
+    if kind == "k2":
+        return log_ratio.square() / 2
+    return log_ratio.expm1() - log_ratio
+
+
+def over_sequences(values: Tensor, sequences: Tensor | None, level: SequenceLevel) -> Tensor:
+    """Give each token its sequence's mean of `values`, or with "product" their sum. False changes nothing."""
+    if not level:
+        return values
+    numbers = torch.zeros_like(values, dtype=torch.int64) if sequences is None else sequences
+
+    def total(terms: Tensor) -> Tensor:
+        return torch.zeros_like(terms).index_add(0, numbers, terms).index_select(0, numbers)
+
+    if level == "product":
+        return total(values)
+    return total(values) / total(torch.ones_like(values))
+
+
+def surrogate_losses(logprobs: Tensor, ratio: Tensor, advantages: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """The policy-gradient term, and where its ratio was clipped."""
+    clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
+    if config.use_cispo:
+        return -advantages * clipped.detach() * logprobs, clipped != ratio
+    pessimistic = torch.where(advantages * clipped < advantages * ratio, clipped, ratio)
+    if config.ratio_clip_c:
+        pessimistic = torch.where(advantages < 0, pessimistic.clamp(max=config.ratio_clip_c), pessimistic)
+    return -advantages * pessimistic, pessimistic != ratio
+
+
+def engine_weights(gap: Tensor, sequences: Tensor | None, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """The importance sampling weights, and where they were out of bounds. `gap` is log(previous policy / engine)."""
+    weights = bounded(over_sequences(gap, sequences, config.sequence_level_correction)).exp()
+    within = weights.clamp(config.truncated_importance_sampling_ratio_min, config.truncated_importance_sampling_ratio)
+    outside = within != weights
+    if config.truncated_importance_sampling_type == "mask":
+        return within * ~outside, outside
+    return within, outside
+
+
+def _token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each token's loss, and per-token statistics whose means become metrics."""
+    logprobs, sequences = inputs.logprobs, inputs.sequences
+    previous = logprobs.detach() if inputs.previous is None else inputs.previous
+    change = logprobs - previous  # log(policy / previous policy)
+    gap = previous - inputs.sampled  # log(previous policy / engine)
+
+    # The clipped policy gradient
+    ratio = bounded(over_sequences(change, sequences, config.sequence_level_importance_ratios)).exp()
+    losses, clipped = surrogate_losses(logprobs, ratio, inputs.advantages, config)
+    statistics = {"clip_fraction": clipped, "approx_kl": kl_estimate(change.detach())}
+
+    # The correction for tokens that the engine sampled with slightly other probabilities
+    weights = torch.ones_like(gap)
+    if config.use_importance_sampling_correction:
+        weights, outside = engine_weights(gap, sequences, config)
+        losses = losses * weights
+        statistics |= {"truncated_importance_fraction": outside, "importance_weight": weights}
+
+    # The KL penalty, over the whole vocabulary
+    if inputs.reference is not None:
+        kind = config.reference_policy_kl_type
+        untruncated = logprobs if inputs.untruncated is None else inputs.untruncated
+        kl = kl_estimate(inputs.reference - untruncated, kind)
+        if config.use_on_policy_kl_approximation:
+            # For the gradient of KL(policy, reference), k1 and k3 need that of the ratio too. k2 has it by itself.
+            kl = kl * weights * bounded(change.detach() if kind == "k2" else change).exp()
+        losses = losses + config.reference_policy_kl_penalty * kl
+        statistics["kl"] = kl.detach()
+
+    # Further terms, which are defined below
+    for term in _active_terms(config):
+        if term.uses_entropies and inputs.entropies is None:
+            continue
+        values = term.function(inputs)
+        losses = losses + getattr(config, term.key) * values
+        if term.metric:
+            statistics[term.metric] = values.detach()
+
+    if config.seq_logprob_error_threshold:
+        left_out = over_sequences(bounded(gap.abs()).exp(), sequences, True) > config.seq_logprob_error_threshold
+        losses = losses * ~left_out
+        statistics["logprob_error_masked_fraction"] = left_out
+    return losses, statistics
+
+
+# ---- Further loss terms
+
+
+@dataclass(frozen=True)
+class _LossTerm:
+    function: Callable[[_LossInputs], Tensor]
+    key: str
+    metric: str
+    uses_entropies: bool
+    whole_sequences: bool
+
+
+_LOSS_TERMS: list[_LossTerm] = []
+
+
+def _loss_term(
+    key: str, description: str = "", *, metric: str = "", uses_entropies: bool = False, whole_sequences: bool = False
+) -> Callable[[Callable[[_LossInputs], Tensor]], Callable[[_LossInputs], Tensor]]:
+    """Add a function's per-token values to the loss, weighted by the setting loss.KEY.
+
+    `description` declares that setting, with a default of 0, and is its text in --help.
+    `metric` logs the mean of the values as train/METRIC.
+    `uses_entropies` gives the function `inputs.entropies`, with their gradient.
+    `whole_sequences` is for a function that combines tokens. Without it, it may be given part of a sample.
+    """
+
+    def register(function: Callable[[_LossInputs], Tensor]) -> Callable[[_LossInputs], Tensor]:
+        if (key in LossConfig.model_fields) == bool(description):
+            raise ValueError(f"The loss term {key!r} needs a description if, and only if, it is a new setting.")
+        if description:  # pydantic builds the schema at its first use, which is still to come
+            LossConfig.model_fields[key] = FieldInfo.from_annotated_attribute(float, setting(0.0, description, ge=0))
+        _LOSS_TERMS.append(_LossTerm(function, key, metric, uses_entropies, whole_sequences))
+        return function
+
+    return register
+
+
+def _active_terms(config: LossConfig) -> list[_LossTerm]:
+    return [term for term in _LOSS_TERMS if getattr(config, term.key)]
+
+
+@_loss_term("entropy_bonus", uses_entropies=True)
+def _negative_entropy(inputs: _LossInputs) -> Tensor:
+    assert inputs.entropies is not None
+    return -inputs.entropies
+
+
+# A new loss term goes here. docs/contributing.md has an example.
+
+
+# ---- Top-p and top-k in the trainer
+
+
+@torch.no_grad()
+def find_cut(
+    logits: Tensor, temper: Callable[[Tensor], Tensor], top_p: float, top_k: int | None, width: int = 256
+) -> tuple[Tensor, Tensor]:
+    """Apply top-k, then top-p, to logits [rows, vocabulary]. Returns the lowest kept logit, and how many kept equal it.
+
+    `temper` is the increasing function from these logits to the ones that are sampled from.
+    """
+    top = logits.topk(min(top_k or width, logits.shape[1])).values
+    probabilities = (temper(top) - temper(top if top_k else logits).logsumexp(1, keepdim=True)).exp()
+    mass = probabilities.cumsum(1)
+    threshold = top_p if top_p < 1 else math.inf
+    count = (mass[:, :-1] < threshold).sum(1, keepdim=True) + 1
+    lowest = top.gather(1, count - 1)
+    places = count - (top > lowest).sum(1, keepdim=True)
+    # Most nuclei are narrow, so only the other rows pay for a longer sort.
+    if not top_k and width < logits.shape[1]:
+        wide = (mass[:, -1] < top_p).nonzero()[:, 0]
+        if len(wide):
+            lowest[wide], places[wide] = find_cut(logits[wide], temper, top_p, None, 32 * width)
+    return lowest, places
+
+
+def kept_weights(logits: Tensor, is_target: Tensor, lowest: Tensor, places: Tensor) -> Tensor:
+    """[rows, vocabulary]: 1 for a token that top-p and top-k keep, and 0 for others. The sampled token is always kept.
+
+    bfloat16 logits often tie at the cut. Which of them the engine kept is unknown, so each gets a fraction.
+    """
+    tied = logits == lowest
+    rivals = tied & ~is_target
+    share = (places - (tied & is_target).sum(1, keepdim=True)) / rivals.sum(1, keepdim=True).clamp(min=1)
+    return torch.where(rivals, share, (logits > lowest) | is_target)
+
+
+# ---- Statistics and the learning rate
+
+
+def mismatch(trainer: Tensor, engine: Tensor) -> dict[str, Tensor]:
+    """Per-token measures of the gap between two sides' logprobs [tokens] of the same tokens under the same weights."""
+    gap = trainer.double() - engine.double()
+    to_mixture = torch.logaddexp(gap, torch.zeros_like(gap)) - math.log(2)  # log(mixture / engine)
+    ratio = bounded(gap).exp()
+    return {
+        "token_mult_prob_error": bounded(gap.abs()).exp(),
+        "token_mult_prob_error_capped": gap.abs().clamp(max=GUARD_GAP_CAP).exp(),
+        "max_logprob_gap": gap.abs(),
+        "sampling_importance_ratio": ratio,
+        "gen_kl_error": kl_estimate(gap),
+        "policy_kl_error": ratio * kl_estimate(-gap),
+        "js_divergence_error": (kl_estimate(to_mixture) + ratio * kl_estimate(to_mixture - gap)) / 2,
+    }
+
+
+class TokenStatistics:
+    """Per-token values that stay on the device until they are reduced: to a mean, or for `max_...` a maximum."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.parts[name].append(value.detach())
+
+    def reduce(self, ranks: Ranks) -> Metrics:
+        """Collective."""
+        own = []
+        for name, parts in self.parts.items():
+            values = torch.cat(parts).double()
+            if len(values):
+                own.append((name, values.sum().item(), len(values), values.max().item()))
+        rows = defaultdict(list)
+        for name, *row in itertools.chain(*ranks.gather(own)):
+            rows[name].append(row)
+        metrics = {}
+        for name, table in rows.items():
+            sums, counts, maxima = np.array(table).T
+            metrics[name] = float(maxima.max() if name.startswith("max_") else sums.sum() / counts.sum())
+        return metrics
+
+
+def learning_rate(config: OptimizerConfig, step: int, last_step: int) -> float:
+    """The rate of a step, counted from 1. All updates of one step share it."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    progress = (step - config.warmup_steps - 1) / max(1, last_step - config.warmup_steps - 1)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.decay]
+    return config.lr * (1 - (1 - left) * (1 - config.min_lr_ratio))
+
+
+# ============================================================ Routing replay
+# Rounding makes the engine's and the trainer's routers pick different experts for some tokens. With replay, the
+# engine reports its picks, a sample carries them in its "routes" stream, and the trainer's routers take them over.
+
+
+def _check_routing_replay(config: ModelConfig, family: ModelFamily) -> None:
+    if config.routing_replay and not family.router:
+        raise ConfigError(
+            f"model.routing_replay: is for the mixtures of experts {', '.join(ROUTERS)}, and those whose router a file "
+            f"in configs/models/ describes, not {family.model_type}."
+        )
+
+
+def _store_routes(sample: Sample, reported: Sequence[np.ndarray]) -> None:
+    """`reported` is in pieces, and covers every token that the engine has read: all but the sample's last."""
+    for_first_token = np.zeros_like(reported[0], shape=(1, *reported[0].shape[1:]))  # which no pass predicted
+    sample.streams["routes"] = np.sort(np.concatenate([for_first_token, *reported]))
+
+
+def _input_routes(sample: Sample) -> np.ndarray | None:
+    """[tokens - 1, layers, choices]: the experts that each token passed through as an input."""
+    return sample.streams["routes"][1:] if "routes" in sample.streams else None
+
+
+def _check_routes(sample: Sample) -> None:
+    if "routes" in sample.streams and len(sample.streams["routes"]) != len(sample.token_ids):
+        raise GuardError(f"The engine did not report the experts of every token: {sample.place}")
+
+
+def _are_routed_alike(one: Sample, other: Sample, tokens: int) -> bool:
+    """Rounding can make the engine route one prompt in two ways, and a replay then needs a pass for each."""
+    ours, theirs = _input_routes(one), _input_routes(other)
+    return ours is None or theirs is None or np.array_equal(ours[:tokens], theirs[:tokens])
+
+
+def _pack_routes(segments: Iterable[tuple[Sample, slice]], filler: int) -> Tensor | None:
+    """The routes of a pack's input tokens. -1, for the filler, leaves the choice to the router."""
+    parts = []
+    for sample, span in segments:
+        routes = _input_routes(sample)
+        if routes is not None:
+            parts.append(routes[span])
+    if not parts:
+        return None
+    parts.append(np.full((filler, *parts[0].shape[1:]), -1))
+    return torch.from_numpy(np.concatenate(parts, dtype=np.int16, casting="unsafe"))
+
+
+def make_routers_replay(lm: PreTrainedModel) -> dict[int, Any]:
+    """Make each router take its experts from its attribute `replayed`, and return the routers by layer.
+
+    The router still computes those experts' weights, and so still gets a gradient.
+    """
+    description = ModelFamily.of(lm.config).router
+    assert description
+    scoring, order = description
+    routers = {}
+    for number, layer in enumerate(decoder_layers(lm)):
+        for module in layer.modules():
+            if type(module).__name__.endswith("Router"):
+                routers[number] = module
+    original: Any = type(next(iter(routers.values())))
+
+    def forward(router: Any, hidden: Tensor) -> tuple[Tensor, ...]:
+        own = dict(zip(order, original.forward(router, hidden), strict=True))
+        experts = torch.where(router.replayed < 0, own["experts"], router.replayed)  # [tokens, choices]
+        router.overruled = (own["experts"][:, :, None] != experts[:, None]).all(2).any(1)  # [tokens]
+        logits = own["logits"].float()
+        scores = logits.log_softmax(1) if scoring == "softmax" else F.logsigmoid(logits)
+        scores = scores.gather(1, experts)
+        weights = scores.softmax(1) if getattr(router, "norm_topk_prob", True) else scores.exp()
+        weights = (weights * getattr(router, "routed_scaling_factor", 1.0)).to(own["weights"].dtype)
+        results = own | {"experts": experts, "weights": weights}
+        return tuple(results[name] for name in order)
+
+    replaying = type(original.__name__, (original,), {"forward": forward})  # one class, so that layers compile once
+    for router in routers.values():
+        router.__class__ = replaying
+    return routers
+
+
+def _replay_routes(routers: Mapping[int, Any], pack: Pack) -> None:
+    """Hand the routers a pack's routes. They keep them for the recomputation in the backward pass."""
+    if not routers:
+        return
+    routes = None if pack.experts is None else pack.experts.to(pack.token_ids.device)
+    for layer, router in routers.items():
+        router.replayed = pack.token_ids.new_full((len(pack.token_ids), router.top_k), -1)
+        if routes is not None:
+            router.replayed.copy_(routes[:, layer])
+        torch._dynamo.maybe_mark_dynamic(router.replayed, 0)
+
+
+def _overruled_share(routers: Mapping[int, Any], pack: Pack) -> Tensor:
+    """After a pass, for each token in the loss mask: the share of layers whose router would have picked otherwise."""
+    return torch.stack([router.overruled for router in routers.values()]).float().mean(0)[pack.rows]
+
+
+# ============================================================ Packing
+# A pack is a micro-batch: samples laid end to end, without padding. A bundle is some samples of one group that go
+# into one pack and share a single pass over their prompt.
+
+
+def first_fit_decreasing(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Indices in bins of `capacity` tokens. A longer item gets a bin of its own."""
+    bins: list[list[int]] = []
+    room = np.full(len(lengths), capacity)
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        fits = room[: len(bins) + 1] >= lengths[item]
+        home = int(fits.argmax()) if fits.any() else len(bins)
+        if home == len(bins):
+            bins.append([])
+        bins[home].append(item)
+        room[home] -= lengths[item]
+    return bins
+
+
+def spread_evenly(lengths: Sequence[int], capacity: int, count: int) -> list[list[int]] | None:
+    """Indices in `count` bins, each item going to the emptiest; None if one does not fit there."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = np.zeros(count, np.int64)
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        home = int(loads.argmin())
+        if loads[home] and loads[home] + lengths[item] > capacity:
+            return None
+        bins[home].append(item)
+        loads[home] += lengths[item]
+    return bins
+
+
+def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[list[int]]]:
+    """For each rank its packs, as indices into `lengths`. All ranks get equally many; some may be empty."""
+
+    def tokens(*packs: list[int]) -> int:
+        return sum(lengths[item] for pack in packs for item in pack)
+
+    bins = first_fit_decreasing(lengths, capacity)
+    count = math.ceil(len(bins) / ranks) * ranks
+    if ranks > 1:  # ranks go through their packs in lock-step, so each round costs its fullest pack
+        bins += [[] for _ in range(count - len(bins))]
+        bins = spread_evenly(lengths, capacity, count) or bins
+    bins.sort(key=lambda pack: -tokens(pack))
+    plan: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for start in range(0, count, ranks):
+        lightest_first = sorted(plan, key=lambda packs: tokens(*packs))
+        for packs, pack in zip(lightest_first, bins[start : start + ranks], strict=True):
+            packs.append(pack)
+    return plan
+
+
+def bundle_tokens(bundle: Sequence[Sample]) -> int:
+    """What a bundle costs in a pack. Each further copy of the prompt's keys and values counts as an eighth of it."""
+    shared = len(bundle[0].prompt.token_ids) - 1
+    unshared_cost = sum(len(sample.token_ids) - 1 for sample in bundle)
+    return unshared_cost - (len(bundle) - 1) * (shared - shared // 8)
+
+
+def share_a_prompt(one: Sample, other: Sample) -> bool:
+    """The later sequences of an episode may each have a prompt of their own."""
+    if one.group != other.group or one.part or other.part:
+        return False
+    return _are_routed_alike(one, other, len(one.prompt.token_ids) - 1)
+
+
+def bundle_samples(samples: Sequence[Sample], limit: int) -> list[list[Sample]]:
+    """Cut each group into bundles of at most `limit` tokens, or of one sample."""
+    bundles: list[list[Sample]] = []
+    for sample in samples:
+        if bundles and share_a_prompt(bundles[-1][0], sample) and bundle_tokens([*bundles[-1], sample]) <= limit:
+            bundles[-1].append(sample)
+        else:
+            bundles.append([sample])
+    return bundles
+
+
+class _Segments:
+    """The inputs of a pack while it is being built."""
+
+    NOTHING = np.zeros(0, np.int64)
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.token_ids: list[np.ndarray] = []
+        self.positions: list[np.ndarray] = []
+        self.keys: list[np.ndarray] = []  # for each segment, the places in the pack that it attends to
+        self.rows: list[np.ndarray] = []  # for each sample, the places that predict a token in its loss mask
+        self.origins: list[tuple[Sample, slice]] = []  # of each segment but the filler
+
+    def add(self, token_ids: np.ndarray, context: np.ndarray = NOTHING) -> np.ndarray:
+        """Add a segment that follows the places in `context`, and return its own places."""
+        places = self.length + np.arange(len(token_ids))
+        self.length += len(token_ids)
+        self.token_ids.append(token_ids)
+        self.positions.append(len(context) + np.arange(len(token_ids)))
+        self.keys.append(np.concatenate([context, places]))
+        return places
+
+    def add_bundle(self, bundle: Sequence[Sample]) -> None:
+        # Each sample keeps the prompt's last token, which predicts its first. Its own last token predicts nothing.
+        shared = len(bundle[0].prompt.token_ids) - 1 if len(bundle) > 1 else 0
+        prompt = self.NOTHING
+        if shared:
+            prompt = self.add(bundle[0].token_ids[:shared])
+            self.origins.append((bundle[0], slice(shared)))
+        for sample in bundle:
+            own = slice(shared, len(sample.token_ids) - 1)
+            places = self.add(sample.token_ids[own], prompt)
+            self.origins.append((sample, own))
+            self.rows.append(places[sample.loss_mask[shared + 1 :]])
+
+
+def _further_streams(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
+    """The streams that are not built in, within the loss mask. A sample that lacks one gets zeros."""
+    examples = {name: values for sample in samples for name, values in sample.streams.items()}
+    joined = {}
+    for name in examples.keys() - _BUILT_IN_STREAMS:
+        parts = []
+        for sample in samples:
+            if name in sample.streams:
+                parts.append(sample.streams[name][sample.loss_mask])
+            else:
+                parts.append(np.zeros_like(examples[name], shape=(sample.length, *examples[name].shape[1:])))
+        joined[name] = np.concatenate(parts)
+    return joined
+
+
+@dataclass
+class Pack:
+    """A micro-batch of segments laid end to end. The hidden state at `rows[i]` predicts `targets[i]`.
+
+    A shared prompt is a segment of its own. Each of its samples attends to the prompt's keys, and then to its own.
+    """
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    query_bounds: Tensor  # [segments + 1], as FlashAttention's cu_seqlens_q
+    key_bounds: Tensor  # [segments + 1], into key_tokens
+    key_tokens: Tensor  # [keys]: places in the pack
+    rows: Tensor  # from here to `lengths`: [tokens in the loss mask]
+    targets: Tensor
+    advantages: Tensor
+    sampled: Tensor  # the engine's logprobs
+    previous: Tensor | None = None  # the policy's logprobs before the step's first update
+    reference: Tensor | None = None  # the reference model's logprobs
+    sequences: Tensor | None = None  # the place of a token's sample in `samples`
+    lengths: Tensor | None = None  # of a token's sample
+    samples: Sequence[Sample] = ()
+    experts: Tensor | None = None  # the routes to replay, on the host: [tokens, layers, choices]
+    _streams: dict[str, Tensor] = field(default_factory=dict)  # the samples' further ones, as `sampled`
+
+    @classmethod
+    def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
+        """A filler segment rounds the length up to `multiple`, and is all that an empty pack holds."""
+        segments = _Segments()
+        for bundle in bundles:
+            segments.add_bundle(bundle)
+        filler = -segments.length % multiple if bundles else multiple
+        if filler:
+            segments.add(np.zeros(filler, np.int64))
+        samples = list(itertools.chain(*bundles))
+
+        def join(arrays: Iterable[np.ndarray], dtype: torch.dtype) -> Tensor:
+            return torch.from_numpy(np.concatenate([_Segments.NOTHING, *arrays])).to(device, dtype)
+
+        def bounds(arrays: Iterable[np.ndarray]) -> Tensor:
+            return join([np.cumsum([0, *map(len, arrays)])], torch.int32)
+
+        def repeated(values: Iterable[float], dtype: torch.dtype) -> Tensor:
+            """From a value for each sample, one for each token in its loss mask."""
+            return join((np.full(sample.length, value) for sample, value in zip(samples, values, strict=True)), dtype)
+
+        return cls(
+            token_ids=join(segments.token_ids, torch.int64),
+            positions=join(segments.positions, torch.int64),
+            query_bounds=bounds(segments.token_ids),
+            key_bounds=bounds(segments.keys),
+            key_tokens=join(segments.keys, torch.int64),
+            rows=join(segments.rows, torch.int64),
+            targets=join((sample.token_ids[sample.loss_mask] for sample in samples), torch.int64),
+            advantages=repeated((sample.outcome.advantage for sample in samples), torch.float32),
+            sampled=join((sample.logprobs[sample.loss_mask] for sample in samples), torch.float32),
+            sequences=repeated(range(len(samples)), torch.int64),
+            lengths=repeated((sample.length for sample in samples), torch.float32),
+            samples=samples,
+            experts=_pack_routes(segments.origins, filler),
+            _streams={name: torch.from_numpy(values).to(device) for name, values in _further_streams(samples).items()},
+        )
+
+    def losses(
+        self, logprobs: Tensor, config: LossConfig, span: slice = slice(None), **more: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Losses and statistics of the tokens in `span`. `more` may hold `entropies` and `untruncated`."""
+
+        def part(values: Tensor | None) -> Tensor | None:
+            return None if values is None else values[span]
+
+        inputs = _LossInputs(
+            logprobs=logprobs,
+            advantages=self.advantages[span],
+            sampled=self.sampled[span],
+            previous=part(self.previous),
+            reference=part(self.reference),
+            sequences=part(self.sequences),
+            streams={name: values[span] for name, values in self._streams.items()},
+            **more,
+        )
+        losses, statistics = _token_losses(inputs, config)
+        if config.normalization == "sequence" and self.lengths is not None:
+            losses = losses / self.lengths[span]
+        return losses, statistics
+
+
+# ============================================================ Layout
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the ranks form engines: vLLM's TP, PP and EP sizes. The trainer is always sharded over all ranks."""
+
+    ranks: int
+    tensor: int = 1
+    pipeline: int = 1
+    expert: int = 1
+
+    @classmethod
+    def of(cls, vllm: VllmConfig, ranks: int) -> Layout:
+        return cls(ranks, vllm.tensor_parallel_size, vllm.pipeline_parallel_size, vllm.expert_parallel_size)
+
+    @property
+    def engine_ranks(self) -> int:
+        """The size of an engine: consecutive ranks that run the same requests."""
+        return self.tensor * self.pipeline
+
+    @property
+    def engines(self) -> int:
+        return self.ranks // self.engine_ranks
+
+    @property
+    def data(self) -> int:
+        """vLLM's data-parallel size: the engines that share one set of experts, and so step together."""
+        return max(self.expert // self.tensor, 1)
+
+    def __str__(self) -> str:
+        experts = f", experts over {self.expert} ranks (DP {self.data} x TP {self.tensor})" if self.expert > 1 else ""
+        return f"{self.ranks} rank(s) as {self.engines} engine(s) of TP {self.tensor} x PP {self.pipeline}{experts}"
+
+    def problem(self, model: PreTrainedConfig | ModelFamily) -> str | None:
+        """Why vLLM cannot run this model in this layout."""
+        family = ModelFamily.of(model)
+        if self.ranks % self.engine_ranks:
+            return f"{self.ranks} rank(s) do not divide into engines of TP x PP = {self.engine_ranks}"
+        return self._tensor_problem(family) or self._pipeline_problem(family) or self._expert_problem(family)
+
+    def _tensor_problem(self, family: ModelFamily) -> str | None:
+        widths = {"attention heads": family.heads, "padded vocabulary": math.ceil(family.vocabulary / 64) * 64}
+        if family.has_dense_layers:
+            widths["feed-forward width"] = family.dense_width
+        if family.experts and self.expert == 1:
+            widths["width of an expert"] = family.expert_width
+        for what, width in widths.items():
+            if width % self.tensor:
+                return f"TP {self.tensor} does not divide the model's {what} ({width})"
+        kv_heads = family.kv_heads
+        if kv_heads % self.tensor and self.tensor % kv_heads:
+            return f"TP {self.tensor} neither divides nor is a multiple of the model's key-value heads ({kv_heads})"
+        return None
+
+    def _pipeline_problem(self, family: ModelFamily) -> str | None:
+        if self.pipeline > family.layers:
+            return f"PP {self.pipeline} is more than the model's {family.layers} layers"
+        # Each stage has a scheduler of its own, and those agree only if they manage the same kind of KV cache.
+        kinds = family.layer_types
+        stage = family.layers // self.pipeline
+        mixes = {tuple(sorted(kinds[start : start + stage])) for start in range(0, len(kinds), stage)}
+        if len(set(kinds)) > 1 and (len(mixes) > 1 or len(kinds) % self.pipeline):
+            return f"PP {self.pipeline} does not give each stage the same mix of the model's kinds of attention"
+        return None
+
+    def _expert_problem(self, family: ModelFamily) -> str | None:
+        if self.expert > 1 and not family.experts:
+            return "expert parallelism needs a mixture of experts, and this model is dense"
+        if self.expert not in (1, self.tensor, self.ranks // self.pipeline):
+            return f"EP must be 1, TP ({self.tensor}) or ranks / PP ({self.ranks // self.pipeline}), not {self.expert}"
+        if family.experts and max(self.expert, self.tensor) > family.experts:
+            return f"the model's {family.experts} experts are too few for {max(self.expert, self.tensor)} ranks"
+        return None
+
+    def check(self, model: PreTrainedConfig | ModelFamily) -> None:
+        """Refuse a layout that cannot work, and suggest the nearest ones that can."""
+        family = ModelFamily.of(model)
+        problem = self.problem(family)
+        if not problem:
+            return
+        sizes = [size for size in range(1, self.ranks + 1) if self.ranks % size == 0]
+        working = []
+        for tensor, pipeline in itertools.product(sizes, sizes):
+            for expert in sorted({1, tensor, self.ranks // pipeline}):
+                if not Layout(self.ranks, tensor, pipeline, expert).problem(family):
+                    working.append((tensor, pipeline, expert))
+        asked = np.log([self.tensor, self.pipeline, self.expert])
+        nearest = sorted(working, key=lambda layout: np.abs(np.log(layout) - asked).sum())[:6]
+        line = "  vllm.tensor_parallel_size={} vllm.pipeline_parallel_size={} vllm.expert_parallel_size={}"
+        title = f"This layout cannot work: {problem}. The nearest that can, on {self.ranks} rank(s):"
+        raise ConfigError("\n".join([title, *(line.format(*layout) for layout in nearest)]))
+
+
+# ============================================================ Memory
+
+HEAD_CHUNK_LOGITS = 1 << 28  # logits that exist at once
+HOST_WORKING_BYTES = 8 * GIB  # a rank's libraries, and the file that it is saving
+USABLE_SHARE = 0.92  # of the free memory. The rest is for fragmentation and the CUDA libraries.
+
+
+def _cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The bytes that this process's cgroups still allow. The kernel gives up cached files before it kills."""
+    room = math.inf
+    if not membership.exists():
+        return room
+    for line in membership.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:  # version 2
+            top, files, prefix = root, ("memory.max", "memory.current"), ""
+        elif "memory" in controllers.split(","):
+            top, files, prefix = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        for level in [group, *group.parents]:
+            # A level may have no limit ("max"), and a container sees only some levels.
+            with suppress(OSError, ValueError):
+                limit, used = (int((top / level / file).read_text()) for file in files)
+                counts = dict(row.split() for row in (top / level / "memory.stat").read_text().splitlines())
+                cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                room = min(room, limit - used + cached)
+    return room
+
+
+def _host_bytes_per_rank() -> float:
+    return min(psutil.virtual_memory().available, _cgroup_room()) / _ranks_on_this_node()
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """The sizes that decide how much memory a model needs."""
+
+    parameters: int
+    largest_tensor: int
+    layers: int
+    hidden: int
+    attention: int  # the width of the queries
+    kv: int  # the width of the keys
+    feed_forward: int  # the width that a token passes through, over all its experts
+    vocabulary: int
+    bytes_per_value: int
+    kv_heads: int = 1
+    latent: int = 0  # what latent attention caches of a token, in place of keys and values
+    largest_layer: int = 0  # in parameters
+    expert_parameters: int = 0
+    experts_per_token: int = 0
+    adapter_parameters: int = 0  # with LoRA, the only ones that are trained
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, dtype: torch.dtype) -> ModelShape:
+        """The model may be on the meta device."""
+        family = ModelFamily.of(model.config)
+        sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+        layer_sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in decoder_layers(model)]
+        width = family.expert_width or 4 * family.hidden
+        return cls(
+            parameters=sum(sizes.values()),
+            largest_tensor=max(sizes.values()),
+            layers=family.layers,
+            hidden=family.hidden,
+            attention=family.head_size * family.heads,
+            kv=family.head_size * family.kv_heads,
+            feed_forward=width * max(family.experts_per_token + family.shared_experts, 1),
+            vocabulary=family.vocabulary,
+            bytes_per_value=dtype.itemsize,
+            kv_heads=family.kv_heads,
+            latent=family.latent_rank + family.latent_rotary_size,
+            largest_layer=max(layer_sizes, default=0),
+            expert_parameters=sum(size for name, size in sizes.items() if ".experts." in name),
+            experts_per_token=family.experts_per_token,
+            adapter_parameters=sum(size for name, size in sizes.items() if is_adapter(name)),
+        )
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.adapter_parameters or self.parameters
+
+    def engine_bytes(self, layout: Layout, fp8: bool = False) -> float:
+        """The engine's weights on one rank. The ends of a pipeline hold the embeddings besides their layers."""
+        embeddings = self.vocabulary * self.hidden if layout.pipeline > 1 else 0
+        stage = (self.parameters - self.expert_parameters * (1 - 1 / layout.data)) / layout.pipeline
+        in_fp8 = 0.0
+        if fp8:  # which leaves out the embeddings and the head
+            in_fp8 = max(stage - 2 * self.vocabulary * self.hidden / layout.pipeline, 0)
+        return ((stage + embeddings - in_fp8) * self.bytes_per_value + in_fp8) / layout.tensor
+
+    def cache_bytes(self, layout: Layout) -> int:
+        """The KV cache of one token, on a rank of the largest pipeline stage."""
+        width = self.latent or 2 * self.kv // min(layout.tensor, self.kv_heads)
+        return math.ceil(self.layers / layout.pipeline) * width * self.bytes_per_value
+
+    @property
+    def expert_workspace_bytes(self) -> int:
+        """What vLLM's expert kernels need for each token of an engine step."""
+        routed = self.experts_per_token * self.hidden
+        if not routed:
+            return 0
+        return self.bytes_per_value * (max(routed, self.feed_forward) + max(routed, 2 * self.feed_forward))
+
+    def activation_bytes(self, checkpointing: bool, compiled: bool) -> float:
+        """What training needs for each token of a pack."""
+        widths = (4 + 2 * self.experts_per_token) * self.hidden + 2 * (self.attention + self.kv) + 3 * self.feed_forward
+        whole_layer = widths if compiled else 1.6 * widths
+        kept_per_layer = self.hidden if checkpointing else whole_layer
+        return self.bytes_per_value * (self.layers * kept_per_layer + 2 * whole_layer)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The memory settings of a run, with every `auto` settled."""
+
+    pack_tokens: int
+    activation_checkpointing: bool
+    keep_gathered: bool  # the whole policy stays on each rank between micro-batches
+    sleep: bool
+    kv_cache_bytes: int
+    max_sequences: int  # that an engine runs at once
+    max_length: int  # of prompt and completion together
+    tokens_that_fit: int | None = None  # in one pack, by the estimate
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    cache_bytes_per_token: int = 1
+    uneven_stages: bool = False  # the pipeline's stages differ in their number of layers
+    engine_step_tokens: int = 8192
+
+    def __str__(self) -> str:
+        return (
+            f"packing.tokens={self.pack_tokens} model.activation_checkpointing={self.activation_checkpointing} "
+            f"vllm.sleep={self.sleep} vllm.kv_cache_gib={self.kv_cache_bytes / GIB:.2f} "
+            f"optimizer.offload={self.offload_optimizer} model.offload={self.offload_parameters}"
+        )
+
+
+def chosen(value: T | Auto, automatic: T) -> T:
+    """A setting's value, or `automatic` if it is "auto"."""
+    return automatic if value == "auto" else cast(T, value)
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """Estimates what a plan needs on each rank, and finds the plan that suits a card."""
+
+    config: Config
+    shape: ModelShape
+    layout: Layout
+    trains: bool = True  # false for --eval, which has no optimizer
+
+    def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
+        """The trainer's shards of weights, gradients and optimizer state: on the GPU, and in host memory."""
+        shape, ranks = self.shape, self.layout.ranks
+        has_reference = self.trains and self.config.loss.reference_policy_kl_penalty and not shape.adapter_parameters
+        models = 2 if has_reference else 1
+        weights = models * shape.bytes_per_value * shape.parameters / ranks
+        trained = shape.trained_parameters / ranks if self.trains else 0
+        gradient = 4 * trained
+        optimizer = 12 * trained  # float32 weights, and Adam's two moments
+        on_host = 0.0
+        if plan.offload_parameters:
+            on_host += weights
+        if plan.offload_optimizer:
+            on_host += optimizer
+        return weights + gradient + optimizer - on_host, on_host
+
+    def phases(self, plan: MemoryPlan, pack_tokens: int = 0) -> dict[str, dict[str, float]]:
+        """The bytes on a GPU in each phase of a step, by what they hold."""
+        shape, ranks = self.shape, self.layout.ranks
+        # None of this sleeps: vLLM's graphs and sampler, NCCL's buffers, and the experts' workspace for all engines.
+        runtime = (2 if ranks == 1 else 5) * GIB + 12 * plan.max_sequences * shape.vocabulary
+        runtime += self.layout.data * plan.engine_step_tokens * shape.expert_workspace_bytes
+        always = {"trainer": self.state_bytes(plan)[0], "runtime": runtime}
+        weights = shape.engine_bytes(self.layout, fp8=bool(self.config.vllm.quantization))
+        engine = {"engine": weights, "KV cache": float(plan.kv_cache_bytes)}
+        kept = shape.bytes_per_value * shape.parameters if plan.keep_gathered and ranks > 1 else 0
+        phases = {"generate": always | engine}
+        if self.trains:
+            beside_training = {} if plan.sleep else engine
+            phases["train"] = always | beside_training | self._training_bytes(plan, kept, pack_tokens)
+        # vLLM holds on to a module's tensors until all have come, and those of experts are copies.
+        copies = 5 if shape.adapter_parameters else 2  # as are merged ones, which go by way of float32
+        largest = max(shape.largest_tensor, BUCKET_ELEMENTS, shape.largest_layer)
+        phases["sync"] = always | engine | {"gathered": kept + shape.bytes_per_value * copies * largest}
+        if plan.sleep:  # the cache wakes after the sync
+            phases["sync"]["KV cache"] = 0
+        return phases
+
+    def _training_bytes(self, plan: MemoryPlan, kept: int, pack_tokens: int) -> dict[str, float]:
+        config, shape, ranks = self.config, self.shape, self.layout.ranks
+        size = shape.bytes_per_value
+        largest = max(shape.largest_tensor, BUCKET_ELEMENTS)
+        # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
+        in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
+        head_gradient = 0 if shape.adapter_parameters else max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
+        head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * head_gradient
+        if config.model.float32_head:
+            head += 6 * HEAD_CHUNK_LOGITS
+        if config.generation.truncates:
+            head += 6 * HEAD_CHUNK_LOGITS
+        on_the_wire = 4 if config.deepspeed.get("communication_data_type", "fp32") == "fp32" else 2
+        reducing = 2 * on_the_wire * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies
+        stepping = (16 if plan.offload_optimizer else 4) * (largest / ranks + BUCKET_ELEMENTS)
+        activations = pack_tokens * shape.activation_bytes(plan.activation_checkpointing, config.model.compile)
+        return {"gathered": kept + in_flight, "buffers": max(head, reducing, stepping), "activations": activations}
+
+    def expected(self, plan: MemoryPlan) -> dict[str, dict[str, float]]:
+        """The phases, with the fullest pack that can occur."""
+        grpo = self.config.grpo
+        samples = grpo.train_global_batch_size or grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+        share = math.ceil(samples / self.layout.ranks) * plan.max_length
+        return self.phases(plan, max(plan.max_length, min(plan.pack_tokens, share)))
+
+    def plan(self, free_bytes: int | None, max_length: int, host_bytes: float = math.inf) -> MemoryPlan:
+        """Settle every `auto`. `free_bytes` is None on a CPU, and `host_bytes` is one rank's share."""
+        config = self.config
+        per_sequence = self.shape.cache_bytes(self.layout) * (max_length + 256)  # with slack for part-filled blocks
+        asked_cache = None if config.vllm.kv_cache_gib == "auto" else int(config.vllm.kv_cache_gib * GIB)
+        groups = math.ceil(config.grpo.num_prompts_per_step / self.layout.engines)
+        sequences = min(max(groups * config.grpo.num_generations_per_prompt, 256), 1024) if free_bytes else 64
+        wanted_cache = asked_cache or sequences * per_sequence  # so that no request is ever pre-empted
+        candidates = self._candidates(max_length, sequences, wanted_cache)
+        if free_bytes is None:
+            cache = asked_cache or max(min(wanted_cache, 2 * GIB), 2 * per_sequence)
+            return replace(candidates[0], kv_cache_bytes=cache)
+        plans, reasons = [], []
+        least_cache = asked_cache or 2 * per_sequence
+        for candidate in candidates:
+            try:
+                plans.append(self.fit(candidate, USABLE_SHARE * free_bytes, host_bytes, least_cache))
+            except ConfigError as error:
+                reasons.append(str(error))
+        if not plans:
+            raise self._does_not_fit(reasons)
+
+        def drawbacks(plan: MemoryPlan) -> tuple[bool, bool, bool]:
+            """The worst first. Of equals, `min` takes the earliest, which offloads least."""
+            has_no_room_for_longest = (plan.tokens_that_fit or 0) < max_length
+            starves_generation = plan.kv_cache_bytes < min(wanted_cache, 16 * per_sequence)
+            return has_no_room_for_longest, plan.offload_parameters, starves_generation
+
+        return min(plans, key=drawbacks)
+
+    def _candidates(self, max_length: int, sequences: int, cache_bytes: int) -> list[MemoryPlan]:
+        """The plan for unlimited memory: without offloading, with the optimizer offloaded, and with the weights too."""
+        config = self.config
+        step_tokens = max(sequences + 32, 8192 // self.layout.data)  # shared experts take all engines' tokens at once
+        plans = [
+            MemoryPlan(
+                pack_tokens=chosen(config.packing.tokens, 1024),
+                activation_checkpointing=chosen(config.model.activation_checkpointing, False),
+                keep_gathered=not chosen(config.model.offload, parameters),
+                sleep=chosen(config.vllm.sleep, False),
+                kv_cache_bytes=cache_bytes,
+                max_sequences=sequences,
+                max_length=max_length,
+                offload_optimizer=chosen(config.optimizer.offload, optimizer),
+                offload_parameters=chosen(config.model.offload, parameters),
+                cache_bytes_per_token=self.shape.cache_bytes(self.layout),
+                uneven_stages=self.shape.layers % self.layout.pipeline > 0,
+                engine_step_tokens=config.vllm.kwargs.get("max_num_batched_tokens") or step_tokens,
+            )
+            for optimizer, parameters in [(False, False), (True, False), (True, True)]
+        ]
+        return list(dict.fromkeys(plans))
+
+    def _does_not_fit(self, reasons: list[str]) -> ConfigError:
+        why = "; with offloading, ".join(dict.fromkeys([reasons[0], reasons[-1]]))
+        message = (
+            f"The model does not fit on {self.layout}: {why}. Use more GPUs, a larger vllm.tensor_parallel_size, "
+            "offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib."
+        )
+        if self.config.grpo.keeps_kv_cache and self.config.vllm.sleep == "auto":
+            message += " With grpo.carry_over_kv_cache=false the engine could sleep."
+        return ConfigError(message)
+
+    def fit(self, plan: MemoryPlan, usable: float, host_bytes: float, least_cache: int) -> MemoryPlan:
+        """Fit a candidate into `usable` bytes: settle sleep, the KV cache, checkpointing and the pack size, in turn."""
+        config, shape = self.config, self.shape
+
+        def spare(phase: str, **changes: Any) -> float:
+            return usable - sum(self.phases(replace(plan, **changes)).get(phase, {}).values())
+
+        def tokens_that_fit(**changes: Any) -> int:
+            checkpointing = replace(plan, **changes).activation_checkpointing
+            return max(int(spare("train", **changes) / shape.activation_bytes(checkpointing, config.model.compile)), 0)
+
+        on_gpu, on_host = self.state_bytes(plan)
+        needed_host = on_host + HOST_WORKING_BYTES
+        if on_host and needed_host > host_bytes:
+            raise ConfigError(f"a rank needs {needed_host / GIB:.0f} GiB of host memory and has {host_bytes / GIB:.0f}")
+        is_small = self.layout.ranks == 1 or shape.parameters * shape.bytes_per_value < 0.25 * (usable - on_gpu)
+        plan = replace(plan, keep_gathered=plan.keep_gathered and is_small)
+
+        # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
+        good_pack = max(plan.max_length, chosen(config.packing.tokens, 16384))
+        is_roomy = tokens_that_fit(sleep=False) >= good_pack and spare("sync", sleep=False) >= 0
+        stays_awake = is_roomy or config.grpo.keeps_kv_cache
+        plan = replace(plan, sleep=chosen(config.vllm.sleep, not stays_awake) and self.trains)
+
+        room = spare("generate" if plan.sleep else "sync", kv_cache_bytes=0)
+        if self.trains and not plan.sleep and not is_roomy:
+            room /= 3  # the rest is for packs
+        plan = replace(plan, kv_cache_bytes=int(max(min(plan.kv_cache_bytes, room), least_cache)))
+        fullest = min(self.phases(plan), key=spare)
+        if spare(fullest) < 0:
+            parts = ", ".join(f"{name} {size / GIB:.0f}" for name, size in self.phases(plan)[fullest].items() if size)
+            raise ConfigError(f"to {fullest}, a GPU needs more than its {usable / GIB:.0f} usable GiB ({parts})")
+
+        # Without checkpointing autograd holds on to every gathered weight, so that needs a model that stays gathered.
+        least_pack = max(plan.max_length, chosen(config.packing.tokens, 4096))
+        is_needed = not plan.keep_gathered or tokens_that_fit(activation_checkpointing=False) < least_pack
+        plan = replace(plan, activation_checkpointing=chosen(config.model.activation_checkpointing, is_needed))
+
+        tokens = tokens_that_fit()
+        pack = chosen(config.packing.tokens, min(max(tokens // 1024, 1) * 1024, 32768))
+        return replace(plan, pack_tokens=pack, tokens_that_fit=tokens)
+
+    def longest_context(self, free_bytes: int) -> int:
+        """The longest prompt and completion together that can be generated and trained on."""
+
+        def is_too_long(length: int) -> bool:
+            try:
+                return (self.plan(free_bytes, length).tokens_that_fit or 0) < length
+            except ConfigError:
+                return True
+
+        return bisect.bisect_left(range(1, 1 << 22), True, key=is_too_long)
+
+
+def _plan_memory(budget: MemoryBudget, ranks: Ranks, max_length: int, reserved_bytes: int = 0) -> MemoryPlan:
+    """Collective. All ranks take the plan that suits the one with the least free memory."""
+    if not ranks.gpu:
+        return budget.plan(None, max_length)
+    on_gpus, on_hosts = zip(*ranks.gather((torch.cuda.mem_get_info()[0], _host_bytes_per_rank())), strict=True)
+    return budget.plan(min(on_gpus) - reserved_bytes, max_length, min(on_hosts))
+
+
+# ============================================================ Model
+
+ChunkLoss = Callable[..., Tensor]  # takes a chunk's logprobs, its span in the pack, and what `Scores.for_loss` gives
+PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
+
+
+# ---- Attention within a pack
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    query_bounds: Tensor,
+    key_bounds: Tensor,
+    key_tokens: Tensor,
+    longest: int,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size].
+
+    A segment's queries line up with the last of its keys.
+    """
+    sliding_window = getattr(module, "packed_window", sliding_window)
+    # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
+    key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
+    if query.is_cuda and query.dtype != torch.float32:
+        from torch.nn.attention.varlen import varlen_attn
+
+        query = query[0].transpose(0, 1)
+        width = value.shape[2]
+        if width < key.shape[2]:  # latent attention has narrower values, which the flash kernel does not take
+            value = F.pad(value, (0, key.shape[2] - width))
+        window = (sliding_window - 1 if sliding_window else -1, 0)
+        output: Any = varlen_attn(
+            query, key, value, query_bounds, key_bounds, longest, longest, scale=scaling, window_size=window
+        )
+        return output[None, ..., :width], None
+    # Without the flash kernel, one segment at a time.
+    outputs = []
+    key, value = (x.transpose(0, 1)[None] for x in (key, value))
+    queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
+    for q, k, v in zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True):
+        offset = k.shape[2] - q.shape[2]
+        mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(offset)
+        if sliding_window:
+            mask = mask.triu(offset - sliding_window + 1)
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True))
+    return torch.cat(outputs, 2).transpose(1, 2), None
+
+
+def can_pack(model: PreTrainedModel) -> bool:
+    """Whether tokens meet only in attention that `packed_attention` can compute. If not, a pack is one sample."""
+    family = ModelFamily.of(model.config)
+    return bool(
+        model._supports_attention_backend
+        and model._supports_sdpa  # models with attention sinks do not
+        and not model._is_stateful
+        and family.passes_pack_bounds
+        and set(family.layer_types) <= {"full_attention", "sliding_attention"}
+        and not family.attention_logit_cap
+        and (family.packs_latent_attention or not family.latent_rank)
+        and not family.has_wider_values
+    )
+
+
+def _attention_implementation(outline: PreTrainedModel, family: ModelFamily) -> str:
+    if can_pack(outline):
+        return "packed"
+    return "sdpa" if outline._supports_sdpa and not family.attention_logit_cap else "eager"
+
+
+def mark_sliding_windows(model: PreTrainedModel) -> None:
+    """Some models put their window only into the attention mask, which packed attention does not read."""
+    family = ModelFamily.of(model.config)
+    for module in model.modules():
+        if getattr(module, "is_causal", False) and hasattr(module, "layer_idx"):
+            slides = not family.layer_types or family.layer_types[module.layer_idx] == "sliding_attention"
+            module.packed_window = family.sliding_window if slides and family.sliding_window else None
+
+
+def compile_for_any_length(function: Callable[..., T], token_dimension: int) -> Callable[..., T]:
+    """Compile once for all numbers of tokens and segments, with every other size fixed."""
+    # That fusion is chosen by the number of tokens, which would compile again at the first small pack.
+    compiled = torch.compile(function, options={"triton.mix_order_reduction": False})
+
+    def call(*args: Any, **kwargs: Any) -> T:
+        for tensor in torch.utils._pytree.tree_leaves((args, kwargs)):
+            if isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter):
+                torch._dynamo.maybe_mark_dynamic(tensor, min(token_dimension, tensor.ndim - 1))
+        return compiled(*args, **kwargs)
+
+    return call
+
+
+# ---- The output head
+# The logits of a whole pack would be its largest tensor. So the head takes a chunk of tokens at a time, from hidden
+# states to the loss and back to their gradient, and then joins those gradients to the model's graph.
+
+
+class KnownGradients(torch.autograd.Function):
+    """Joins gradients that were worked out chunk by chunk to the graph of their tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.gradients = [gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, tensors, strict=True)]
+        return tensors[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Any) -> Any:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, *(gradient.mul_(scale) for gradient in gradients)
+
+
+def float32_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """left @ right in float32, added in place to `onto` if that is given. A GPU needs no float32 copies for it."""
+    if left.is_cuda and left.dtype != torch.float32:
+        if onto is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(onto, left, right, out_dtype=torch.float32, out=onto)
+    if onto is None:
+        return left.float() @ right.float()
+    return onto.addmm_(left.float(), right.float())
+
+
+@dataclass
+class Scores:
+    """The result of a forward pass, each [tokens in the loss mask]. It unpacks as (logprobs, entropies)."""
+
+    logprobs: Tensor  # after temperature, top-p and top-k
+    entropies: Tensor  # after temperature, over the whole vocabulary
+    untruncated: Tensor | None = None  # with top-p or top-k: the logprobs without them
+    forced: Tensor | None = None  # with top-p or top-k: 1 where the trainer would not have kept the sampled token
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.logprobs, self.entropies)[index]
+
+    def for_loss(self, entropies: bool) -> dict[str, Tensor]:
+        """What the loss may take a gradient of, besides the logprobs."""
+        named = {}
+        if entropies:
+            named["entropies"] = self.entropies
+        if self.untruncated is not None:
+            named["untruncated"] = self.untruncated
+        return named
+
+
+class LogprobSource(Protocol):
+    """A model that scores the tokens of a pack: the policy, or the reference of the KL penalty."""
+
+    def logprobs(self, pack: Pack) -> Scores:
+        """Collective: every rank calls it equally often, each with a pack of its own. No gradient is kept."""
+
+
+class ChunkedHead(nn.Module):
+    """Stands in for the output layer, under its parameters' names, and never holds the logits of a whole pack."""
+
+    def __init__(
+        self,
+        linear: nn.Linear,
+        model_config: PreTrainedConfig | ModelFamily,
+        temperature: float,
+        compiled: bool,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        float32: bool = False,
+        trains_entropy: bool = False,
+    ) -> None:
+        super().__init__()
+        family = ModelFamily.of(model_config)
+        self.weight = linear.weight
+        self.register_parameter("bias", linear.bias)
+        logits_at_once = HEAD_CHUNK_LOGITS if torch.cuda.is_available() else HEAD_CHUNK_LOGITS // 16
+        self.chunk = max(1, logits_at_once // family.vocabulary)  # in tokens
+        self.truncates = top_p < 1 or top_k is not None
+        self.trains_entropy = trains_entropy
+        self.float32 = float32
+        scale, cap = family.logit_scale, family.logit_cap
+
+        def temper(raw: Tensor) -> Tensor:
+            """From the layer's output to the logits that are sampled from."""
+            raw = raw.float()
+            if cap:
+                return (raw * (scale / cap)).tanh() * (cap / temperature)
+            return raw * (scale / temperature)
+
+        def read(raw: Tensor, targets: Tensor, *cut: Tensor) -> tuple[Tensor, ...]:
+            """The fields of `Scores`, from raw [rows, vocabulary] and what `find_cut` gave."""
+            logits = temper(raw)
+            total = logits.logsumexp(1)
+            with torch.set_grad_enabled(trains_entropy and raw.requires_grad):
+                entropy = total - ((logits - total[:, None]).exp() * logits).sum(1)
+            # A comparison, not a gather, so that the backward pass fuses and needs no scatter into zeros.
+            is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+            logprobs = torch.where(is_target, logits, 0).sum(1) - total
+            if not cut:
+                return logprobs, entropy
+            kept_mass = ((logits - total[:, None]).exp() * kept_weights(raw, is_target, *cut)).sum(1)
+            return logprobs - kept_mass.log(), entropy, logprobs, (is_target & (raw < cut[0])).any(1)
+
+        compiled_read = compile_for_any_length(read, 0) if compiled else read
+
+        def score(raw: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+            if not self.truncates:
+                return compiled_read(raw, targets)
+            # The search is not compiled, and goes in parts, since a sort needs ten times the memory of its input.
+            cuts = [find_cut(part, temper, top_p, top_k) for part in raw.detach().chunk(8)]
+            lowest, places = (torch.cat(parts) for parts in zip(*cuts, strict=True))
+            return compiled_read(raw, targets, lowest, places)
+
+        self.score = score
+
+    def forward(
+        self, hidden: Tensor, targets: Tensor, loss: ChunkLoss | None, whole_sequences: bool = False
+    ) -> tuple[Tensor, ...]:
+        """From hidden [rows, width] and targets [rows]: a scalar with the gradient of `loss`, then `Scores`' fields."""
+        if loss and whole_sequences:
+            _, *fields = self.forward(hidden, targets, None)
+            loss = self.linearised(loss, Scores(*fields))
+        weight = self.weight.data
+        trained = [parameter for parameter in self.parameters() if loss and parameter.requires_grad]
+        totals = [torch.zeros_like(parameter.data, dtype=torch.float32) for parameter in trained]  # their gradients
+        hidden_gradient = torch.empty_like(hidden)
+        results = hidden.new_empty((4 if self.truncates else 2, len(targets)), dtype=torch.float32)
+        edges = np.linspace(0, len(targets), math.ceil(len(targets) / self.chunk) + 1).astype(int).tolist()
+        for start, stop in itertools.pairwise(edges):
+            span = slice(start, stop)
+            part = hidden[span].detach()
+            raw = self._project(part).requires_grad_(loss is not None)
+            values = self.score(raw, targets[span].clone())
+            for result, value in zip(results, values, strict=True):
+                result[span] = value.detach()
+            if loss:  # the layer's backward pass is by hand, so that the weight's gradient goes straight into its total
+                chunk_loss = loss(values[0], span, **Scores(*values).for_loss(self.trains_entropy))
+                raw_gradient = torch.autograd.grad(chunk_loss, raw)[0].to(weight.dtype)
+                hidden_gradient[span] = raw_gradient @ weight
+                if totals:
+                    float32_product(raw_gradient.T, part, onto=totals[0])
+                if len(totals) == 2:  # there is a bias
+                    totals[1] += raw_gradient.sum(0, dtype=torch.float32)
+                del raw_gradient, chunk_loss
+            del raw, values  # before the next chunk's are made
+        carrier = KnownGradients.apply([hidden_gradient, *totals], hidden, *trained) if loss else hidden.new_zeros(())
+        return carrier, *results
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        weight, *bias = (parameter.data for parameter in self.parameters())
+        if not self.float32:
+            return F.linear(hidden, weight, *bias)
+        raw = float32_product(hidden, weight.T)
+        return raw + bias[0] if bias else raw
+
+    def linearised(self, loss: ChunkLoss, scores: Scores) -> ChunkLoss:
+        """A sum over tokens with the same gradient as `loss`, which combines tokens and so cannot go by chunks."""
+        logprobs = scores.logprobs.clone().requires_grad_()
+        more = {name: values.clone().requires_grad_() for name, values in scores.for_loss(self.trains_entropy).items()}
+        whole = loss(logprobs, slice(None), **more)
+        slopes = torch.stack(torch.autograd.grad(whole, [logprobs, *more.values()], materialize_grads=True))
+
+        def linear_loss(values: Tensor, span: slice, **others: Tensor) -> Tensor:
+            return (slopes[:, span] * torch.stack([values, *others.values()])).sum()
+
+        return linear_loss
+
+
+# ---- The whole model
+
+
+class PackedModel(nn.Module):
+    """A transformers model with a ChunkedHead, which takes a pack and returns what that head does."""
+
+    def __init__(self, lm: PreTrainedModel, packed: bool, longest: int, replays_routing: bool = False) -> None:
+        super().__init__()
+        self.lm = lm
+        self.packed = packed
+        self.longest = longest  # a bound on the length of a sequence, for the attention kernel
+        self.routers = make_routers_replay(lm) if replays_routing else {}
+
+    def forward(self, pack: Pack, loss: ChunkLoss | None, whole_sequences: bool = False) -> tuple[Tensor, ...]:
+        _replay_routes(self.routers, pack)
+        inputs = {"input_ids": pack.token_ids[None], "position_ids": pack.positions[None], "use_cache": False}
+        if self.packed:  # transformers hands these on to packed_attention
+            inputs |= {"query_bounds": pack.query_bounds, "key_bounds": pack.key_bounds}
+            inputs |= {"key_tokens": pack.key_tokens, "longest": self.longest}
+        hidden = self.lm.base_model(**inputs).last_hidden_state[0]
+        head = self.lm.get_output_embeddings()
+        return head(hidden[pack.rows], pack.targets, loss, whole_sequences)
+
+    def overruled(self, pack: Pack) -> Tensor:
+        return _overruled_share(self.routers, pack)
+
+
+def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = None) -> PreTrainedModel:
+    """The architecture, with weights that are not yet filled."""
+    from transformers import AttentionInterface, AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
+
+    AttentionInterface.register("packed", packed_attention)
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(files.config),
+            dtype=dtype,
+            attn_implementation=attention,
+            trust_remote_code=files.trust_remote_code,
+        )
+    model.tie_weights()
+    mark_sliding_windows(model)
+    for name, buffer in model.named_buffers():  # such as a router's bias, which from_config would round
+        if any(part in name for part in model._keep_in_fp32_modules_strict or []):
+            buffer.data = buffer.data.float()
+    files._tuning.wrap(model)
+    return model
+
+
+def build_outline(config: ModelConfig, files: ModelFiles, gpu: bool) -> PreTrainedModel:
+    """The outline is the model on the meta device, in the run's dtype: names and shapes, and no memory."""
+    dtype = getattr(torch, chosen(config.dtype, "bfloat16" if gpu else "float32"))
+    with torch.device("meta"):
+        outline = build_model(files, dtype)
+    files._tuning.check(outline)
+    return outline
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def saved_tensors(outline: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint holds of a model: its adapter, or else everything. Tied tensors come once."""
+    tensors = dict(outline.named_parameters()) | persistent_buffers(outline)
+    adapter = {name: tensor for name, tensor in tensors.items() if is_adapter(name)}
+    return adapter or tensors
+
+
+def saved_shapes(model: nn.Module) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in saved_tensors(model).items()}
+
+
+# ============================================================ DeepSpeed adapter
+# Much of this relies on private names of the tested DeepSpeed. tests/unit/test_adapters.py checks that they exist.
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+
+def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ranks) -> dict[str, Any]:
+    zero: dict[str, Any] = {
+        "stage": 3,
+        "overlap_comm": False,
+        "reduce_bucket_size": BUCKET_ELEMENTS,
+        "sub_group_size": BUCKET_ELEMENTS,
+        "contiguous_gradients": False,  # a copy into a bucket, which the reduction would only copy again
+        "memory_efficient_linear": False,  # it replaces F.linear in the whole process, with one that does not compile
+    }
+    if plan.keep_gathered:
+        for limit in ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance"):
+            zero[f"stage3_{limit}"] = 1 << 50
+    if plan.offload_parameters:
+        zero["offload_param"] = {"device": "cpu"}
+    generated = {
+        "zero_optimization": zero,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "gradient_clipping": config.optimizer.max_grad_norm or 0.0,
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # any number of packs may make an update
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before each pack
+    }
+    if ranks.size > 1:
+        generated["communication_data_type"] = "fp32"
+    return merge(generated, config.deepspeed)
+
+
+def skip_deepspeed_cpu_build() -> None:
+    """On a CPU, DeepSpeed would compile its shared-memory collectives at every first start. Gloo does the job."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextmanager
+def _sharding_new_parameters(settings: dict[str, Any], dtype: torch.dtype, ranks: Ranks) -> Iterator[None]:
+    """A model that is built within this block never exists whole on a rank."""
+    import deepspeed
+
+    if not ranks.gpu:
+        skip_deepspeed_cpu_build()
+    deepspeed.init_distributed(dist.get_backend())
+    with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype):
+        yield
+
+
+def _gathered(parameters: Iterable[nn.Parameter], modifier_rank: int | None) -> AbstractContextManager[None]:
+    """Collective. Within this block the parameters are whole. What `modifier_rank` writes to them is kept."""
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(list(parameters), modifier_rank=modifier_rank)
+
+
+def _whole_size(sharded: Any) -> int:
+    return sharded.ds_numel
+
+
+def _own_shard(sharded: Any) -> Tensor:
+    """This rank's part of a parameter, flat and with its padding."""
+    return sharded.ds_tensor.data
+
+
+def shard_span(elements: int, rank: int, ranks: int) -> range:
+    """The part of a flattened tensor that ZeRO-3 gives a rank, without its padding."""
+    size = math.ceil(elements / ranks)
+    return range(elements)[rank * size : (rank + 1) * size]
+
+
+def shorten_gradient_path(zero: DeepSpeedZeroOptimizer_Stage3, ranks: Ranks) -> None:
+    """Two patches for speed, which can go when DeepSpeed no longer does this work.
+
+    ZeRO-3 waits for the GPU after each backward pass, and on one rank it still copies and divides every gradient.
+    It reduces on a CUDA stream of its own, which need not be the one that computes.
+    """
+    totals = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    reducing = zero.reduce_and_partition_stream
+
+    def add_without_a_float32_copy(parameters: list[Any], _: torch.dtype) -> list[Tensor]:
+        """An update's first gradients are left to partition_grads, which also zeroes the totals of unused weights."""
+        for parameter in parameters:
+            if parameter.ds_id in zero._offload_boundary_param_ids:  # which already have a gradient in this update
+                totals[parameter.ds_id].add_(parameter.grad.view(-1))
+                if ranks.gpu:  # or another stream could reuse the memory before the sum has read it
+                    parameter.grad.record_stream(reducing)
+                parameter.grad = None
+        parameters[:] = [parameter for parameter in parameters if parameter.grad is not None]
+        return [parameter.grad.view(-1) for parameter in parameters]
+
+    def wait_unless_in_order() -> None:
+        """Work on the reducing stream itself comes after the reduction anyway."""
+        if torch.cuda.current_stream() != reducing:
+            type(reducing).synchronize(reducing)
+
+    if ranks.size == 1:
+        _patch(zero, "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads", add_without_a_float32_copy)
+    if ranks.gpu:
+        _patch(reducing, "synchronize", wait_unless_in_order)
+
+
+class _NormLimit:
+    """Has ZeRO-3 skip an update whose gradient norm is too large, as it does when the norm is infinite.
+
+    The patch can go when DeepSpeed gives the norm before it steps.
+    """
+
+    def __init__(self, zero: DeepSpeedZeroOptimizer_Stage3) -> None:
+        self.limit = math.inf
+        self.norm = 0.0  # of the latest update, applied or not
+        self.group_norms = zero._get_norm_groups
+        _patch(zero, "_get_norm_groups", self.checked_group_norms)
+
+    def checked_group_norms(self) -> list[Tensor]:
+        from deepspeed.runtime.utils import combine_grad_norm_groups
+
+        norms = self.group_norms()
+        total = combine_grad_norm_groups(norms)
+        self.norm = float(total)
+        return norms if self.norm < self.limit else [torch.full_like(total, math.inf)]
+
+
+def copy_to_host(tensor: Tensor) -> Tensor:
+    """A copy in pinned memory. PyTorch's own allocator for that would round each tensor up to a power of two."""
+    host = torch.zeros_like(tensor, device="cpu")
+    if tensor.is_cuda:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+    return host.copy_(tensor.detach())
+
+
+class OptimizerState:
+    """The float32 weights and Adam's moments of ZeRO-3's sub-groups, and their offloading.
+
+    An offloaded sub-group is copied to the GPU for its step. DeepSpeed's own offloading would step on the CPU, take
+    20 bytes a parameter there in place of 12, and move the whole gradient back and forth for every pack.
+    """
+
+    KINDS = ("weights", "exp_avg", "exp_avg_sq")
+
+    def __init__(self) -> None:
+        self.groups: list[dict[str, Tensor]] = []  # flat, by kind
+        self.steps: list[Tensor] = []
+
+    @contextmanager
+    def attached(self, offload: bool) -> Iterator[None]:
+        """Goes around deepspeed.initialize, so that the weights leave the GPU before the gradient takes its place."""
+        from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+        initialize = DeepSpeedZeroOptimizer_Stage3.initialize_optimizer_states
+
+        def initialize_and_adopt(zero: DeepSpeedZeroOptimizer_Stage3) -> None:
+            initialize(zero)
+            self.adopt(zero, offload)
+
+        with _patched(DeepSpeedZeroOptimizer_Stage3, "initialize_optimizer_states", initialize_and_adopt):
+            yield
+
+    def adopt(self, zero: DeepSpeedZeroOptimizer_Stage3, offload: bool) -> None:
+        """Create the moments, which Adam would do only in its first step. A resume needs them earlier."""
+        homes: list[list[tuple[Tensor, Tensor]]] = []  # for each sub-group, offloaded tensors and their host memory
+        for weights, rounded in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
+            moments = {kind: torch.zeros_like(weights) for kind in self.KINDS[1:]}
+            self.steps.append(weights.new_zeros(()))
+            self.groups.append({"weights": weights, **moments})
+            zero.optimizer.state[weights] = {"step": self.steps[-1], **moments}
+            homes.append([])
+            for tensor in self.groups[-1].values():
+                if offload and tensor is not rounded:  # a float32 model computes with these very weights
+                    home = copy_to_host(tensor)
+                    tensor.data = home
+                    homes[-1].append((tensor, home))
+        torch.cuda.empty_cache()
+        prepare, release = zero._prepare_sub_group, zero._release_sub_group
+
+        def fetch_and_prepare(number: int, timers: object) -> None:
+            for tensor, home in homes[number]:
+                tensor.data = home.to(self.steps[number].device, non_blocking=True, copy=True)
+            prepare(number, timers)
+
+        def release_and_return(number: int, timers: object) -> None:
+            release(number, timers)
+            for tensor, home in homes[number]:
+                tensor.data = home.copy_(tensor.data)
+
+        _patch(zero, "_prepare_sub_group", fetch_and_prepare)
+        _patch(zero, "_release_sub_group", release_and_return)
+
+
+class _Zero3:
+    """A sharded model with its optimizer, or without one if it is frozen. Every method is collective."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        optimizer: torch.optim.Optimizer | None,
+        settings: dict[str, Any],
+        offload_optimizer: bool,
+        ranks: Ranks,
+    ) -> None:
+        import deepspeed
+
+        # One gather a layer: fewer hooks, none inside compiled code, and no hang when experts differ by rank.
+        if layers:
+            deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in layers}))
+        self.state = OptimizerState()
+        with self.state.attached(offload_optimizer):
+            self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        if optimizer is not None:
+            self.norm_limit = _NormLimit(self.engine.optimizer)
+            if _is_tested("deepspeed"):
+                shorten_gradient_path(self.engine.optimizer, ranks)
+
+    def forward(self, *inputs: object) -> tuple[Tensor, ...]:
+        return self.engine(*inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the mean of the ranks' gradients to the total."""
+        self.engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> bool:
+        """Returns whether the update was applied. DeepSpeed skips one in silence if the norm is not finite."""
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        self.engine.step()
+        return self.engine.was_step_applied()
+
+    def optimizer_shards(self) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
+        """Each kind of state of each trained parameter, with a view of this rank's part of it, padding included."""
+        for number, group in enumerate(self.state.groups):
+            parameters = self.engine.optimizer.fp16_groups[number]
+            for kind, flat in group.items():
+                parts = flat.data.split([parameter.partition_numel() for parameter in parameters])
+                for parameter, part in zip(parameters, parts, strict=True):
+                    yield kind, parameter, part
+
+    def release_gathered(self) -> None:
+        """Drop the whole copies of parameters, which would go stale when their shards are overwritten."""
+        self.engine.empty_partition_cache()
+
+
+# ============================================================ Policy
+
+
+class Policy:
+    """A model in ZeRO-3. A frozen one serves as the reference. Every method is collective."""
+
+    def __init__(
+        self,
+        config: Config,
+        files: ModelFiles,
+        outline: PreTrainedModel,
+        plan: MemoryPlan,
+        ranks: Ranks,
+        frozen: bool = False,
+        load: bool = True,
+    ) -> None:
+        """`outline` is the same model on the meta device. Without `load`, `restore` must follow."""
+        self.files, self.ranks, self.plan = files, ranks, plan
+        self.packed = can_pack(outline)
+        self.share_prompts = config.packing.share_prompts
+        self.seed = config.seed
+        self.version = 0  # optimizer steps so far
+        self._is_whole = True  # false while an update is under way, and for good if one fails halfway
+
+        settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, outline.dtype, ranks)
+        with _sharding_new_parameters(settings, outline.dtype, ranks):
+            self.lm = build_model(files, outline.dtype, _attention_implementation(outline, files._family))
+        for buffer in self.lm.buffers():
+            buffer.data = buffer.data.to(ranks.device)
+        if load or not files._tuning.checkpoints_hold_the_model:
+            self.load()
+
+        compiled = config.model.compile and ranks.gpu
+        self.lm.set_output_embeddings(_build_head(config, self.lm, files._family, compiled))
+        longest = max(1 << plan.max_length.bit_length(), PACK_MULTIPLE)  # rounded, so that other data compiles nothing
+        self.model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
+        files._tuning.choose_trained(self.lm, frozen)
+        layers = decoder_layers(self.lm)
+        for layer in layers:
+            if compiled and self.packed and outline.dtype != torch.float32:
+                layer.forward = compile_for_any_length(layer.forward, 1)
+            if plan.activation_checkpointing and not frozen:  # below ZeRO's hooks, so recomputing gathers nothing
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+        optimizer = None if frozen else _build_optimizer(config.optimizer, self.model)
+        self._zero = _Zero3(self.model, layers, optimizer, settings, plan.offload_optimizer, ranks)
+        self.model.eval()  # the engine has no dropout
+
+    # ---- Training
+
+    def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
+        """This rank's packs, out of samples that all ranks hold."""
+        ranks = self.ranks
+        capacity = self.plan.pack_tokens if self.packed else 0
+        balanced = sum(len(sample.token_ids) for sample in samples) // (4 * ranks.size)  # several bundles a rank
+        bundles = bundle_samples(samples, min(capacity, balanced) if self.share_prompts else 0)
+        plan = plan_packs([bundle_tokens(bundle) for bundle in bundles], capacity, ranks.size)
+        multiple = PACK_MULTIPLE if self.packed and ranks.gpu else 1
+        return [Pack.build([bundles[item] for item in items], ranks.device, multiple) for items in plan[ranks.rank]]
+
+    @torch.no_grad()
+    def logprobs(self, pack: Pack) -> Scores:
+        """A forward pass, at the run's temperature, top-p and top-k."""
+        self.ranks.trainers_turn()
+        _, *scores = self._zero.forward(pack, None)
+        return Scores(*scores)
+
+    def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> Scores:
+        """A forward and a backward pass: add the gradient of the pack's summed losses, divided by `batch_tokens`."""
+        self.ranks.trainers_turn()
+        scale = self.ranks.size / batch_tokens  # DeepSpeed averages over ranks, where a sum is wanted
+
+        def loss(logprobs: Tensor, span: slice, **more: Tensor) -> Tensor:
+            losses, _ = pack.losses(logprobs, config, span, **more)
+            return losses.sum() * scale
+
+        whole_sequences = config.needs_whole_sequences or any(term.whole_sequences for term in _active_terms(config))
+        carrier, *scores = self._zero.forward(pack, loss, whole_sequences)
+        self._zero.backward(carrier)
+        return Scores(*scores)
+
+    def step(self, lr: float) -> float:
+        """Apply the accumulated gradient. Returns its norm before clipping."""
+        self.ranks.trainers_turn()
+        self._is_whole = False
+        is_applied = self._zero.step(lr)
+        if self.ranks.gpu:  # a save after an error reads the weights on another stream
+            torch.cuda.synchronize()
+        self._is_whole = True
+        norm, limit = self._zero.norm_limit.norm, self._zero.norm_limit.limit
+        if not is_applied:
+            advice = "Check the rewards' scale and optimizer.lr."
+            if not math.isfinite(norm):
+                raise GuardError(f"The gradient is not finite, and was not applied. {advice}")
+            raise GuardError(
+                f"The gradient's norm is {norm:.3g}, and guard.max_grad_norm_ratio times the recent median is "
+                f"{limit:.3g}. The update was not applied. {advice}"
+            )
+        self.version += 1
+        return norm
+
+    def _limit_gradient_norm(self, limit: float) -> None:
+        """From now on `step` refuses a gradient whose norm is this or more."""
+        self._zero.norm_limit.limit = limit
+
+    # ---- Whole weights
+
+    def buckets(self, modifier_rank: int | None = None) -> Iterator[dict[str, Tensor]]:
+        """Whole parameters, a bounded number at a time, then the persistent buffers. Tied ones come once.
+
+        What `modifier_rank` writes to them becomes their value on all ranks.
+        """
+        buckets: list[dict[str, nn.Parameter]] = [{}]
+        for name, parameter in self.lm.named_parameters():
+            is_full = sum(map(_whole_size, [parameter, *buckets[-1].values()])) > BUCKET_ELEMENTS
+            if buckets[-1] and is_full and self.files._tuning.may_begin_bucket(name):
+                buckets.append({})
+            buckets[-1][name] = parameter
+        for bucket in buckets:
+            self.ranks.trainers_turn()
+            with _gathered(bucket.values(), modifier_rank):
+                yield {name: parameter.data for name, parameter in bucket.items()}
+        buffers = persistent_buffers(self.lm)
+        yield buffers
+        if modifier_rank is not None:
+            for buffer in buffers.values():
+                dist.broadcast(buffer, modifier_rank)
+
+    def load(self) -> None:
+        """Fill the shards from safetensors. Only the first rank reads, and only a bucket at a time."""
+        stored = open_checkpoint(self.files) if self.ranks.first else {}
+        for bucket in self.buckets(modifier_rank=0):
+            if self.ranks.first:
+                for name, tensor in bucket.items():
+                    self.files._tuning.fill(self, name, tensor, stored)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their checkpoint names, for the sync and the export. Every rank must drain this."""
+        for tensors in self.files._tuning.merged(self.lm, self.buckets()):
+            yield from self.files._family.to_checkpoint_names(self.lm, tensors).items()
+            del tensors  # before the next bucket's are made
+
+    # ---- Shards, for checkpoints
+
+    def shards(self) -> Iterator[tuple[str, range, Tensor]]:
+        """This rank's part of the training state, as "KIND/NAME", its span in the whole, and a flat view of it."""
+        names = {parameter: name for name, parameter in self.lm.named_parameters()}
+        for kind, parameter, part in self._zero.optimizer_shards():
+            span = self._own_span(_whole_size(parameter))
+            yield f"{kind}/{names[parameter]}", span, part[: len(span)]
+        for name, tensor in saved_tensors(self.lm).items():
+            if not isinstance(tensor, nn.Parameter):
+                span = self._own_span(tensor.numel())
+                yield f"weights/{name}", span, tensor.view(-1)[span.start : span.stop]
+
+    def restore(self, read: Callable[[str, range], Tensor], version: int) -> None:
+        """Take what `shards` gave, on any number of ranks. A frozen policy takes only the weights."""
+        self._zero.release_gathered()
+        for key, span, part in self.shards():
+            self.ranks.advance()
+            part.copy_(read(key, span))
+        for name, tensor in saved_tensors(self.lm).items():
+            if isinstance(tensor, nn.Parameter):
+                span = self._own_span(_whole_size(tensor))
+                _own_shard(tensor)[: len(span)] = read(f"weights/{name}", span)
+            else:
+                tensor.view(-1).copy_(read(f"weights/{name}", range(tensor.numel())))
+        for step in self._zero.state.steps:
+            step.fill_(version)
+        self.version = version
+
+    def _own_span(self, elements: int) -> range:
+        return shard_span(elements, self.ranks.rank, self.ranks.size)
+
+
+def _build_head(config: Config, lm: PreTrainedModel, family: ModelFamily, compiled: bool) -> ChunkedHead:
+    sampling = config.generation
+    return ChunkedHead(
+        lm.get_output_embeddings(),
+        family,
+        sampling.temperature,
+        compiled,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        float32=config.model.float32_head,
+        trains_entropy=any(term.uses_entropies for term in _active_terms(config.loss)),
+    )
+
+
+def _build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trained, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+
+
+def reference_config(config: Config) -> Config:
+    """The reference picks its own experts, and the KL is taken over the whole vocabulary."""
+    model = config.model.model_copy(update={"routing_replay": False})
+    generation = config.generation.model_copy(update={"top_p": 1.0, "top_k": None})
+    return config.model_copy(update={"model": model, "generation": generation})
+
+
+# ============================================================ Fingerprints
+# After a sync, each tensor's number of elements and fingerprint must be the same in the engine as in the trainer.
+
+_Summary = tuple[int, int]  # a tensor's number of elements, and its fingerprint
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """The sum of a hash of each value: exact, and the same however a tensor is fused, split or transposed."""
+    total = tensor.new_zeros((), dtype=torch.int64)
+    elements_at_once = 1 << 26 if tensor.is_cuda else 1 << 18
+    for part in tensor.detach().reshape(-1).split(elements_at_once):
+        # The bits are mixed, or +1 in one value and -1 in another would cancel.
+        bits = part.float().view(torch.int32)
+        bits = (bits >> 16).bitwise_xor_(bits).mul_(0x45D9F3B)
+        total += (bits >> 15).bitwise_xor_(bits).sum(dtype=torch.int64)
+    return total
+
+
+def find_stale(sent: Mapping[str, _Summary], held: Mapping[str, _Summary]) -> list[str]:
+    """Compare the trainer's tensors with the engine's, and describe each difference.
+
+    vLLM fuses and renames tensors. Those without a namesake are compared together, under the deepest module
+    that both sides have: q_proj, k_proj and v_proj meet qkv_proj under self_attn.
+    """
+
+    def modules(*names: str) -> set[str]:
+        return {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
+
+    def total(summaries: Iterable[_Summary]) -> _Summary:
+        rows = list(summaries)
+        return sum(elements for elements, _ in rows), sum(value for _, value in rows)
+
+    def listed(names: list[str]) -> str:
+        return ", ".join(names if len(names) <= 4 else [*names[:4], "..."]) or "nothing"
+
+    shared = modules(*sent) & modules(*held)
+    groups: dict[tuple[str, bool], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((sent, held)):
+        for name in names:
+            home = name if name in sent and name in held else max(shared & modules(name), key=len, default="")
+            groups[home, name.endswith("bias")][side].append(name)
+    problems = []
+    for sources, targets in groups.values():
+        count, value = total(sent[name] for name in sources)
+        held_count, held_value = total(held[name] for name in targets)
+        ours, theirs = listed(sources), listed(targets)
+        if count != held_count:
+            problems.append(f"the engine's {theirs} has {held_count:,} elements, but was sent {count:,} ({ours})")
+        elif value != held_value:
+            problems.append(f"the engine's {theirs} differs from the trainer's {ours}")
+    return problems
+
+
+def average_estimates(estimates: Iterable[tuple[str, _Summary]]) -> dict[str, Any]:
+    """For each name, the exact mean of what the ranks' `estimate_whole` gave."""
+    by_name = defaultdict(list)
+    for name, estimate in estimates:
+        by_name[name].append(estimate)
+    means = {}
+    for name, rows in by_name.items():
+        counts, values = zip(*rows, strict=True)
+        means[name] = sum(counts) // len(rows), fractions.Fraction(sum(values), len(rows))
+    return means
+
+
+# ============================================================ vLLM adapter
+# Much of this relies on private names of the tested vLLM. tests/unit/test_adapters.py checks that they exist.
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request as VllmRequest
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+
+# ---- Starting vLLM
+
+
+def check_vllm_build(gpu: bool) -> None:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu() == gpu:
+        raise ConfigError(
+            "PyTorch sees a GPU, but this vLLM is a CPU build. Install train_grpo in a new environment: in a "
+            "checkout, remove .venv and run launch/setup.sh."
+            if gpu
+            else "PyTorch sees no GPU, and this vLLM needs one. Check the driver (CUDA 13) and CUDA_VISIBLE_DEVICES. "
+            "On a machine without a GPU, a checkout's launch/setup.sh installs a CPU build."
+        )
+
+
+def check_fp8_support(gpu: bool) -> None:
+    if not gpu or torch.cuda.get_device_capability() < (8, 9):
+        raise ConfigError("vllm.quantization: fp8 needs a GPU of compute capability 8.9 or more, such as an H100.")
+
+
+def engine_arguments(
+    config: Config, plan: MemoryPlan, gpu: bool, model_config: PreTrainedConfig | ModelFamily | None = None
+) -> dict[str, Any]:
+    """The arguments of vllm.LLM."""
+    layout = Layout.of(config.vllm, ranks=0)
+    arguments: dict[str, Any] = {
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": layout.tensor,
+        "pipeline_parallel_size": layout.pipeline,
+        "data_parallel_size": layout.data,
+        "enable_expert_parallel": layout.expert > 1,
+        "load_format": "dummy",  # the first sync brings the weights
+        "logprobs_mode": "processed_logprobs",  # after temperature, top-p and top-k
+        "generation_config": "vllm",  # not the checkpoint's sampling defaults
+        "trust_remote_code": config.model.trust_remote_code,
+        "seed": 0,  # every request brings its own
+        "max_model_len": plan.max_length,
+        "max_num_seqs": plan.max_sequences,
+        "kv_cache_memory_bytes": plan.kv_cache_bytes,
+        "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
+    }
+    arguments |= _gpu_arguments(config, plan, ModelFamily.of(model_config)) if gpu else _cpu_arguments(plan)
+    if config.vllm.quantization:
+        arguments["quantization"] = config.vllm.quantization
+    if config.model.float32_head:
+        arguments["hf_overrides"] = {"head_dtype": "float32"}
+    if config.model.routing_replay:
+        arguments["enable_return_routed_experts"] = True
+    if layout.data > 1 or layout.pipeline > 1:
+        arguments["async_scheduling"] = False
+    if plan.uneven_stages:  # a stage with fewer layers would get more blocks, and then schedule differently
+        block = config.vllm.kwargs.get("block_size", 64 if gpu else 128)
+        arguments["block_size"] = block
+        arguments["num_gpu_blocks_override"] = plan.kv_cache_bytes // plan.cache_bytes_per_token // block
+    if layout.engine_ranks * layout.data > 1:
+        patience = int(Ranks.TIMEOUT.total_seconds())  # so that the watchdog reports a hang before vLLM aborts
+        arguments |= {"distributed_timeout_seconds": patience, "cpu_distributed_timeout_seconds": patience}
+        # Only NCCL reduces. vLLM's own kernels spin on their peers' memory, where a fault would go unseen.
+        arguments["disable_custom_all_reduce"] = True
+        arguments["compilation_config"]["pass_config"] = {"fuse_allreduce_rms": False}
+    return merge(arguments, config.vllm.kwargs)
+
+
+def _gpu_arguments(config: Config, plan: MemoryPlan, family: ModelFamily) -> dict[str, Any]:
+    # A third as many CUDA graphs as vLLM's default, for a faster start, and enough to cover every decode step.
+    graph_sizes = [1, 2, 4, 8, 16, 32, 48, *range(64, plan.max_sequences + 32, 32)]
+    arguments: dict[str, Any] = {
+        "max_num_batched_tokens": plan.engine_step_tokens,
+        "enable_sleep_mode": plan.sleep,
+        "moe_backend": config.vllm.moe_backend,
+        "compilation_config": {"cudagraph_capture_sizes": graph_sizes},
+    }
+    if not config.vllm.use_inductor:
+        arguments["compilation_config"]["backend"] = "eager"
+    # On a B200 vLLM would pick FlashInfer's attention, which compiles with the system's nvcc at run time.
+    is_b200 = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10
+    if is_b200 and "attention_backend" not in config.vllm.kwargs and config.model.dtype != "float32":
+        arguments["attention_config"] = {"backend": "CUTLASS_MLA" if family.latent_rank else "FLASH_ATTN"}
+    asks_for_flashinfer = "flashinfer" in str(config.vllm.model_dump()).lower()
+    if not asks_for_flashinfer:
+        arguments["enable_flashinfer_autotune"] = False
+    return arguments
+
+
+def _cpu_arguments(plan: MemoryPlan) -> dict[str, Any]:
+    return {
+        "enforce_eager": True,
+        "enable_chunked_prefill": False,  # on a CPU a seeded request crashes in a chunked prefill
+        "max_num_batched_tokens": max(plan.max_length, 2048),
+        # The CPU's rotary kernel takes no strided heads, which latent attention gives it.
+        "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},
+    }
+
+
+def _set_vllm_environment(layout: Layout, gpu: bool) -> None:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"  # or the ranks would name a request differently
+    _set_default_environment(VLLM_NO_USAGE_STATS="1")
+    _set_default_environment(VLLM_ALLREDUCE_USE_SYMM_MEM="0")  # as for the all-reduce kernels in engine_arguments
+    if layout.data > 1:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    if not gpu:
+        os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form
+
+
+@contextmanager
+def lasting_compile_caches() -> Iterator[None]:
+    """Keep all compiled kernels in vLLM's cache folder, in a part of it for this host.
+
+    PyTorch would keep them in /tmp, and a starting engine would move them to a folder named for its settings.
+    """
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    from vllm import envs
+
+    root = Path(envs.VLLM_CACHE_ROOT)
+    if root.name != socket.gethostname():  # nodes that share a home would read each other's half-written kernels
+        root /= socket.gethostname()
+    os.environ["VLLM_CACHE_ROOT"] = str(root)
+    home = root / "train_grpo"
+    asked = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    _set_default_environment(TRITON_CACHE_DIR=str(home / "triton"))
+    yield
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = asked if asked and asked != default_cache_dir() else str(home / "inductor")
+
+
+# ---- Patches. Each says what goes wrong without it, and when it can go.
+
+
+def _patch_vllm(config: Config, gpu: bool) -> None:
+    if not gpu:
+        keep_cpu_weights_unpacked()
+        return
+    _keep_vllm_on_this_stream()
+    _skip_unused_kernels(config)
+    if _is_tested("vllm"):
+        widen_logprob_kernel()
+
+
+def _keep_vllm_on_this_stream() -> None:
+    """vLLM moves a thread to a new CUDA stream for good, unless its own patch of set_stream has seen a call.
+
+    ZeRO-3 would then reduce on another stream than the trainer computes on. This can go when vLLM keeps the stream.
+    """
+    importlib.import_module("vllm.utils.torch_utils")  # which applies the patch
+    torch.cuda.set_stream(torch.cuda.current_stream())
+
+
+def _skip_unused_kernels(config: Config) -> None:
+    """vLLM would prepare these for every model, which takes a minute, and some need the system's nvcc.
+
+    The patch can go when vLLM warms up only the kernels that the model uses.
+    """
+    _set_default_environment(
+        VLLM_USE_FLASHINFER_SAMPLER="0",  # it takes no seeds, so only the warm-up would use it
+        VLLM_USE_DEEP_GEMM="1" if "deep_gemm" in config.vllm.moe_backend else "0",
+    )
+    if _is_tested("vllm"):
+        from vllm.model_executor.warmup import kernel_warmup
+
+        # 17 kernels for the routers of four particular models. A router that needs one compiles it on first use.
+        _patch(kernel_warmup, "_warmup_ll_bf16_router_gemm", lambda: None)
+
+
+def widen_logprob_kernel() -> None:
+    """vLLM's kernel walks the vocabulary in 300 small blocks, which takes a tenth of a decode step in any batch.
+
+    The patch can go when vLLM tunes that kernel.
+    """
+    from vllm.v1.worker.gpu.sample.logprob import _topk_log_softmax_kernel as kernel
+
+    wide = {"BLOCK_SIZE": 16384, "num_warps": 16}
+    _patch(kernel, "run", lambda *args, **kwargs: type(kernel).run(kernel, *args, **kwargs | wide))
+
+
+def keep_cpu_weights_unpacked() -> None:
+    """vLLM's CPU kernels compute from packed copies of the weights, which the sync's check cannot read.
+
+    A reload also leaves the copy of a tied head stale. The patch can go when vLLM has a switch for the packing.
+    """
+    from vllm import _custom_ops
+
+    _patch(_custom_ops, "_supports_onednn", False)
+
+
+def record_cpu_routing(experts: Any, record: Callable[[Tensor], None]) -> None:
+    """vLLM's CPU kernel picks the experts itself, and so reports no routing. The patch can go when it does."""
+    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+
+    forward, select = experts.forward_monolithic, cpu_fused_moe.select_experts
+
+    def select_and_record(**arguments: Any) -> tuple[Tensor, Tensor]:
+        weights, numbers = select(**arguments)
+        record(numbers)
+        return weights, numbers
+
+    def recording_forward(**arguments: Any) -> Tensor:
+        with _patched(cpu_fused_moe, "select_experts", select_and_record):
+            return forward(**arguments)
+
+    _patch(experts, "forward_monolithic", recording_forward)
+
+
+@contextmanager
+def private_cpu_shared_memory(ranks: Ranks) -> Iterator[None]:
+    """vLLM's CPU collectives name their shared memory alike in every job, and a killed job leaves it behind.
+
+    The patch can go when those names differ by job.
+    """
+    if ranks.gpu:
+        yield
+        return
+    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+
+    usual_name = _CPUSHMDistributed.make_group_name
+    job = ranks.from_first(lambda: os.urandom(8).hex())
+    try:
+        with _patched(_CPUSHMDistributed, "make_group_name", staticmethod(lambda group: f"{usual_name(group)}-{job}")):
+            yield
+    finally:
+        for segment in Path("/dev/shm").glob(f"*{job}*"):  # by now every rank has mapped what it needs
+            segment.unlink(missing_ok=True)
+
+
+# ---- Multi-step decode. It is only for speed, and can go when vLLM's scheduler keeps up with the GPU.
+
+
+class GraphSteps:
+    """Decode steps that take their inputs from the step before, on the GPU, so that the host need not wait for one.
+
+    They replay the CUDA graphs of vLLM's model runner V2.
+    """
+
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self.runner = runner
+
+    @staticmethod
+    def suits(runner: GPUModelRunner) -> bool:
+        if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
+            return False
+        # Other attention back ends plan each step on the host.
+        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
+        return backends == {"FLASH_ATTN"} and getattr(runner.model_state, "rope_state", True) is None
+
+    def graph(self, requests: int) -> BatchExecutionDescriptor | None:
+        """The CUDA graph for so many requests, or None where these steps cannot run."""
+        if torch.cuda.current_stream() != self.runner.main_stream:  # only a stream's order makes each step wait
+            return None
+        graph = self.runner.cudagraph_manager.dispatch(requests, requests, 1, 0)
+        return graph if graph.cg_mode.name == "FULL" else None
+
+    @torch.inference_mode()
+    def launch(self, first: SchedulerOutput, count: int) -> list[Any]:
+        """Queue `count` steps, of which `first` describes the first. Each one's `result()` is as the runner's."""
+        runner = self.runner
+        size = first.total_num_scheduled_tokens
+        graph = self.graph(size)
+        assert graph is not None
+        runner.update_requests(first)
+        batch = runner.prepare_inputs(first, graph)
+        caches = (*runner.prepare_attn(batch), runner.attn_groups, runner.kv_cache_config)
+        sampled: list[tuple[Tensor, ...]] = []  # for each step: the tokens, then the three tensors of their logprobs
+        for _ in range(count):
+            if sampled:
+                batch.input_ids[:size] = sampled[-1][0][:, 0]
+                for lengths in (batch.positions, batch.seq_lens, batch.seq_lens_cpu_upper_bound):
+                    lengths[:size].add_(1)
+                runner.block_tables.compute_slot_mappings(
+                    batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
+                )
+            runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
+            output, *counts = runner.sample(runner.cudagraph_manager.run_fullgraph(graph), batch, None)
+            runner.postprocess_sampled(batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc)
+            sampled.append((output.sampled_token_ids, *(output.logprobs_tensors or ())[:3]))
+        tokens, *logprobs = (
+            torch.stack(part).to("cpu", non_blocking=True).numpy() for part in zip(*sampled, strict=True)
+        )
+        copied = torch.cuda.current_stream().record_event()
+        rows = {name: row for row, name in enumerate(batch.req_ids)}
+
+        def result(number: int) -> SimpleNamespace:
+            copied.synchronize()
+            columns = [column[number] for column in logprobs]
+            return SimpleNamespace(req_id_to_index=rows, sampled_token_ids=tokens[number], logprobs=columns)
+
+        return [SimpleNamespace(result=functools.partial(result, number)) for number in range(count)]
+
+
+class DecodeBursts:
+    """Multi-step decode: several decode steps for each call of vLLM's scheduler, which is slower than the GPU.
+
+    The scheduler sees one step that sampled several tokens, and drops those past a request's end, as it does for
+    speculative decoding.
+    """
+
+    REQUESTS_PER_STEP = 8  # without GraphSteps, a smaller batch gains less than the wasted steps cost
+
+    def __init__(self, core: EngineCore, longest: int) -> None:
+        executor = core.model_executor
+        self.scheduler = core.scheduler
+        self.longest = longest
+        self.execute, self.sample = executor.execute_model, executor.sample_tokens
+        _patch(executor, "execute_model", self.execute_model)
+        _patch(executor, "sample_tokens", self.sample_tokens)
+        _patch(self.scheduler, "num_lookahead_tokens", longest - 1)  # room in the KV cache
+        self.in_flight: deque[Future[ModelRunnerOutput]] = deque(maxlen=2)
+        (runner,) = executor.collective_rpc(lambda worker: worker.model_runner)
+        self.graph_steps = GraphSteps(runner) if GraphSteps.suits(runner) else None
+
+    @staticmethod
+    def suits(core: EngineCore) -> bool:
+        scheduler = core.scheduler
+        steps_with_other_ranks = scheduler.use_pp or core.vllm_config.parallel_config.data_parallel_size > 1
+        has_state = scheduler.enable_return_routed_experts or scheduler.has_mamba_layers or scheduler.num_spec_tokens
+        return not (steps_with_other_ranks or has_state or scheduler.connector)
+
+    def execute_model(self, scheduled: SchedulerOutput, non_block: bool = False) -> Any:
+        if len(self.in_flight) == 2:  # the runner has two sets of input buffers
+            self.in_flight[0].result()
+        self.scheduled = scheduled
+        return self.execute(scheduled, non_block)
+
+    def sample_tokens(self, grammar: object, non_block: bool = False) -> Any:
+        scheduled, scheduler = self.scheduled, self.scheduler
+        self.in_flight.append(self.sample(grammar, True))
+        steps = [self.in_flight[-1]]
+        requests = [scheduler.requests[name] for name in scheduled.num_scheduled_tokens]
+        graph_steps = self.graph_steps if self.graph_steps and self.graph_steps.graph(len(requests)) else None
+        extra = self._step_count(requests, graph_steps is not None) - 1
+        if extra:
+            following = self.following_steps(requests, extra)
+            if graph_steps:
+                steps += graph_steps.launch(next(following), extra)
+            else:
+                steps += [self.run_whole_step(step) for step in following]
+            self.in_flight[-1] = steps[-1]  # the input buffers are in use until the last of them ends
+            for request in requests:
+                scheduled.num_scheduled_tokens[request.request_id] += extra
+                request.num_computed_tokens += extra
+                request.num_in_flight_tokens += extra
+                if scheduler.scheduler_config.async_scheduling:
+                    request.num_output_placeholders += extra
+        return SimpleNamespace(result=lambda: self.join(steps)) if non_block else self.join(steps)
+
+    def _step_count(self, requests: Sequence[VllmRequest], has_graph_steps: bool) -> int:
+        if self.scheduled.has_structured_output_requests:  # a grammar must see each token
+            return 1
+        if any(request.is_prefill_chunk for request in requests):
+            return 1
+        room = self.scheduler.max_model_len - max(request.num_computed_tokens for request in requests)
+        if not has_graph_steps:
+            room = min(room, len(requests) // self.REQUESTS_PER_STEP)
+        return max(min(self.longest, room), 1)
+
+    def run_whole_step(self, scheduled: SchedulerOutput) -> Future[ModelRunnerOutput]:
+        self.execute_model(scheduled, True)
+        self.in_flight.append(self.sample(None, True))
+        return self.in_flight[-1]
+
+    def following_steps(self, requests: Sequence[VllmRequest], count: int) -> Iterator[SchedulerOutput]:
+        """What the scheduler would decide for the next steps, if no request ended."""
+        names = [request.request_id for request in requests]
+        computed = np.array([request.num_computed_tokens for request in requests])
+        prompts = np.array([request.num_prompt_tokens for request in requests])
+        for number in range(count):
+            step = type(self.scheduled).make_empty()
+            step.num_scheduled_tokens = dict.fromkeys(names, 1)
+            step.total_num_scheduled_tokens = len(names)
+            step.num_common_prefix_blocks = self.scheduled.num_common_prefix_blocks
+            step.scheduled_cached_reqs = replace(
+                step.scheduled_cached_reqs,
+                req_ids=names,
+                new_block_ids=[None] * len(names),
+                num_computed_tokens=(computed + number).tolist(),
+                num_output_tokens=(computed + number + 1 - prompts).tolist(),
+            )
+            yield step
+
+    @staticmethod
+    def join(steps: Sequence[Future[ModelRunnerOutput]]) -> ModelRunnerOutput:
+        """The outputs of several steps as that of one, with several tokens for each request."""
+        outputs = [step.result() for step in steps]
+        first = outputs[0]
+        if len(outputs) == 1:
+            return first
+        orders = [[output.req_id_to_index[name] for name in first.req_ids] for output in outputs]
+
+        def by_request(tables: Iterable[Any]) -> np.ndarray:
+            """From each step's [requests, ...] to [requests, steps, ...]."""
+            return np.stack([np.asarray(table)[order] for table, order in zip(tables, orders, strict=True)], 1)
+
+        tokens = by_request(output.sampled_token_ids for output in outputs)[..., 0]
+        logprobs = None
+        if first.logprobs:
+            columns = [by_request(output.logprobs[part] for output in outputs) for part in range(3)]
+            flat = [column.reshape(tokens.size, *column.shape[2:]) for column in columns]
+            starts = list(range(0, tokens.size + 1, len(outputs)))
+            logprobs = type(first.logprobs)(*flat, starts)
+        return replace(first, sampled_token_ids=tokens.tolist(), logprobs=logprobs)
+
+
+# ---- Reading the weights that vLLM holds
+
+
+def estimate_whole(model: nn.Module, name: str, tensor: Tensor, sent_elements: int | None) -> _Summary:
+    """The number of elements and the fingerprint of a rank's part of a tensor, times the number of distinct parts.
+
+    The mean of this over the ranks that hold the tensor is that of the whole, whether it is split or replicated.
+    """
+    from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    owner, _, kind = name.rpartition(".")
+    module: Any = model.get_submodule(owner)
+    if isinstance(module, QKVParallelLinear):  # with more ranks than key-value heads, those are replicated
+        queries = module.num_heads * module.head_size
+        parts = [(tensor[:queries], module.tp_size), (tensor[queries:], module.tp_size // module.num_kv_head_replicas)]
+    elif isinstance(module, ColumnParallelLinear | VocabParallelEmbedding):
+        parts = [(tensor, module.tp_size)]
+    elif isinstance(module, RowParallelLinear):
+        parts = [(tensor, 1 if kind == "bias" else module.tp_size)]
+    elif kind.startswith(("w13_", "w2_")):  # experts
+        parts = [(tensor, module.moe_config.ep_size * (1 if kind == "w2_bias" else module.moe_config.tp_size))]
+    else:
+        parts = [(tensor, max((sent_elements or 0) // max(tensor.numel(), 1), 1))]
+    elements = sum(part.numel() * count for part, count in parts)
+    return elements, sum(int(fingerprint(part)) * count for part, count in parts)
+
+
+class Requantised:
+    """An FP8 engine does not hold what it was sent. So this records what each layer's quantiser takes and gives."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.taken: dict[str, _Summary] = {}  # as `estimate_whole` gives it
+        self.given: dict[str, Tensor] = {}  # fingerprints
+        self.names: list[str] = []  # of the FP8 weights and their scales
+        for owner, module in model.named_modules():
+            own = dict(module.named_parameters(owner, recurse=False))
+            weights = [name for name, parameter in own.items() if parameter.dtype == torch.float8_e4m3fn]
+            if weights:
+                names = weights + [name for name in own if name.endswith("_scale")]
+                self.names += names
+                self.observe(model, module.quant_method, weights, names)
+
+    def observe(self, model: nn.Module, method: Any, weights: Sequence[str], names: Sequence[str]) -> None:
+        quantise = method.process_weights_after_loading
+
+        def observed(module: nn.Module) -> None:
+            self.taken |= {name: estimate_whole(model, name, model.get_parameter(name).data, None) for name in weights}
+            quantise(module)
+            self.given |= {name: fingerprint(model.get_parameter(name)) for name in names}
+
+        _patch(method, "process_weights_after_loading", observed)
+
+    def account_for(self, tensors: dict[str, Tensor]) -> tuple[list[tuple[str, _Summary]], list[str]]:
+        """Take the quantised ones out of `tensors`. Returns what they were made from in this sync, and problems."""
+        taken, given = self.taken, self.given
+        self.taken, self.given = {}, {}
+        held = {name: fingerprint(tensors.pop(name)) for name in self.names}
+        stale = [name for name, value in held.items() if name not in given or value != given[name]]
+        return list(taken.items()), [f"the engine's {name} is not what this sync quantised" for name in stale]
+
+
+# ---- The running engine
+
+
+class _StepOutput(NamedTuple):
+    """What one step of the engine gave one request."""
+
+    name: str
+    token_ids: list[int]
+    logprobs: list[float]
+    routes: np.ndarray | None  # with routing replay: [tokens read, layers, choices]
+    finish_reason: str  # empty if the request goes on
+
+
+def _sampling_parameters(
+    temperature: float, top_p: float, top_k: int | None, max_tokens: int, stop_ids: Iterable[int], seed: int
+) -> SamplingParams:
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k or 0,
+        max_tokens=max_tokens,
+        stop_token_ids=list(stop_ids),
+        seed=seed,
+        logprobs=0,  # only that of the sampled token
+        detokenize=False,
+        skip_clone=True,
+    )
+
+
+class _Vllm:
+    """This rank's vllm.LLM, in the same process and with dummy weights until the first sync."""
+
+    def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.layout = Layout.of(config.vllm, ranks.size)
+        _set_vllm_environment(self.layout, ranks.gpu)
+        from vllm import LLM
+
+        _patch_vllm(config, ranks.gpu)
+        torch.cuda.empty_cache()
+        with private_cpu_shared_memory(ranks), lasting_compile_caches():
+            self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu, files._family))
+        self.frontend = self.llm.llm_engine
+        self.core: EngineCore = self.frontend.engine_core.engine_core
+        self.multi_step: DecodeBursts | None = None
+        if config.vllm.decode_steps > 1 and _is_tested("vllm") and DecodeBursts.suits(self.core):
+            self.multi_step = DecodeBursts(self.core, config.vllm.decode_steps)
+        self.reports_routing = config.model.routing_replay
+        if self.reports_routing:
+            self.connect_routers()
+        self.requantised = Requantised(self.model)
+
+    @property
+    def model(self) -> Any:
+        return self.llm.apply_model(lambda model: model)[0]
+
+    def connect_routers(self) -> None:
+        """A monolithic kernel picks its experts itself, past the router that would report them."""
+        for layer in self.model.modules():
+            if hasattr(layer, "routed_experts") and layer.is_monolithic:
+                if self.ranks.gpu:
+                    raise ConfigError(
+                        "model.routing_replay: these kernels hide the routing. Set vllm.moe_backend=triton."
+                    )
+                record_cpu_routing(layer.routed_experts, layer.router.capture_fn)
+
+    def describe_cache(self) -> tuple[int, list[str]]:
+        """The KV cache's number of blocks, and its kinds."""
+        cache = self.core.scheduler.kv_cache_config
+        return cache.num_blocks, [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
+
+    # ---- Memory and weights
+
+    def sleep(self) -> None:
+        """Discard the weights and the KV cache."""
+        self.llm.sleep(level=2)
+
+    def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
+        torch.cuda.empty_cache()  # vLLM's allocator cannot use what PyTorch's has cached
+        self.llm.wake_up([part])
+
+    def reset_prefix_cache(self) -> bool:
+        return self.llm.reset_prefix_cache()
+
+    def rotary_tables(self) -> dict[str, Tensor]:
+        """By the buffer's name: [positions, cosines then sines]."""
+        return {name: table for name, table in self.model.named_buffers() if name.endswith("cos_sin_cache")}
+
+    def release(self) -> None:
+        """Make room for another engine in this process. vLLM's own shutdown would end the process group."""
+        from vllm.model_executor.layers import rotary_embedding
+
+        if not self.core.model_executor.is_sleeping:
+            (runner,) = self.llm.collective_rpc(lambda worker: worker.model_runner)
+            for tensor in torch.utils._pytree.tree_leaves([*self.model.parameters(), runner.kv_caches]):
+                if tensor.is_cuda:
+                    tensor.untyped_storage().resize_(0)
+        rotary_embedding._ROPE_DICT.clear()  # or the next engine would share this one's tables
+
+    def reload(self, weights: _NamedTensors) -> None:
+        """As vLLM's `reload_weights`, but a layer at a time: some loaders, such as Granite's, collect all they get."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+        def layer_of(item: tuple[str, Tensor]) -> list[str]:
+            return re.findall(r"\.\d+\.", item[0])[:1]
+
+        settings, model = self.frontend.vllm_config, self.model
+        with set_current_vllm_config(settings), torch.no_grad():
+            initialize_layerwise_reload(model)
+            for _, layer in itertools.groupby(weights, layer_of):
+                model.load_weights(layer)
+            finalize_layerwise_reload(model, settings.model_config)
+
+    def tensors(self, buffers: Container[str]) -> dict[str, Tensor]:
+        """What this rank computes with: all parameters, without the vocabulary's padding, and the named buffers."""
+        model = self.model
+        tensors = {name: buffer for name, buffer in model.named_buffers() if name in buffers}
+        for name, parameter in model.named_parameters():
+            vocabulary = getattr(model.get_submodule(name.rpartition(".")[0]), "shard_indices", None)
+            tensors[name] = parameter.data[: vocabulary.num_org_elements] if vocabulary else parameter.data
+        return tensors
+
+    def estimate_weights(self, sent: Mapping[str, _Summary]) -> tuple[list[tuple[str, _Summary]], list[str]]:
+        """After a reload: `estimate_whole` of each tensor on this rank, and the problems that FP8 shows."""
+        model, tensors = self.model, self.tensors(sent)
+        estimates, problems = self.requantised.account_for(tensors)
+        for name, tensor in tensors.items():
+            # Latent attention decodes with the two halves of kv_b_proj, which are checked as one.
+            if name.endswith(".W_UK_T"):
+                continue
+            if name.endswith(".W_UV"):
+                tensor = torch.cat([tensor.flatten(), tensors[name.replace(".W_UV", ".W_UK_T")].flatten()])
+                name = re.sub(r"mla_attn\..*", "kv_b_proj.weight", name)
+            sent_elements = sent[name][0] if name in sent else None
+            estimates.append((name, estimate_whole(model, name, tensor, sent_elements)))
+        return estimates, problems
+
+    # ---- Requests
+
+    def submit(self, name: str, token_ids: list[int], cache_salt: int, parameters: SamplingParams) -> None:
+        """Only requests with the same salt share the prefix cache."""
+        prompt = {"type": "token", "prompt_token_ids": token_ids, "cache_salt": str(cache_salt)}
+        self.frontend.add_request(name, prompt, parameters)
+
+    def abort(self, names: Iterable[str]) -> None:
+        self.frontend.abort_request(list(names), internal=True)
+
+    def poll(self, awaits_replies: bool) -> tuple[bool, bool]:
+        """Whether `step` has work, and `awaits_replies`. For engines that share experts, both are true if any is."""
+        has_requests = self.core.scheduler.has_requests()
+        state = [has_requests, bool(self.core.batch_queue), awaits_replies]
+        if self.layout.data > 1:
+            state = self.ranks.maximum(state, self.frontend.dp_group)
+            if state[0] and not has_requests:  # the other engines need this one's experts
+                self.frontend.engine_core.execute_dummy_batch()
+        return any(state[:2]), bool(state[2])
+
+    def step(self) -> list[_StepOutput]:
+        """`LLMEngine.step` without its output processor, whose work for each token is slow and only needed for text."""
+        results = []
+        for output in self.frontend.engine_core.get_output().outputs:
+            name, token_ids = output.request_id, output.new_token_ids
+            logprobs = []
+            if token_ids:  # the first column is the sampled token's
+                logprobs = output.new_logprobs.logprobs[: len(token_ids), 0].tolist()
+            routes = None
+            if self.reports_routing and output.routed_experts is not None:
+                routes = output.routed_experts.copy()  # a view would keep the whole step's alive
+            finish_reason = ""
+            if output.finish_reason is not None:
+                finish_reason = str(output.finish_reason)
+                self.frontend.output_processor.abort_requests([name], internal=True)  # only forgets it
+            results.append(_StepOutput(name, token_ids, logprobs, routes, finish_reason))
+        return results
+
+    def discard_step(self) -> None:
+        """Finish a step whose requests were aborted."""
+        self.frontend.engine_core.get_output()
+
+    def pause_scheduler(self) -> None:
+        """The requests stay, with their KV cache. Steps in flight are still to be fetched."""
+        self.llm.sleep(level=0, mode="keep")
+
+    def resume_scheduler(self) -> None:
+        self.llm.wake_up(["scheduling"])
+
+    def requests_with_cache(self) -> list[str]:
+        """Not those that still queue, or that were pre-empted."""
+        return [request.request_id for request in self.core.scheduler.running]
+
+
+# ---- Tool parsers
+
+
+def _tool_parser_names() -> list[str]:
+    from vllm.tool_parsers import ToolParserManager
+
+    return ToolParserManager.list_registered()
+
+
+class _ToolParser:
+    """One of vLLM's. It may raise anything: at a tokenizer that lacks its tokens, and at a model's text."""
+
+    def __init__(self, name: str, files: ModelFiles) -> None:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.tool_parsers import ToolParserManager
+
+        self.request = ChatCompletionRequest(messages=[], tools=files.tool_schemas, tool_choice="auto")
+        self.parser = ToolParserManager.get_tool_parser(name)(files.tokenizer, self.request.tools)
+
+    def read(self, text: str) -> tuple[str, list[tuple[str, str]]]:
+        """The text beside the calls, and each call's name and its arguments in JSON."""
+        found = self.parser.extract_tool_calls(text, self.request)
+        return found.content or "", [(call.function.name, call.function.arguments) for call in found.tool_calls]
+
+
+# ============================================================ Dialogues
+# After each turn of the model, its tools or the environment reply with observations. Those are tokenised and
+# appended outside the loss mask. What the model sampled is never tokenised again.
+
+DIALOGUE_EVENTS = ("tool_calls", "malformed_calls", "tool_errors", "tool_timeouts", "cut_observations", "cut_turns")
+MAX_CALL_NESTING = 64
+# The parsers of vLLM that `auto` tries.
+TOOL_PARSERS = (
+    "hermes", "qwen3_xml", "llama3_json", "mistral", "glm47", "deepseek_v31", "deepseek_v3", "kimi_k2", "granite",
+    "olmo3", "lfm2", "gemma4",
+)  # fmt: skip
+
+_StepResult = float | str | Message | list[Message]
+
+
+class Environment(Protocol):
+    """The class that environment.name names. Each episode gets an instance, on a thread of its own.
+
+    It may also have `close(self)`, which is called when the episode ends, and methods that environment.tools lists.
+    """
+
+    def __init__(self, row: Row, **kwargs: Any) -> None:
+        """`row` is the episode's own copy of the data row, and `kwargs` are environment.kwargs."""
+
+    def step(self, message: Message) -> _StepResult | Awaitable[_StepResult]:
+        """Reply to a message of the model that has no tool call.
+
+        A number ends the episode and is its reward. Text, or messages of the roles user, tool or system, continue it.
+        """
+
+
+class Row(dict[str, Any]):
+    """A data row as an environment gets it. As in the data's settings, a key finds its column in any letter case."""
+
+    def __missing__(self, key: str) -> Any:
+        for name in self:
+            if same_name(name, key):
+                return self[name]
+        raise KeyError(f"{key} is none of the columns {', '.join(map(str, self))}")
+
+    def __contains__(self, key: object) -> bool:
+        return any(same_name(name, key) for name in self)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def tool_call(number: int, name: str, arguments: Any) -> dict[str, Any]:
+    """A call as chat templates take it. Mistral's wants an id of nine letters and digits."""
+    return {"type": "function", "id": f"call{number:05}", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_result(call: Mapping[str, Any], content: str) -> Message:
+    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
+
+
+def nesting(value: object) -> int:
+    """How many levels of lists and mappings a value has."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return 0
+    return 1 + max(map(nesting, value), default=0)
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")  # which never matches
+
+
+class TurnTemplate:
+    """Finds the tokens that go between two turns of the model.
+
+    A chat template may rewrite earlier turns. So the observations are rendered after a dummy turn, not the real ones.
+    """
+
+    def __init__(self, files: ModelFiles, data: DataConfig) -> None:
+        self.files, self.data = files, data
+        self.mark = os.urandom(8).hex()  # the content of the dummy turn
+        self.is_plain = not files.uses_template(data)
+        added = files.tokenizer.added_tokens_decoder
+        unsafe = files.hidden_ids | {number for number in added if number >= files._embeddings}
+        self.end = _any_of(added[number].content for number in files.stop_ids if number in added)
+        self.control = _any_of(added[number].content for number in unsafe if number in added)
+
+    def render(self, *messages: Message, **options: Any) -> str:
+        return self.files.apply_template([{"role": "user", "content": "?"}, *messages], self.data, **options)
+
+    def between_turns(self, observations: Sequence[Message], last_token: int) -> list[int]:
+        """The tokens from after the model's last one to the opening of its next turn."""
+        if self.is_plain:
+            return self.files.encode("".join(message["content"] for message in observations))
+        turn: Message = {"role": "assistant", "content": self.mark}
+        results = [message for message in observations if message["role"] == "tool"]
+        if results:
+            names = [result.get("name", "tool") for result in results]
+            turn["tool_calls"] = [tool_call(number, name, {"mark": self.mark}) for number, name in enumerate(names)]
+        _, marked, text = self.render(turn, *observations).rpartition(self.mark)
+        end = self.end.search(text)
+        if not marked or (results and not end):
+            raise ValueError("the chat template does not show where the model's turn ends")
+        if not end:
+            return self.files.encode(text)
+        # Before the end token stands the rest of the dummy call, if there is one.
+        token_ids = self.files.encode(text[end.start() :] if results else text)
+        begins_with_end = bool(results) or not text[: end.start()].strip()
+        if begins_with_end and last_token in self.files.stop_ids:  # the model has sampled its own end token
+            end_position = [token in self.files.stop_ids for token in token_ids].index(True)
+            return token_ids[end_position + 1 :]
+        return token_ids
+
+    def takes_several_results(self) -> bool:
+        from jinja2 import TemplateError
+
+        with suppress(TemplateError):
+            return bool(self.between_turns([tool_result(tool_call(n, "tool", {}), "1") for n in range(2)], -1))
+        return False
+
+    def as_text(self, content: str) -> str:
+        """A tool's <|im_end|> must not end a turn, so it gets a zero-width space. A lone surrogate has no token."""
+        encodable = content.encode(errors="replace").decode()
+        return self.control.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", encodable)
+
+    def written_call(self, call: Mapping[str, Any]) -> str:
+        """The text with which the model would make this call."""
+        whole = self.render({"role": "assistant", "content": "", "tool_calls": [call]}, add_generation_prompt=False)
+        opening = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([whole, self.render()]))  # not half of a tag
+        return self.end.split(whole[len(opening) :])[0].rpartition("</think>")[2]
+
+
+class ToolCalls:
+    """Reads the model's tool calls with one of vLLM's parsers, once that has read a call from the chat template."""
+
+    def __init__(self, name: str, template: TurnTemplate) -> None:
+        files, known = template.files, _tool_parser_names()
+        if name not in ("auto", *known):
+            raise ConfigError(f"environment.tool_parser: {name!r} is none of auto, {', '.join(known)}.")
+        self.lock = threading.Lock()
+        tools = [schema["function"] for schema in files.tool_schemas]
+        trial_arguments = dict.fromkeys(list(tools[0]["parameters"]["properties"])[:1], "1")
+        written = template.written_call(tool_call(0, tools[0]["name"], trial_arguments))
+        # A text with one of these and no call has a malformed call. Llama's calls have no tag.
+        tags = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written)
+        self.opening = tags or [f'{{"name": "{tool["name"]}"' for tool in tools]
+        self.begins_in_thought = template.render().rstrip().endswith("<think>")
+        self.takes_several = template.takes_several_results()
+        for candidate in TOOL_PARSERS if name == "auto" else [name]:
+            with suppress(Exception):
+                self._parser = _ToolParser(candidate, files)
+                _, (call,) = self.read(f"</think>{written}")
+                function = call["function"]
+                if function["name"] == tools[0]["name"] and function["arguments"].keys() == trial_arguments.keys():
+                    self.name = candidate
+                    return
+        raise ConfigError(
+            f"environment.tool_parser: {name} cannot read a call as the chat template writes it, {excerpt(written)}. "
+            f"vLLM has {', '.join(known)}."
+        )
+
+    def read(self, text: str) -> tuple[str, list[dict[str, Any]]]:
+        """The text beside the calls, and the calls. A call within think tags does not count. A malformed one raises."""
+        thought, closed, conclusion = text.rpartition("</think>")
+        if self.begins_in_thought and not closed:
+            return text, []
+        conclusion, opened, unfinished = conclusion.partition("<think>")
+        with self.lock:
+            content, found = self._parser.read(conclusion)
+        if not found and any(tag in conclusion for tag in self.opening):
+            raise ValueError("no call follows the tag")
+        if len(found) > 1 and not self.takes_several:
+            raise ValueError("the chat template takes one call at a time")
+        calls = [tool_call(number, name, json.loads(arguments)) for number, (name, arguments) in enumerate(found)]
+        if nesting(calls) > MAX_CALL_NESTING:
+            raise ValueError("the arguments are nested too deeply to be copied or sent")
+        return thought + closed + content + opened + unfinished, calls
+
+
+@dataclass
+class Reply:
+    """What follows a turn of the model: observations, or the episode's end. It goes to every rank of the engine."""
+
+    dialogue: Dialogue
+    token_ids: Sequence[int] = ()
+    finish_reason: str = ""
+
+    def apply(self, sample: Sample, version: int) -> None:
+        sample.extend(self.token_ids, [0.0] * len(self.token_ids), version, chosen=False)
+        sample.dialogue = self.dialogue
+        sample.finish_reason = self.finish_reason
+        sample.awaits_reply = False
+        if self.finish_reason:
+            sample.episode = None
+
+
+class Dialogues:
+    """The run's environment and tools, checked against the model's chat template."""
+
+    _MAX_FAILED_ROLLOUTS = 3  # in a row, so that a short outage does not end the run
+
+    def __init__(self, config: Config, files: ModelFiles) -> None:
+        self.config = config.environment
+        self.files = files
+        self.template = TurnTemplate(files, config.data)
+        self.environment = self.load_environment(self.config.name) if self.config.name else None
+        self.tools: dict[str, Callable[..., Any] | None] = {}  # None for a method of the environment
+        for spec in self.config.tools:
+            self.add_tool(spec)
+        self.check_template()
+        self.calls = ToolCalls(self.config.tool_parser, self.template) if self.tools else None
+        self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
+        self.loop = start_event_loop()  # not the rewards', which a tool that blocks it would make fail
+        self.has_worked = False  # whether any episode has succeeded
+        self._failed_rollouts = 0
+        self.working_tools: set[str] = set()
+        self._lately_working_tools: set[str] = set()  # in this rollout
+        self.tool_failures: dict[str, str] = {}  # the latest of each, on this rank
+
+    def load_environment(self, spec: str) -> type[Environment]:
+        environment = cast(type[Environment], load_function(spec))
+        _restore_text(self.config.kwargs, environment)
+        wanted = "__init__(self, row) that also takes environment.kwargs"
+        try:
+            inspect.signature(environment).bind({}, **self.config.kwargs)
+            wanted = "step(self, message)"
+            inspect.signature(environment.step).bind(None, {})
+        except (TypeError, AttributeError) as error:
+            message = f"environment.name: {spec} must be a class that has a method {wanted}: {error}"
+            if hasattr(environment, "reset"):
+                message += ". TRL's reset and get_reward map to __init__ and step."
+            raise ConfigError(message) from error
+        return environment
+
+    def add_tool(self, spec: str) -> None:
+        from transformers.utils import get_json_schema
+
+        function = None if spec.isidentifier() else load_function(spec)
+        try:
+            schema = get_json_schema(function or getattr(self.environment, spec))
+        except Exception as error:  # transformers' two errors share no narrower base
+            raise ConfigError(
+                f"environment.tools: {spec} must have type hints, and a docstring with an Args: section: {error}"
+            ) from error
+        name = schema["function"]["name"]
+        if name in self.tools:
+            raise ConfigError(f"environment.tools: two are called {name!r}.")
+        self.tools[name] = function
+        self.files.tool_schemas.append(schema)
+
+    def check_template(self) -> None:
+        """Some templates leave out tools, or the messages of a role, in silence."""
+        from jinja2 import TemplateError
+
+        template, trials = self.template, []
+        if self.environment:
+            trials.append({"role": "user", "content": "4711"})
+        if self.tools:
+            trials.append(tool_result(tool_call(0, next(iter(self.tools)), {}), "4711"))
+        try:
+            if self.tools and (template.is_plain or not all(name in template.render() for name in self.tools)):
+                raise ValueError("it does not show the model its tools")
+            for trial in trials:
+                if "4711" not in self.files.decode(template.between_turns([trial], -1)):
+                    raise ValueError(f"it does not show the model a message of the role {trial['role']}")
+        except (ValueError, TypeError, TemplateError) as error:
+            raise ConfigError(
+                f"environment: the chat template of {self.files.name} does not suit: {error}. Use another model, or "
+                "name another template's file in data.chat_template_kwargs.chat_template."
+            ) from error
+
+    def ask(self, sample: Sample, max_new_tokens: int) -> None:
+        """Begin, in the background, to reply to the turn that the engine has just finished."""
+        sample.episode = sample.episode or Episode(self, sample.prompt)
+        sample.episode.reply = self.pool.submit(sample.episode.answer, sample._copy(), max_new_tokens)
+
+    def replace_blocked_loop(self) -> None:
+        """An async tool that blocks would make all later calls time out too."""
+        loop = self.loop
+        ping = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)
+        if not wait([ping], min(self.config.timeout, 5)).done and self.loop is loop:
+            self.loop = start_event_loop()
+            loop.call_soon_threadsafe(loop.call_later, self.config.timeout, loop.stop)  # once its calls have expired
+
+    def check_failures(self, samples: Sequence[Sample]) -> list[str]:
+        """Warnings of tools that do not work and of all ranks' failed episodes, or an error for a dead environment."""
+        warnings = self._tool_warnings()
+        failed = [(sample, sample.dialogue.error) for sample in samples if sample.dialogue and sample.dialogue.error]
+        # An episode that was cut off before it met the environment says nothing about it.
+        sound = [sample.dialogue for sample in samples if sample.dialogue and not sample.dialogue.error]
+        succeeded = sum(1 for dialogue in sound if dialogue.answered or not self.environment)
+        self.has_worked |= succeeded > 0
+        if len(failed) > self.config.max_failure_rate * (len(failed) + succeeded):
+            self._failed_rollouts += 1
+        elif succeeded:
+            self._failed_rollouts = 0
+        if not failed:
+            return warnings
+        sample, error = failed[0]
+        blame = f"The environment {error} on {sample.place}"
+        summary = f"{blame}\nIt failed on {len(failed)} of {len(samples)} samples"
+        if not self.has_worked:
+            raise RewardError(f"{summary}, and no episode has succeeded since the launch.")
+        if self._failed_rollouts >= self._MAX_FAILED_ROLLOUTS:
+            raise RewardError(
+                f"{blame}\nIt failed on {len(failed)} of the {len(failed) + succeeded} episodes that met it. That is "
+                f"above environment.max_failure_rate={self.config.max_failure_rate}, for {self._failed_rollouts} "
+                "rollouts in a row."
+            )
+        return [*warnings, f"{summary}, which are left out."]
+
+    def _tool_warnings(self) -> list[str]:
+        failures, self.tool_failures = self.tool_failures, {}
+        working, self._lately_working_tools = self._lately_working_tools, set()
+        warnings = []
+        for name, failure in sorted(failures.items()):
+            if name not in working:
+                when = "in this rollout" if name in self.working_tools else "yet"
+                warnings.append(f"No call of the tool {name!r} has succeeded {when}. The last one {failure}")
+        return warnings
+
+
+def _is_observation(message: object) -> bool:
+    if not isinstance(message, dict):
+        return False
+    return isinstance(message.get("content"), str) and message.get("role") in ("user", "tool", "system")
+
+
+class Episode:
+    """One sample's live environment. It replies off the engine's thread, and catches whatever the user's code does."""
+
+    reply: Future[Reply]  # to the latest turn
+
+    def __init__(self, dialogues: Dialogues, prompt: Prompt) -> None:
+        self.dialogues = dialogues
+        self.config = dialogues.config
+        self.prompt = prompt
+        self.worker = Worker(lambda: dialogues.loop)
+        self.environment: Environment | None = None  # made when it is first needed
+        self.messages: list[Message] = []
+        self.events: list[str] = []
+        self.answered = False
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the user's code on this episode's thread, within environment.timeout."""
+        try:
+            return self.worker.call(functools.partial(function, *args, **kwargs), self.config.timeout)
+        except TimedOut:
+            self.dialogues.replace_blocked_loop()
+            raise
+
+    def answer(self, sample: Sample, max_new_tokens: int) -> Reply:
+        try:
+            reply = self.advance(sample, room=max_new_tokens - sample.completion_length)
+        except Exception as error:
+            reply = self.end("error", None, describe_failure(error, self.config.timeout))
+        if reply.finish_reason:
+            self.close()
+        return reply
+
+    def close(self) -> None:
+        environment, self.environment = self.environment, None
+        try:
+            if environment is not None and hasattr(environment, "close"):
+                self.call(environment.close)
+        except Exception:  # the episode's result stands
+            traceback.print_exc()
+        self.worker.close()
+
+    def abandon(self) -> None:
+        """Close it in the background, after any answer that is under way."""
+        self.reply.add_done_callback(lambda _: self.dialogues.pool.submit(self.close))
+
+    def record(self, **fields: Any) -> Dialogue:
+        return Dialogue(tuple(self.messages), tuple(self.events), answered=self.answered, **fields)
+
+    def end(self, reason: str, reward: float | None, error: str = "") -> Reply:
+        return Reply(self.record(reward=reward, error=error), finish_reason=reason)
+
+    def advance(self, sample: Sample, room: int) -> Reply:
+        """Reply to the sample's latest turn, whose finish reason it has. `room` is what is left of max_new_tokens."""
+        dialogues, config = self.dialogues, self.config
+        unfinished_reward = config.unfinished_reward if dialogues.environment else None
+        calls = self.read(sample)
+        is_last_turn = self.record().turns >= config.max_turns
+        if sample.finish_reason == "length":
+            if not room:
+                return self.end("length", unfinished_reward)
+            self.events.append("cut_turns")
+        if dialogues.environment and self.environment is None:
+            row = Row(copy.deepcopy(self.prompt.columns))
+            self.environment = self.call(dialogues.environment, row, **config.kwargs)
+        if calls:
+            observations = [] if is_last_turn else self.run_tools(calls)
+        elif self.environment is None:
+            return self.end(sample.finish_reason, None)
+        else:
+            result = self.step()
+            if isinstance(result, float):
+                return self.end("stop", result)
+            observations = result
+        if is_last_turn:
+            return self.end("turns", unfinished_reward)
+        observations = [message | {"content": self.bounded(message["content"])} for message in observations]
+        token_ids = dialogues.template.between_turns(observations, int(sample.token_ids[-1]))
+        if len(token_ids) >= room:
+            return self.end("length", unfinished_reward)
+        self.messages += observations
+        return Reply(self.record(turn_start=sample.completion_length + len(token_ids)), token_ids)
+
+    def read(self, sample: Sample) -> list[dict[str, Any]]:
+        """Record the model's message, and return its tool calls. A malformed call has None as its arguments."""
+        files = self.dialogues.files
+        message: Message = {"role": "assistant", "content": sample.completion}
+        self.messages.append(message)
+        if not self.dialogues.calls:
+            return []
+        written = [token for token in sample.turn_ids if token not in files.stop_ids]  # a call's tags may be special
+        try:
+            text = files.tokenizer.decode(written, clean_up_tokenization_spaces=False)
+            content, calls = self.dialogues.calls.read(text)
+        except Exception:  # a parser may raise anything at a model's text
+            return [tool_call(0, "unknown", None)]
+        if calls:
+            message |= {"content": content.strip(), "tool_calls": calls}
+        return calls
+
+    def run_tools(self, calls: Sequence[dict[str, Any]]) -> list[Message]:
+        """Run the calls in order. After a time-out the rest are skipped, since a message may hold any number."""
+        results = []
+        earlier_events = len(self.events)
+        for call in calls:
+            if "tool_timeouts" in self.events[earlier_events:]:
+                content = str({"error": "An earlier call took too long."})
+            else:
+                content = self.run_tool(**call["function"])
+            results.append(tool_result(call, content))
+        return results
+
+    def run_tool(self, name: str, arguments: Any) -> str:
+        """The tool's result as text, or its error in the form that TRL gives it."""
+        tools = self.dialogues.tools
+        self.events.append("tool_calls")
+        if name not in tools or not isinstance(arguments, dict):
+            self.events.append("malformed_calls")
+            problem = "The call is malformed."
+            if isinstance(arguments, dict):
+                problem = f"There is no tool {excerpt(name, 80)}."
+            return str({"error": f"{problem} The tools are: {', '.join(tools)}."})
+        try:
+            function = tools[name] or getattr(self.environment, name)
+            result = str(self.call(function, **copy.deepcopy(arguments)))
+        except Exception as error:
+            self.dialogues.tool_failures[name] = describe_failure(error, self.config.timeout)
+            if isinstance(error, TimedOut):
+                self.events.append("tool_timeouts")
+                return str({"error": "The tool took too long."})
+            self.events.append("tool_errors")
+            return str({"error": str(error) or repr(error)})
+        self.dialogues.working_tools.add(name)
+        self.dialogues._lately_working_tools.add(name)
+        return result
+
+    def step(self) -> float | list[Message]:
+        """Call the environment's `step`, and return its reward or its observations."""
+        assert self.environment is not None
+        result = self.call(self.environment.step, copy.deepcopy(self.messages[-1]))
+        self.answered = True
+        if isinstance(result, numbers.Real | np.bool_) and math.isfinite(result):
+            return float(result)
+        messages = [{"role": "user", "content": result}] if isinstance(result, str) else as_list(result)
+        if not messages or not all(map(_is_observation, messages)):
+            raise WrongResult(f"returned {excerpt(result, 80)} from step, and not text, messages or a finite reward,")
+        kept = ("role", "content", "name", "tool_call_id")  # others might not reach another rank or the logs
+        return [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
+
+    def bounded(self, content: str) -> str:
+        """An observation's text, cut to environment.max_observation_tokens."""
+        files, limit = self.dialogues.files, self.config.max_observation_tokens
+        most_characters = 64 * limit  # so that a flood of output is never tokenised
+        text = self.dialogues.template.as_text(content[:most_characters])
+        token_ids = files.encode(text)
+        if len(token_ids) <= limit and len(content) <= most_characters:
+            return text
+        self.events.append("cut_observations")
+        return files.decode(token_ids[:limit]) + " [cut]"
+
+
+# ============================================================ Engine
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    max_new_tokens: int
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop_strings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: GenerationConfig) -> Sampling:
+        return cls(config.temperature, config.max_new_tokens, config.top_p, config.top_k, tuple(config.stop_strings))
+
+
+class StopStrings:
+    """Finds where a completion's text first contains a stop string, however that falls into tokens."""
+
+    def __init__(self, strings: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> None:
+        self.strings = strings
+        self.decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self.window = max((len(string.encode()) for string in strings), default=0) + 1  # a token has a byte at least
+        self.may_end_one: dict[int, bool] = {}  # by token. Decoding after each would double the time of a step.
+
+    def reached(self, token_ids: Sequence[int]) -> bool:
+        """Whether the last token completes a stop string. Ask after every token."""
+        token = token_ids[-1]
+        if token not in self.may_end_one:
+            piece = self.decode([token, token])  # twice, as some tokenizers drop a leading space
+            self.may_end_one[token] = "\ufffd" in piece or any(string[-1] in piece for string in self.strings)
+        if not self.may_end_one[token]:
+            return False
+        tail = self.decode(token_ids[-self.window :])
+        return any(string in tail for string in self.strings)
+
+    def cut(self, text: str) -> str:
+        """The text up to the end of the first stop string. The last token may go on past it."""
+        ends = [text.index(string) + len(string) for string in self.strings if string in text]
+        return text[: min(ends)] if ends else text
+
+
+def first_difference(ours: Sequence[tuple[str, Any]], theirs: Sequence[tuple[str, Any]]) -> str | None:
+    """The first request in which two ranks' lists of (request, content) differ."""
+    for one, other in itertools.zip_longest(ours, theirs):
+        if one != other:
+            return (one or other)[0]
+    return None
+
+
+@contextmanager
+def garbage_collector_paused() -> Iterator[None]:
+    """vLLM's scheduler makes so many small objects that collecting them takes a fifth of generation."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+class Engine:
+    """This rank's part of a vLLM engine. Each rank runs its own scheduler, so an engine's ranks must act alike."""
+
+    STOP_CHECK_PERIOD = 16  # in engine steps
+    CARRY_CHECK_PERIOD = 4  # with carry-over, the steps between two checks of whether all engines are done
+
+    def __init__(
+        self,
+        config: Config,
+        files: ModelFiles,
+        dtype: torch.dtype,
+        plan: MemoryPlan,
+        ranks: Ranks,
+        dialogues: Dialogues | None = None,
+    ) -> None:
+        self.files, self.ranks, self.dialogues = files, ranks, dialogues
+        self.layout = Layout.of(config.vllm, ranks.size)
+        self.number, position = divmod(ranks.rank, self.layout.engine_ranks)
+        self.leads = position == 0  # the first rank of an engine scores its samples and hands them on
+        self.group = dist.new_subgroups(self.layout.engine_ranks, backend="gloo", timeout=ranks.HOST_TIMEOUT)[0]
+        self.model_group = ranks.host_group if self.layout.data > 1 else self.group  # holds one whole model
+        self.capacity = plan.max_sequences
+        self.sleeps = plan.sleep
+        self.keeps_cache = config.grpo.keeps_kv_cache
+        self._vllm = _Vllm(config, files, dtype, plan, ranks)
+        self._requests = _Requests(self)
+        self.check_alike("has another size or kind", [("the KV cache", self._vllm.describe_cache())])
+        self.stops = StopStrings((), files.tokenizer)  # of the current rollout
+        self.rollouts = 0
+        self.cache_salt = 0
+        self.version: int | None = None  # of the weights that it holds
+        self._deferred_sync: Callable[[], None] | None = None  # to run if the engine is used again
+        self.asleep = False
+        self.sleep()  # the first sync, like the others, needs the room of the KV cache
+
+    # ---- Weights
+
+    def sleep(self) -> None:
+        """Give up weights and KV cache until the next sync, if the memory plan says so."""
+        if self.sleeps and not self.asleep:
+            self._vllm.sleep()
+            self.version = None
+            self.asleep = True
+
+    def sync(self, weights: _NamedTensors, version: int) -> None:
+        """Take in the trainer's weights, and prove that every value arrived."""
+        self._deferred_sync = None
+        sent: dict[str, tuple[int, Tensor]] = {}
+
+        def recorded() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                sent[name] = tensor.numel(), fingerprint(tensor)
+                yield name, tensor
+
+        if self.asleep:
+            self._vllm.wake_up("weights")
+        self.reload(recorded())
+        self.check_weights({name: (elements, int(value)) for name, (elements, value) in sent.items()})
+        if self.asleep:
+            self.ranks.measure_memory()
+            self._vllm.wake_up("kv_cache")
+        self.clear_prefix_cache()
+        self.version = version
+        self.asleep = False
+
+    def _catch_up(self) -> None:
+        if self._deferred_sync:
+            self._deferred_sync()
+
+    def reload(self, weights: _NamedTensors) -> None:
+        self._vllm.reload(weights)
+
+    def check_weights(self, sent: Mapping[str, _Summary]) -> None:
+        """Collective. `sent` has the number of elements and the fingerprint of each of the trainer's tensors."""
+        everyone = self.ranks.gather(self._vllm.estimate_weights(sent), self.model_group)
+        estimates, fp8_problems = zip(*everyone, strict=True)
+        problems = find_stale(sent, average_estimates(itertools.chain(*estimates)))
+        problems += sorted(set(itertools.chain(*fp8_problems)))
+        if problems:
+            title = f"The weight sync of engine {self.number} is incomplete in {len(problems)} place(s):"
+            raise GuardError("\n  ".join([title, *problems[:8]]))
+
+    def clear_prefix_cache(self) -> None:
+        if self._requests.paused:  # their blocks must stay, but requests with another salt do not find them
+            self.cache_salt += 1
+        elif not self._vllm.reset_prefix_cache():
+            raise GuardError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
+
+    # ---- Generation
+
+    def _begin_rollout(self, sampling: Sampling) -> None:
+        self._catch_up()
+        if self.version is None:
+            raise GuardError("The engine has no weights: it must be synced before it generates.")
+        self.clear_prefix_cache()  # a hit changes the rounding, and a resumed run would not have it
+        self.rollouts += 1
+        self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
+
+    def parameters(self, sample: Sample, sampling: Sampling, seed: int) -> SamplingParams:
+        """For the request that continues a sample."""
+        room = sampling.max_new_tokens - sample.completion_length
+        if self.dialogues and self.dialogues.config.max_turn_tokens:
+            room = min(room, self.dialogues.config.max_turn_tokens - len(sample.turn_ids))
+        own_seed = stable_hash(seed, sample.group, sample.index, sample.token_ids.tolist())  # never the rank
+        stop_ids = self.files.stop_ids
+        return _sampling_parameters(sampling.temperature, sampling.top_p, sampling.top_k, room, stop_ids, own_seed)
+
+    def finish(self, sample: Sample, reason: str) -> None:
+        """Decode and check a sample whose request has ended."""
+        sample.engine = self.number
+        sample.finish_reason = reason
+        sample.completion = self.stops.cut(self.files.decode(sample.turn_ids))
+        _check_routes(sample)
+        if reason not in ("stop", "length"):
+            raise GuardError(f"The engine ended a request with {reason!r}: {sample.place}")
+        if not np.isfinite(sample.logprobs).all():
+            raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
+
+    def _until_idle(self, awaiting: Collection[Sample] = ()) -> Iterator[bool]:
+        """Yield whether vLLM has a step to run, until it has none and no sample is `awaiting` a reply.
+
+        It ends early if the run is asked to stop.
+        """
+        for number in itertools.count(1):
+            if number % self.STOP_CHECK_PERIOD == 0:
+                (is_stopping,) = self.ranks.maximum([bool(self.ranks.stop_reason)], self.model_group)
+                if is_stopping:
+                    return
+            has_work, awaits_replies = self._vllm.poll(bool(awaiting))
+            if not (has_work or awaits_replies):
+                return
+            yield has_work
+
+    def check_alike(self, difference: str, requests: Sequence[tuple[str, Any]]) -> None:
+        """Check that all ranks of this engine have the same (request, content) pairs.
+
+        Ranks that differ would mix unrelated activations, or hang. So this comes before the next step.
+        """
+        if self.layout.engine_ranks == 1:
+            return
+        digest = stable_hash(requests)
+        if self.ranks.maximum([digest, -digest], self.group) == [digest, -digest]:  # it is the highest and the lowest
+            return
+        everyone = self.ranks.gather(requests, self.group)
+        usual = max(everyone, key=everyone.count)
+        first = self.number * self.layout.engine_ranks
+        for rank, theirs in enumerate(everyone, first):
+            if request := first_difference(theirs, usual):
+                raise GuardError(
+                    f"The ranks of engine {self.number} are out of step: for {request}, rank {rank} {difference} than "
+                    f"rank {first + everyone.index(usual)}. Check that they run the same software on the same cards."
+                )
+
+
+@dataclass
+class _Request:
+    """One turn of a sample, while vLLM generates it."""
+
+    name: str
+    sample: Sample
+    prefilled_by: int | None  # the version of the weights, and so the oldest in its KV cache
+    token_ids: list[int]  # of the whole turn, in which a stop string may have begun before this request
+    logprobs: list[float] = field(default_factory=list)  # of the last of those: the ones that the sample lacks
+    routes: list[np.ndarray] = field(default_factory=list)  # with routing replay, from the prompt's first token on
+    finish_reason: str = ""
+
+
+class _Requests:
+    """The owner of all requests that an engine has in vLLM."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.vllm = engine._vllm
+        self.running: dict[str, _Request] = {}  # by name
+        self.paused: dict[Hashable, _Request] = {}  # between two rollouts, with their KV cache
+        self.sampled_tokens = 0  # that samples have got since this was last reset
+
+    def submit(self, samples: Iterable[Sample], sampling: Sampling, seed: int) -> None:
+        engine, submitted = self.engine, []
+        for sample in samples:
+            part = f", part {sample.part}" if sample.part else ""
+            turn = f", turn {sample.dialogue.turns + 1}" if sample.dialogue else ""
+            name = f"request {engine.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row}{part}{turn})"
+            self.running[name] = _Request(name, sample, engine.version, sample.turn_ids)
+            parameters = engine.parameters(sample, sampling, seed)
+            self.vllm.submit(name, sample.token_ids.tolist(), engine.cache_salt, parameters)
+            submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
+        engine.check_alike("was given other input", submitted)
+
+    def step(self) -> list[_Request]:
+        """Run vLLM once, and return the requests that ended."""
+        engine, outputs = self.engine, self.vllm.step()
+        if outputs:
+            engine.ranks.advance()
+        if engine.layout.engine_ranks > 1:
+            engine.check_alike("drew another token", [(output.name, output.token_ids) for output in outputs])
+        ended = []
+        for output in outputs:
+            request = self.running[output.name]
+            self.add_output(request, output)
+            if request.finish_reason:
+                ended.append(self.running.pop(output.name))
+        return ended
+
+    def add_output(self, request: _Request, output: _StepOutput) -> None:
+        stops = self.engine.stops
+        request.finish_reason = output.finish_reason
+        if output.routes is not None:
+            request.routes.append(output.routes)
+        if not stops.strings:
+            request.token_ids += output.token_ids
+            request.logprobs += output.logprobs
+            return
+        for token, logprob in zip(output.token_ids, output.logprobs, strict=True):
+            request.token_ids.append(token)
+            request.logprobs.append(logprob)
+            if stops.reached(request.token_ids):
+                if not output.finish_reason:
+                    self.vllm.abort([request.name])
+                request.finish_reason = "stop"
+                return
+
+    def flush(self, request: _Request) -> None:
+        """Move a request's new tokens into its sample."""
+        sample, count = request.sample, len(request.logprobs)
+        if not count:
+            return
+        sample.extend(request.token_ids[-count:], request.logprobs, self.engine.version or 0)
+        sample.engine = self.engine.number
+        if self.vllm.reports_routing:
+            _store_routes(sample, request.routes)
+        request.logprobs = []
+        self.sampled_tokens += count
+
+    def abort_running(self) -> list[_Request]:
+        aborted = list(self.running.values())
+        self.vllm.abort(self.running)
+        self.running.clear()
+        return aborted
+
+    def pause(self, request: _Request, key: Hashable) -> None:
+        self.paused[key] = self.running.pop(request.name)
+
+    def resume(self, key: Hashable, sample: Sample) -> None:
+        """Go on with a paused request, for an equal copy of its sample."""
+        request = self.paused.pop(key)
+        request.sample = sample
+        self.running[request.name] = request
+
+    def abort_paused(self) -> None:
+        """Give up those that were not resumed, and let vLLM schedule again."""
+        self.vllm.abort(request.name for request in self.paused.values())
+        self.paused.clear()
+        if self.engine.keeps_cache:
+            self.vllm.resume_scheduler()
+
+
+class _Rollout:
+    """Generates some groups to their end. Every rank runs one at the same time, with its engine's groups.
+
+    A sample is in one of three places: `waiting` to be submitted, running as a request, or `awaiting` a reply.
+    """
+
+    def __init__(self, engine: Engine, groups: Sequence[list[Sample]], sampling: Sampling, seed: int) -> None:
+        self.engine, self.sampling, self.seed = engine, sampling, seed
+        self.in_flight = engine._requests
+        self.groups = groups
+        self.due = dict(enumerate(groups))  # those that have not been yielded yet
+        self.homes = {id(sample): number for number, group in enumerate(groups) for sample in group}
+        self.waiting: deque[Sample] = deque()
+        self.awaiting: list[Sample] = []
+        self.enqueue(groups)
+
+    def enqueue(self, groups: Iterable[list[Sample]]) -> None:
+        for sample in itertools.chain(*groups):
+            if sample.awaits_reply:
+                self.awaiting.append(sample)
+            elif not sample.finish_reason:
+                self.waiting.append(sample)
+
+    def run(self) -> Iterator[list[Sample]]:
+        """Yield each group as soon as it is complete. It returns early if the run is asked to stop."""
+        self.engine._begin_rollout(self.sampling)
+        yield from self.complete(list(self.due))
+        with self.engine.ranks.engines_turn(self.in_flight.running), garbage_collector_paused():
+            try:
+                yield from self.generate()
+            finally:
+                self.in_flight.abort_running()
+
+    def generate(self) -> Iterator[list[Sample]]:
+        self.in_flight.abort_paused()
+        self.admit()
+        for has_work in self.rounds():
+            finished = self.step() if has_work else iter(())
+            for sample in itertools.chain(finished, self.take_replies(idle=not has_work)):
+                if id(sample) in self.homes:
+                    yield from self.complete([self.homes[id(sample)]])
+            if self.waiting:
+                self.admit()
+
+    def rounds(self) -> Iterator[bool]:
+        return self.engine._until_idle(self.awaiting)
+
+    def complete(self, numbers: Iterable[int]) -> list[list[Sample]]:
+        """Of the groups with these numbers, take the finished ones out of `due`."""
+        finished = [n for n in numbers if n in self.due and all(sample.finish_reason for sample in self.due[n])]
+        return [self.due.pop(number) for number in finished]
+
+    def admit(self) -> None:
+        """Submit all waiting samples. vLLM queues those that it has no room for."""
+        self.in_flight.submit(self.waiting, self.sampling, self.seed)
+        self.waiting.clear()
+
+    def flush(self, request: _Request) -> None:
+        self.in_flight.flush(request)
+
+    def step(self) -> Iterator[Sample]:
+        """Run the engine once, and yield the samples that are finished. In a dialogue, they await a reply instead."""
+        engine = self.engine
+        for request in self.in_flight.step():
+            sample = request.sample
+            self.flush(request)
+            engine.finish(sample, request.finish_reason)
+            if engine.dialogues:
+                if engine.leads:
+                    engine.dialogues.ask(sample, self.sampling.max_new_tokens)
+                sample.finish_reason = ""
+                sample.awaits_reply = True
+                self.awaiting.append(sample)
+            else:
+                yield sample
+
+    def take_replies(self, idle: bool) -> Iterator[Sample]:
+        """Apply the replies that the engine's first rank has by now, on all its ranks. Yields the finished samples."""
+        if not self.awaiting:
+            return
+        engine = self.engine
+        ready = {}
+        if engine.leads:
+            futures = [cast(Episode, sample.episode).reply for sample in self.awaiting]
+            if idle:  # only briefly, since other engines may be in lock-step with this one
+                wait(futures, 0.002, FIRST_COMPLETED)
+            ready = {place: future.result() for place, future in enumerate(futures) if future.done()}
+        ready = engine.ranks.gather(ready, engine.group)[0]
+        for place, reply in reversed(ready.items()):
+            engine.ranks.advance()
+            sample = self.awaiting.pop(place)
+            reply.apply(sample, engine.version or 0)
+            if sample.finish_reason:
+                sample.completion = reply.dialogue.messages[-1]["content"]
+                yield sample
+            else:
+                self.waiting.appendleft(sample)
+
+
+# ============================================================ Checkpoints
+
+CHECKPOINT_FORMAT = 1
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """The versions of all that writes a run. The script's hash tells two commits of one version apart."""
+    return {"train_grpo": __version__, "script": checksum(Path(__file__))} | _installed_versions()
 
 
 def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
-    """The complete ones, by step, in order."""
-    found = [re.fullmatch(r"step_(\d+)", path.name) for path in (run_folder / "checkpoints").glob("step_*")]
-    return dict(sorted((int(name[1]), run_folder / "checkpoints" / name[0]) for name in found if name))
+    """A run's complete checkpoints, by step, in order."""
+    found = []
+    for path in (run_folder / "checkpoints").glob("step_*"):
+        if name := re.fullmatch(r"step_(\d+)", path.name):
+            found.append((int(name[1]), path))
+    return dict(sorted(found))
 
 
 def origin_of(resume_from: str | Path, run_folder: Path) -> str:
@@ -6185,19 +7855,11 @@ def origin_of(resume_from: str | Path, run_folder: Path) -> str:
     return str(path.relative_to(home) if path.is_relative_to(home) else path)
 
 
-def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
-    fields = {name: getattr(sample, name) for name in ("token_ids", "chosen", "logprobs", "versions", "experts")}
-    fields |= {"stale_cache_end": sample.stale_cache_end or None}
-    for name, values in (fields | {"finish_reason": [FINISH_REASONS.index(sample.finish_reason)]}).items():
-        if values is not None:
-            yield f"{sample.group}/{sample.index}/{name}", torch.as_tensor(values)
-
-
 class Checkpoint:
     """A saved step. Each rank wrote its span of every flattened tensor, so any number of ranks can read it.
 
-    checkpoint.json   format, versions, step, updates, draws, ranks, model, dtype, shapes, resumed_from, lora_scales,
-                      grad_norms
+    checkpoint.json   the `facts`: format, versions, step, updates, draws, ranks, model, dtype, shapes, resumed_from,
+                      grad_norms, lora_scales
     checksums.json    of every other file
     config.yaml       the config at the time
     model/            the model's config and tokenizer
@@ -6209,12 +7871,12 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         """`path` is a checkpoint, or a run, which stands for its latest one."""
         self.folder = [path, *saved_checkpoints(path).values()][-1].resolve()
-        in_a_run = self.folder.parent.name == "checkpoints" and self.folder.is_dir()
-        if not in_a_run and not (self.folder / "checkpoint.json").exists():
-            steps = ", ".join(saved.name for saved in saved_checkpoints(path.parent.parent).values())
-            raise ConfigError(
-                f"{path} is neither a checkpoint nor a run that has one." + f" There are {steps}." * bool(steps)
-            )
+        is_in_a_run = self.folder.parent.name == "checkpoints" and self.folder.is_dir()
+        if not is_in_a_run and not (self.folder / "checkpoint.json").exists():
+            message = f"{path} is neither a checkpoint nor a run that has one."
+            if others := saved_checkpoints(path.parent.parent):
+                message += f" There are {', '.join(other.name for other in others.values())}."
+            raise ConfigError(message)
         self.facts: dict[str, Any] = {}
         try:
             self.facts |= json.loads((self.folder / "checkpoint.json").read_bytes())
@@ -6230,16 +7892,18 @@ class Checkpoint:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self.damaged(f"its checkpoint.json or checksums.json cannot be read ({excerpt(error)})") from error
         self.check_files(["checkpoint.json"])
-        self.stored: dict[int, dict[str, StoredFile]] = {}
+        self.stored: dict[int, dict[str, StoredFile]] = {}  # by the rank that wrote them
 
     def belongs_to(self, run_folder: Path) -> bool:
         return self.folder.parent == (run_folder / "checkpoints").resolve()
 
     def damaged(self, how: str) -> ConfigError:
-        others = [path for path in saved_checkpoints(self.folder.parents[1]).values() if path.resolve() != self.folder]
+        run_folder = self.folder.parents[1]
+        others = [path for path in saved_checkpoints(run_folder).values() if path.resolve() != self.folder]
+        advice = ""
         # The checkpoint that it came from is named in the config already, and so would lead back here.
-        is_new = others and origin_of(others[-1], self.folder.parents[1]) != self.facts.get("resumed_from")
-        advice = f", or set checkpoint.resume_from={others[-1]}" if is_new else ""
+        if others and origin_of(others[-1], run_folder) != self.facts.get("resumed_from"):
+            advice = f", or set checkpoint.resume_from={others[-1]}"
         return ConfigError(
             f"The checkpoint {self.folder} is damaged: {how}. Nothing was changed. Restore it, or move it away{advice}."
         )
@@ -6250,16 +7914,6 @@ class Checkpoint:
                 raise self.damaged(f"{name} is missing")
             if checksum(self.folder / name) != self.checksums.get(name):
                 raise self.damaged(f"{name} is not as it was written")
-
-    def check_lora(self, scales: dict[str, float], shapes: dict[str, list[int]]) -> None:
-        saved = self.facts.get("lora_scales", {})
-        if saved != scales or (scales and shapes != self.facts["shapes"]):
-            now = "this config has other layers, ranks or scales" if scales else "this config has no LoRA"
-            raise ConfigError(
-                f"model.lora: {self.folder} was trained with {json.dumps(self.settings['model'].get('lora'))}, and "
-                f"{now}. Nothing was changed. Use those settings and that model, as in the run's config.yaml, or "
-                f"begin anew in another output_dir from what {_tool_command('export')} makes of it."
-            )
 
     def check_model(self, name: str, identity: str, shapes: dict[str, list[int]]) -> None:
         saved = self.facts["shapes"]
@@ -6278,92 +7932,110 @@ class Checkpoint:
 
     def read(self, key: str, span: range) -> Tensor:
         """Part of a flattened tensor, such as exp_avg/lm_head.weight."""
-        elements, ranks = math.prod(self.facts["shapes"][key.partition("/")[2]]), self.facts["ranks"]
-        size, parts = len(shard_span(elements, 0, ranks)), []
-        for rank in range(span.start // size, math.ceil(span.stop / size)) if span else []:
+        if not span:
+            return torch.zeros(0)
+        elements = math.prod(self.facts["shapes"][key.partition("/")[2]])
+        size = len(shard_span(elements, 0, self.facts["ranks"]))  # of each rank's shard
+        parts = []
+        for rank in range(span.start // size, math.ceil(span.stop / size)):
             if rank not in self.stored:
-                names = [name for name in self.checksums if name.startswith(f"rank_{rank}-")]
-                self.stored[rank] = StoredFile.index(self.folder / name for name in names)
+                self.stored[rank] = StoredFile.index(self._files(f"rank_{rank}"))
             rows = slice(max(span.start - rank * size, 0), min(span.stop - rank * size, size))
             parts.append(self.stored[rank][key].get_tensor(key, rows))
-        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.zeros(0)])
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def carried(self) -> dict[tuple[int, int], dict[str, Any]]:
-        """The fields of each carried sample, by its draw and its index."""
-        from safetensors.numpy import load_file
+    def _files(self, stem: str) -> list[Path]:
+        return [self.folder / name for name in self.checksums if name.startswith(f"{stem}-")]
 
-        samples: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
-        for file in (name for name in self.checksums if name.startswith("carried-")):
-            for key, values in load_file(self.folder / file).items():
-                draw, index, name = key.split("/")
-                value = values if values.ndim else values.item()
-                samples[int(draw), int(index)][name] = FINISH_REASONS[values[0]] if name == "finish_reason" else value
-        return samples
 
-    @staticmethod
-    def write(
-        folder: Path, policy: Policy, config: Config, facts: dict[str, Any], carried: Iterable[Sample] = ()
-    ) -> str | None:
-        """Collective. The folder appears by one rename, once all is on the disk. Returns what went wrong."""
-        ranks, partial = policy.ranks, folder.with_name(f"{folder.name}.partial")
-        checksums: dict[str, str] = {}
+class _CheckpointWriter:
+    """Writes a checkpoint in three stages. The folder appears by one rename, once all of it is on the disk."""
 
-        def begin() -> None:
-            for debris in folder.parent.glob("step_*.partial"):
-                shutil.rmtree(debris)
-            (partial / "model").mkdir(parents=True)
-            save_model_files(policy.files, getattr(torch, facts["dtype"]), partial / "model")
-            if adapter := policy.files.adapter:
-                adapter.settings.save_pretrained(partial / "adapter")
-            (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
-            header = {"format": CHECKPOINT_FORMAT, "versions": _versions()}
-            (partial / "checkpoint.json").write_text(json.dumps(header | facts))
-            write_tensors(itertools.chain.from_iterable(map(carried_tensors, carried)), partial, "carried")
-            seal(partial.rglob("*"))
+    def __init__(self, folder: Path, policy: Policy) -> None:
+        self.folder, self.policy = folder, policy
+        self.ranks = policy.ranks
+        self.partial = folder.with_name(f"{folder.name}.partial")
+        self.checksums: dict[str, str] = {}
 
-        def seal(paths: Iterable[Path]) -> None:
-            for path in paths:
-                ranks.advance()
-                flush(path)
-                checksums.update({str(path.relative_to(partial)): checksum(path)} if path.is_file() else {})
+    def write(self, config: Config, facts: dict[str, Any], carried: _NamedTensors) -> str | None:
+        """Collective. Returns what went wrong on any rank, after which nothing is left."""
+        is_first = self.ranks.first
+        problem = (
+            self.attempt(lambda: self.write_shared_files(config, facts, carried), is_first)
+            or self.attempt(self.write_shards, True)
+            or self.attempt(self.commit, is_first)
+        )
+        if problem and is_first:
+            shutil.rmtree(self.partial, ignore_errors=True)
+        return problem
 
+    def attempt(self, stage: Callable[[], dict[str, str]], takes_part: bool) -> str | None:
+        """Run a stage, and give all ranks the checksums of what it wrote, or its first failure."""
+        failure, written = None, {}
+        try:
+            if takes_part:
+                written = stage()
+        except Exception as error:  # the tokenizer's and safetensors' I/O errors are no OSError
+            failure = f"rank {self.ranks.rank}: {error}"
+        for problem, checksums in self.ranks.gather((failure, written)):
+            if problem:
+                return problem
+            self.checksums |= checksums
+        return None
+
+    def write_shared_files(self, config: Config, facts: dict[str, Any], carried: _NamedTensors) -> dict[str, str]:
+        partial, files = self.partial, self.policy.files
+        for debris in self.folder.parent.glob("step_*.partial"):
+            shutil.rmtree(debris)
+        (partial / "model").mkdir(parents=True)
+        save_model_files(files, getattr(torch, facts["dtype"]), partial / "model")
+        files._tuning.save_settings(partial)
+        (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+        header = {"format": CHECKPOINT_FORMAT, "versions": _versions()}
+        (partial / "checkpoint.json").write_text(json.dumps(header | facts))
+        write_tensors(carried, partial, "carried")
+        return self.seal(partial.rglob("*"))
+
+    def write_shards(self) -> dict[str, str]:
         def shards() -> Iterator[tuple[str, Tensor]]:
-            for key, _, part in policy.shards():
-                ranks.advance()
+            for key, _, part in self.policy.shards():
+                self.ranks.advance()
                 yield key, part
 
-        def fill() -> None:
-            seal(set(write_tensors(shards(), partial, f"rank_{ranks.rank}").values()))
+        homes = write_tensors(shards(), self.partial, f"rank_{self.ranks.rank}")
+        return self.seal(set(homes.values()))
 
-        def commit() -> None:
-            for name in checksums.keys() - {str(path.relative_to(partial)) for path in partial.rglob("*")}:
-                raise ResourceError(f"the first rank cannot see {name}; output_dir must be on shared storage")
-            (partial / "checksums.json").write_text(json.dumps(checksums, indent=0))
-            seal([partial / "checksums.json", partial])
-            partial.rename(folder)
-            flush(folder.parent)
+    def commit(self) -> dict[str, str]:
+        partial = self.partial
+        unseen = self.checksums.keys() - {str(path.relative_to(partial)) for path in partial.rglob("*")}
+        if unseen:
+            raise ResourceError(f"the first rank cannot see {min(unseen)}; output_dir must be on shared storage")
+        (partial / "checksums.json").write_text(json.dumps(self.checksums, indent=0))
+        self.seal([partial / "checksums.json", partial])
+        partial.rename(self.folder)
+        flush(self.folder.parent)
+        return {}
 
-        for stage in (begin, fill, commit):
-            failure = None
-            try:
-                if ranks.first or stage is fill:
-                    stage()
-            except Exception as error:  # the tokenizer's and safetensors' I/O errors are no OSError
-                failure = f"rank {ranks.rank}: {error}"
-            for problem, written in ranks.gather((failure, checksums if stage is fill else {})):
-                checksums.update(written)
-                if problem:
-                    if ranks.first:
-                        shutil.rmtree(partial, ignore_errors=True)
-                    return problem
-        return None
+    def seal(self, paths: Iterable[Path]) -> dict[str, str]:
+        """Flush files and folders to the disk, and return the files' checksums."""
+        checksums = {}
+        for path in paths:
+            self.ranks.advance()
+            flush(path)
+            if path.is_file():
+                checksums[str(path.relative_to(self.partial))] = checksum(path)
+        return checksums
 
 
 def best_steps(steps: Iterable[int], config: CheckpointConfig, history: Mapping[int, Metrics]) -> list[int]:
-    """The top k of those that have the metric. Of equals, the earlier one stays."""
-    scores = {step: score for step in steps if (score := history.get(step, {}).get(config.metric_name)) is not None}
+    """The top k of the steps that have the metric. Of equals, the earlier one stays."""
     sign = -1 if config.higher_is_better else 1
-    return sorted(scores, key=lambda step: (sign * scores[step], step))[: config.keep_top_k]
+    ranked = []
+    for step in set(steps):
+        score = history.get(step, {}).get(config.metric_name)
+        if score is not None:
+            ranked.append((sign * score, step))
+    return [step for _, step in sorted(ranked)[: config.keep_top_k]]
 
 
 def steps_to_keep(steps: Collection[int], config: CheckpointConfig, history: Mapping[int, Metrics]) -> set[int]:
@@ -6381,7 +8053,36 @@ def changed_settings(old: Any, new: Any, key: str = "") -> Iterator[str]:
         yield f"{key[1:]}: {excerpt(old, 100)} -> {excerpt(new, 100)}"
 
 
-# ============================================================ Run
+def find_start(config: Config, folder: Path, evaluating: bool = False) -> Checkpoint | None:
+    """The checkpoint that a job in `folder` begins from."""
+    if not evaluating:
+        _check_adapter_is_kept(config.model, folder)
+    saved, asked = saved_checkpoints(folder), config.checkpoint.resume_from
+    if not asked:
+        return Checkpoint(folder) if saved else None
+    origin = None
+    for path in reversed(saved.values()):  # the latest that can be read says where this run came from
+        with suppress(ConfigError):
+            origin = Checkpoint(path).facts["resumed_from"]
+            break
+    wants_that_step = evaluating and (Path(asked) / "checkpoint.json").exists()
+    if origin == origin_of(asked, folder) and not wants_that_step:  # or each restart would go back again
+        return Checkpoint(folder)
+    start = Checkpoint(Path(asked))
+    if evaluating or start.belongs_to(folder):
+        return start
+    if saved:
+        Checkpoint(folder)  # raises if the latest is damaged, in which case its origin is unknown
+        raise ConfigError(
+            f"output_dir: {folder} holds a run that did not begin from {asked}. Choose another folder, or continue "
+            "that run with checkpoint.resume_from=null."
+        )
+    if start.step >= config.grpo.max_num_steps:
+        raise ConfigError(f"grpo.max_num_steps: counts all stages, so it must be above the {start.step} of {asked}.")
+    return start
+
+
+# ============================================================ Metrics
 
 
 def mean_metrics(values: Mapping[str, Iterable[float | None]]) -> Metrics:
@@ -6391,32 +8092,37 @@ def mean_metrics(values: Mapping[str, Iterable[float | None]]) -> Metrics:
 
 
 def sample_metrics(samples: Sequence[Sample]) -> Metrics:
+    """Means over episodes, for training and validation alike."""
     series: dict[str, list[float | None]] = defaultdict(list)
-    for sample in samples:
-        series["reward"].append(sample.reward)
-        series["completion_length"].append(sample.length)
-        series["truncation_rate"].append(sample.finish_reason == "length")
-        series["unscored_rate"].append(sample.reward is None)
-        for title, score in sample.rewards.items():
+    for episode in _by_episode(samples):
+        outcome, last = episode[0].outcome, episode[-1]
+        length = sum(sample.length for sample in episode)
+        series["reward"].append(outcome.reward)
+        series["completion_length"].append(length)
+        series["truncation_rate"].append(last.finish_reason == "length")
+        series["unscored_rate"].append(outcome.reward is None)
+        for title, score in outcome.rewards.items():
             series[f"rewards/{title}"].append(score)
-            series[f"reward_failure_rate/{title}"].append(title in sample.failures)
-        for name, value in sample.logged_metrics:
+            series[f"reward_failure_rate/{title}"].append(title in outcome.failures)
+        for name, value in outcome.logged_metrics:
             series[f"logged/{name}"].append(value)
-        if dialogue := sample.dialogue:
-            series["turns"].append(dialogue.turns)
-            series["observation_length"].append(sample.completion_length - sample.length)
-            series["turn_limit_rate"].append(sample.finish_reason == "turns")
-            series["environment_error_rate"].append(sample.finish_reason == "error")
+        if last.dialogue:
+            series["turns"].append(last.dialogue.turns)
+            series["observation_length"].append(sum(sample.completion_length for sample in episode) - length)
+            series["turn_limit_rate"].append(last.finish_reason == "turns")
+            series["environment_error_rate"].append(last.finish_reason == "error")
             for event in DIALOGUE_EVENTS:
-                series[event].append(dialogue.events.count(event))
+                series[event].append(last.dialogue.events.count(event))
     return mean_metrics(series)
 
 
 def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
-    lengths, groups = [sample.length for sample in samples], by_group(samples)
+    lengths = [sum(sample.length for sample in episode) for episode in _by_episode(samples)]
+    rewards = [outcome.reward for outcome in _outcomes(samples) if outcome.reward is not None]
+    is_tied = [not any(outcome.advantage for outcome in _outcomes(group)) for group in by_group(samples)]
     return sample_metrics(samples) | {
-        "reward_std": pstdev([sample.reward for sample in samples if sample.reward is not None] or [0.0]),
-        "tied_group_rate": fmean(not any(sample.advantage for sample in group) for group in groups),
+        "reward_std": pstdev(rewards or [0.0]),
+        "tied_group_rate": fmean(is_tied),
         "min_completion_length": min(lengths),
         "max_completion_length": max(lengths),
         "completion_tokens": sum(lengths),
@@ -6425,16 +8131,8 @@ def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
     }
 
 
-def staleness_metrics(samples: Sequence[Sample], version: int) -> Metrics:
-    ages = version - np.concatenate([sample.versions[sample.chosen] for sample in samples])
-    return {
-        "staleness": float(ages.mean()),
-        "max_staleness": int(ages.max()),
-        "stale_fraction": float((ages > 0).mean()),
-    }
-
-
 def _pass_sizes(samples: int) -> list[int]:
+    """The k for which pass@k is reported: the powers of two, and the number of samples."""
     return sorted({samples, *(1 << power for power in range(samples.bit_length()))})
 
 
@@ -6445,24 +8143,51 @@ def _pass_at(k: int, passed: int, samples: int) -> float:
 
 
 def validation_metrics(samples: Sequence[Sample], rewards: Iterable[RewardConfig]) -> Metrics:
-    groups, series = by_group(samples), {}
-    k = len(groups[0])
-    for reward in rewards:
-        scores = [[score for s in group if (score := s.rewards[reward.title]) is not None] for group in groups]
-        series[f"{reward.title}/avg@{k}"] = [fmean(group) for group in scores if group]
-        passes = [(sum(score >= reward.pass_threshold for score in group), len(group)) for group in scores if group]
-        for size in _pass_sizes(k):
-            series[f"{reward.title}/pass@{size}"] = [_pass_at(size, passed, scored) for passed, scored in passes]
+    groups = [_outcomes(group) for group in by_group(samples)]
+    group_size = len(groups[0])
+    series: dict[str, list[float]] = defaultdict(list)
+    for reward, group in itertools.product(rewards, groups):
+        given = [outcome.rewards[reward.title] for outcome in group]
+        scores = [score for score in given if score is not None]
+        if scores:
+            series[f"{reward.title}/avg@{group_size}"].append(fmean(scores))
+            passed = sum(score >= reward.pass_threshold for score in scores)
+            for k in _pass_sizes(group_size):
+                series[f"{reward.title}/pass@{k}"].append(_pass_at(k, passed, len(scores)))
     return sample_metrics(samples) | mean_metrics(series)
 
 
 def dialogue_record(sample: Sample, dialogue: Dialogue) -> dict[str, Any]:
-    return {
+    record = {
         "dialogue": dialogue.messages,
-        "completion_mask": sample.chosen[len(sample.prompt.token_ids) :].astype(int).tolist(),
+        "completion_mask": sample.loss_mask[len(sample.prompt.token_ids) :].astype(int).tolist(),
         "events": Counter(dialogue.events),
-        **({"environment_error": dialogue.error} if dialogue.error else {}),
     }
+    if dialogue.error:
+        record["environment_error"] = dialogue.error
+    return record
+
+
+def sample_record(sample: Sample) -> dict[str, Any]:
+    """A line of a file in samples/."""
+    outcome = sample.outcome
+    record = {
+        "row": sample.prompt.row,
+        "group": sample.group,
+        "prompt": sample.prompt.content,
+        "answer": sample.prompt.columns.get("answer"),
+        "completion": sample.completion,
+        "completion_ids": sample.completion_ids,
+        "rewards": outcome.rewards,
+        "reward": outcome.reward,
+        "advantage": outcome.advantage,
+        "finish_reason": sample.finish_reason,
+    }
+    if sample.dialogue:
+        record |= dialogue_record(sample, sample.dialogue)
+    rare = {"part": sample.part, "dropped": outcome.dropped, "failures": outcome.failures}
+    rare["extra"] = outcome.logged_columns
+    return record | {name: value for name, value in rare.items() if value}
 
 
 def transcript(sample: Sample) -> str:
@@ -6473,25 +8198,6 @@ def transcript(sample: Sample) -> str:
         calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", []))
         lines.append(" ".join([f"[{message['role']}]", message["content"], *calls]))
     return "\n".join(lines).encode(errors="replace").decode()
-
-
-def sample_record(sample: Sample) -> dict[str, Any]:
-    return {
-        "row": sample.prompt.row,
-        "group": sample.group,
-        "prompt": sample.prompt.content,
-        "answer": sample.prompt.columns.get("answer"),
-        "completion": sample.completion,
-        "completion_ids": sample.completion_ids,
-        "rewards": sample.rewards,
-        "reward": sample.reward,
-        "advantage": sample.advantage,
-        "finish_reason": sample.finish_reason,
-        **(dialogue_record(sample, sample.dialogue) if sample.dialogue else {}),
-        **({"dropped": True} if sample.dropped else {}),
-        **({"failures": sample.failures} if sample.failures else {}),
-        **({"extra": sample.logged_columns} if sample.logged_columns else {}),
-    }
 
 
 def _column_or(missing: T, prompt: Prompt, key: str) -> Any | T:
@@ -6510,36 +8216,23 @@ def _check_sample_columns(keys: Iterable[str], prompts: Sequence[Prompt]) -> Non
 
 
 def _optional_fields(sample: Sample, logger: LoggerConfig, source: SourceConfig | None) -> dict[str, Any]:
-    prompt, fields = sample.prompt, dict[str, Any]()
-    if source and prompt.source != source.path:  # one of several, in each of which rows count from 1
+    """What a sample's record gains by the logger's settings."""
+    prompt = sample.prompt
+    fields: dict[str, Any] = {}
+    if source and prompt.source != source.path:  # one of several files, in each of which rows count from 1
         fields["file"] = prompt.source
     if "prompt_text" in logger.sample_fields:
         fields["prompt_text"] = prompt.text
     if "logprobs" in logger.sample_fields:
-        drawn = (values[len(prompt.token_ids) :].tolist() for values in (sample.logprobs, sample.chosen))
-        fields["logprobs"] = [logprob if is_chosen else None for logprob, is_chosen in zip(*drawn, strict=True)]
+        start = len(prompt.token_ids)
+        pairs = zip(sample.logprobs[start:].tolist(), sample.loss_mask[start:].tolist(), strict=True)
+        fields["logprobs"] = [logprob if is_sampled else None for logprob, is_sampled in pairs]
     if logger.sample_columns:
         fields["columns"] = {key: _column_or(None, prompt, key) for key in logger.sample_columns}
     return fields
 
 
-def logprob_settings(config: Config) -> dict[str, Any]:
-    """Those that can move the logprobs of either side."""
-    return config.model_dump(mode="json", include={"model", "generation", "packing", "vllm"})
-
-
-def mismatch_record(sample: Sample, trainer_logprobs: np.ndarray, tokenizer: Any) -> dict[str, Any]:
-    """A sample with both sides' logprobs, token by token. launch/diagnose.py reads it back."""
-    tokens = [
-        {"position": int(at), "id": (token := int(sample.token_ids[at])), "text": tokenizer.decode([token]),
-         "engine": float(sample.logprobs[at]), "trainer": float(logprob) if np.isfinite(logprob) else None}
-        for at, logprob in zip(sample.chosen.nonzero()[0], trainer_logprobs, strict=True)
-    ]  # fmt: skip
-    return {
-        "row": sample.prompt.row, "engine_number": sample.engine, "updates": int(sample.versions[-1]),
-        "prompt": sample.prompt.text, "completion": sample.completion, "tokens": tokens,
-        "token_ids": sample.token_ids.tolist(), "prompt_tokens": len(sample.prompt.token_ids),
-    }  # fmt: skip
+# ============================================================ Run
 
 
 def write_jsonl(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -6549,23 +8242,37 @@ def write_jsonl(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
             print(json.dumps(record, ensure_ascii=False, default=str), file=file)
 
 
-def start_wandb(config: Config, folder: Path) -> Any:
-    """A folder keeps its W&B run through resumes. Charts go by `step`, since W&B's own cannot go back."""
+def read_metrics(path: Path) -> dict[int, Metrics]:
+    """The lines of a metrics.jsonl by step. One that a crash cut short is left out."""
+    if not path.exists():
+        return {}
+    history = {}
+    for line in path.read_bytes().split(b"\n"):
+        with suppress(ValueError):
+            metrics = json.loads(line)
+            history[metrics["step"]] = metrics
+    return history
+
+
+def start_wandb(config: Config, folder: Path) -> WandbRun:
+    """A folder keeps its W&B run through resumes. Charts go by `step`, since W&B's own step cannot go back."""
     try:
         import wandb
     except ImportError as error:
         raise ConfigError("logger.wandb_enabled: needs the wandb package. Run: pip install wandb") from error
     _restore_text(config.logger.wandb, wandb.init)
-    if not (identity := folder / "wandb_id").exists():
+    identity = folder / "wandb_id"
+    if not identity.exists():
         replace_text(identity, os.urandom(8).hex())
-    name = f"{folder.parent.name}/eval" if folder.name == "eval" else folder.name
-    defaults: dict[str, Any] = {
+    defaults = {
         "project": "train_grpo",
-        "name": name,
+        "name": f"{folder.parent.name}/eval" if folder.name == "eval" else folder.name,
         "id": identity.read_text().strip(),
         "resume": "allow",
+        "dir": str(folder),
+        "config": config.model_dump(mode="json"),
+        "settings": {"console": "off"},
     }
-    defaults |= {"dir": str(folder), "config": config.model_dump(mode="json"), "settings": {"console": "off"}}
     try:
         run = wandb.init(**merge(defaults, config.logger.wandb))
     except (TypeError, ValueError) as error:
@@ -6618,73 +8325,29 @@ def lock_folder(folder: Path) -> TextIO:
     return lock
 
 
-def read_metrics(path: Path) -> dict[int, Metrics]:
-    """By step. A line that a crash cut short is left out."""
-    history = {}
-    for line in path.read_bytes().split(b"\n") if path.exists() else []:
-        with suppress(ValueError):
-            metrics = json.loads(line)
-            history[metrics["step"]] = metrics
-    return history
-
-
-def replace_text(path: Path, text: str) -> None:
-    """A crash or a full disk leaves the old text."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
-
-
-def find_start(config: Config, folder: Path, evaluating: bool = False) -> Checkpoint | None:
-    """The checkpoint that a job in `folder` begins from."""
-    saved, asked = saved_checkpoints(folder), config.checkpoint.resume_from
-    adapter = config.model.lora and config.model.lora.adapter
-    if adapter and not evaluating and Path(adapter).resolve() == (folder / "final").resolve():
-        raise ConfigError(
-            f"model.lora.adapter: {adapter} is this run's own result, which it would replace. To go on with the run, "
-            "leave that setting out. To begin from the adapter, choose another output_dir."
-        )
-    if not asked:
-        return Checkpoint(folder) if saved else None
-    origin = None
-    for path in reversed(saved.values()):  # the latest that can be read says where this run came from
-        with suppress(ConfigError):
-            origin = Checkpoint(path).facts["resumed_from"]
-            break
-    wants_that_step = evaluating and (Path(asked) / "checkpoint.json").exists()
-    if origin == origin_of(asked, folder) and not wants_that_step:  # or each restart would go back again
-        return Checkpoint(folder)
-    start = Checkpoint(Path(asked))
-    if evaluating or start.belongs_to(folder):
-        return start
-    if saved:
-        Checkpoint(folder)  # if that is damaged, its origin is unknown
-        raise ConfigError(
-            f"output_dir: {folder} holds a run that did not begin from {asked}. Choose another folder, or continue "
-            "that run with checkpoint.resume_from=null."
-        )
-    if start.step >= config.grpo.max_num_steps:
-        raise ConfigError(f"grpo.max_num_steps: counts all stages, so it must be above the {start.step} of {asked}.")
-    return start
-
-
 class Run:
     """The output folder and the console. Only the first rank writes to them."""
 
+    # The word on the console, the metric, and its format.
     STEP_LINE = (
-        ("reward", "train/reward", ".3f"), ("length", "train/completion_length", ".0f"),
-        ("turns", "train/turns", ".1f"), ("truncated", "train/truncation_rate", ".0%"),
+        ("reward", "train/reward", ".3f"),
+        ("length", "train/completion_length", ".0f"),
+        ("turns", "train/turns", ".1f"),
+        ("truncated", "train/truncation_rate", ".0%"),
         ("tied", "train/tied_group_rate", ".0%"),
-        ("entropy", "train/approx_entropy", ".2f"), ("kl", "train/kl", ".4f"), ("grad", "train/grad_norm", ".2f"),
-        ("prob_error", "train/token_mult_prob_error", ".4f"), ("tok/s", "performance/tokens_per_second", ",.0f"),
+        ("entropy", "train/approx_entropy", ".2f"),
+        ("kl", "train/kl", ".4f"),
+        ("grad", "train/grad_norm", ".2f"),
+        ("prob_error", "train/token_mult_prob_error", ".4f"),
+        ("tok/s", "performance/tokens_per_second", ",.0f"),
         ("secs", "time/step", ".1f"),
-    )  # fmt: skip
+    )
     _latest_log: Path | None = None  # for the job's last message, which any thread may write
 
     def __init__(self, config: Config, evaluating: bool = False) -> None:
         """An evaluation gets a folder of its own inside the run's, and so may go on beside the training."""
-        self.config, self.evaluating, self.started_at = config, evaluating, time.monotonic()
+        self.config, self.evaluating = config, evaluating
+        self.started_at = time.monotonic()
         home = Path(config.output_dir).expanduser().absolute()
         self.folder = home / "eval" if evaluating else home
         rank = int(os.environ.get("RANK", "0"))
@@ -6701,89 +8364,51 @@ class Run:
             raise ConfigError(
                 f"output_dir: {self.folder} already holds a run, and no checkpoint of it. Choose another folder."
             )
-        self.purge_from: int | None = None
+        self.purge_from: int | None = None  # the first step that TensorBoard is to forget
         self._log = Run._latest_log = self.folder / "logs" / "console.log"
         self.console = sys.stdout if config.logger.verbose else divert_output(self.folder / "logs" / f"rank_{rank}.log")
         self.wandb = start_wandb(config, self.folder) if self.first and config.logger.wandb_enabled else None
         self.bar = tqdm(
-            total=config.grpo.max_num_steps, file=self.console, unit="step", leave=False, dynamic_ncols=True,
+            total=config.grpo.max_num_steps,
+            file=self.console,
+            unit="step",
+            leave=False,
+            dynamic_ncols=True,
             disable=None if self.first else True,  # None: only on a terminal
-        )  # fmt: skip
+        )
 
     @functools.cached_property
-    def tensorboard(self) -> Any:
+    def tensorboard(self) -> SummaryWriter:
         from torch.utils.tensorboard import SummaryWriter
 
         return SummaryWriter(str(self.folder / "tensorboard"), purge_step=self.purge_from)
 
     @property
     def is_finished(self) -> bool:
-        rolls_back = self.start and self.start.step < max(saved_checkpoints(self.folder), default=0)
-        done = max(self.history, default=0) >= self.config.grpo.max_num_steps
-        if rolls_back or not (self.start and done and (self.folder / "final").exists()):
+        if not self.start or self.start.step < max(saved_checkpoints(self.folder), default=0):  # a roll-back
+            return False
+        if max(self.history, default=0) < self.config.grpo.max_num_steps or not (self.folder / "final").exists():
             return False
         return self.start.settings["model"]["name"] == self.config.model.name  # another is checked as for a resume
-
-    def rewind(self) -> None:
-        """Move aside all that lies beyond the start, so that no step appears twice and nothing is lost."""
-        if not self.first or self.evaluating:
-            return
-        is_own = self.start and self.start.belongs_to(self.folder)
-        step = self.start.step if self.start and is_own else -1
-        later = [self.folder / "final"] * (self.folder / "final").exists()
-        later += [path for number, path in reversed(saved_checkpoints(self.folder).items()) if number > step]
-        samples = (self.folder / "samples").glob("*step_*.jsonl")
-        later += [path for path in samples if (n := re.search(r"step_(\d+)\.jsonl$", path.name)) and int(n[1]) > step]
-        if later or max(self.history, default=-1) > step:
-            names = (self.folder / "superseded" / str(number) for number in itertools.count(1))
-            aside = next(path for path in names if not path.exists())
-            aside.mkdir(parents=True)
-            for record in [*self.folder.glob("metrics.jsonl"), *self.folder.glob("config.yaml")]:
-                shutil.copy(record, aside)
-            for path in later:
-                (home := aside / path.relative_to(self.folder)).parent.mkdir(exist_ok=True)
-                path.rename(home)
-            self.say(f"Moved what came after {f'step {step}' if is_own else 'the start'} to {aside}")
-        self.history = {number: metrics for number, metrics in self.history.items() if number <= step}
-        if (self.folder / "metrics.jsonl").exists():
-            self.rewrite_metrics()
-            self.purge_from = step + 1
-
-    def rewrite_metrics(self) -> None:
-        replace_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.history.values()))
-
-    def wants_checkpoint(self, step: int) -> bool:
-        saving, last = self.config.checkpoint, self.config.grpo.max_num_steps
-        periodic = any(period and step % period == 0 for period in (saving.save_period, saving.keep_every))
-        among_best = step in best_steps([*saved_checkpoints(self.folder), step], saving, self.history)
-        return periodic or among_best or bool(saving.save_period and step == last)
-
-    def check_metric_name(self, metrics: Metrics) -> None:
-        """Before a typing error costs the best checkpoint."""
-        name = self.config.checkpoint.metric_name
-        complete = metrics.get("time/validation" if name.startswith("val") else "train/updates")
-        if self.config.checkpoint.keep_top_k and complete and not any(name in line for line in self.history.values()):
-            raise ConfigError(f"checkpoint.metric_name: there is no metric {name!r}.{did_you_mean(name, metrics)}")
-
-    def warn_of_pruning(self) -> None:
-        """A forgotten override must not cost the best checkpoint unannounced."""
-        if self.start and not self.evaluating:
-            steps = [step for step in saved_checkpoints(self.folder) if step <= self.start.step] + [self.start.step + 1]
-            before = CheckpointConfig.model_validate(self.start.settings["checkpoint"])
-            old, new = (steps_to_keep(steps, saving, self.history) for saving in (before, self.config.checkpoint))
-            for step in sorted(old - new):
-                self.say(f"Warning: the earlier checkpoint settings kept step {step}. Under these, it will be removed.")
-
-    def prune_checkpoints(self) -> None:
-        saved, saving = saved_checkpoints(self.folder), self.config.checkpoint
-        for step in saved.keys() - steps_to_keep(saved, saving, self.history) if self.first else []:
-            if saved[step].resolve() != Path(saving.resume_from or ".").resolve():
-                shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
 
     def say(self, text: str) -> None:
         if self.first:
             write_line(text, self.console)
             _append_line(text, self._log)
+
+    def rewind(self) -> None:
+        """Move aside all that lies beyond the start, so that no step appears twice and nothing is lost."""
+        if not self.first or self.evaluating:
+            return
+        step = self.start.step if self.start and self.start.belongs_to(self.folder) else -1
+        later = _written_after(step, self.folder)
+        if later or max(self.history, default=-1) > step:
+            aside = _move_aside(later, self.folder)
+            self.say(f"Moved what came after {f'step {step}' if step >= 0 else 'the start'} to {aside}")
+        self.history = {number: metrics for number, metrics in self.history.items() if number <= step}
+        if (self.folder / "metrics.jsonl").exists():
+            self.rewrite_metrics()
+            self.purge_from = step + 1
 
     def save_settings(self, plan: MemoryPlan) -> None:
         self.say(f"Memory: {plan}")
@@ -6798,12 +8423,14 @@ class Run:
             with (self.folder / "versions.jsonl").open("a") as file:
                 print(json.dumps({"after_step": self.start.step if self.start else 0} | _versions()), file=file)
 
+    # ---- Metrics and samples
+
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         if not self.first:
             return
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        earlier = self.history.get(step)  # without the validation that a stop cut short, or of an earlier --eval
-        self.history[step] = {"step": step} | (earlier or {}) | finite  # type: ignore[assignment]
+        earlier = self.history.get(step, {})  # without the validation that a stop cut short, or of an earlier --eval
+        self.history[step] = cast(Metrics, {"step": step} | earlier | finite)
         if earlier:
             self.rewrite_metrics()
         else:
@@ -6815,18 +8442,18 @@ class Run:
         self.tensorboard.flush()
         if self.wandb:
             self.wandb.log({"step": step} | metrics)
-        title = f"step {step:>{len(str(self.config.grpo.max_num_steps))}}/{self.config.grpo.max_num_steps}"
+        last = self.config.grpo.max_num_steps
+        title = f"step {step:>{len(str(last))}}/{last}"
         if "time/step" in metrics:
             self.bar.update()
-            figures = (f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics)
+            figures = [f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics]
             self.say("  ".join([title, *figures]))
-        for name, source in self.config.data.validation.items():
-            main = self.config.rewards[0].title
-            keys = ["reward", f"{main}/avg@{source.samples}"]
-            keys += [f"{main}/pass@{k}" for k in _pass_sizes(source.samples) if source.samples > 1]
-            if scores := [f"{key} {metrics[full]:.4f}" for key in keys if (full := f"val/{name}/{key}") in metrics]:
-                self.say("  ".join([title, f"validation {name}", *scores]))
+        for line in _validation_lines(self.config, metrics):
+            self.say(f"{title}  {line}")
         self.check_metric_name(metrics)
+
+    def rewrite_metrics(self) -> None:
+        replace_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.history.values()))
 
     def log_samples(self, step: int, samples: Sequence[Sample], validation_set: str | None = None) -> None:
         if not self.first or not samples:
@@ -6835,8 +8462,8 @@ class Run:
         source = self.config.data.validation.get(validation_set or "", self.config.data.train)
         records = (sample_record(sample) | _optional_fields(sample, self.config.logger, source) for sample in samples)
         write_jsonl(self.folder / "samples" / f"{prefix}step_{step}.jsonl", records)
-        shown = "\n\n".join(f"[row {s.prompt.row}, reward {s.reward}]\n{transcript(s)}" for s in samples[:4])
-        as_code_block = textwrap.indent(shown, "    ")  # TensorBoard reads Markdown
+        shown = [f"[row {one.prompt.row}, reward {one.outcome.reward}]\n{transcript(one)}" for one in samples[:4]]
+        as_code_block = textwrap.indent("\n\n".join(shown), "    ")  # TensorBoard reads Markdown
         self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
 
     def close(self, exit_code: int = 0) -> None:
@@ -6845,26 +8472,79 @@ class Run:
             with suppress(Exception):
                 call_in_thread(functools.partial(self.wandb.finish, exit_code), 20, uses_gpu=False)
 
-    def export(self, weights: Iterable[tuple[str, Tensor]], files: ModelFiles, dtype: torch.dtype) -> None:
-        if self.first:
-            export_model(weights, files, dtype, self.folder / "final")
-        for _ in weights:  # the gathers are collective
-            pass
-        self.say(f"Saved the model to {self.folder / 'final'}")
+    # ---- Which checkpoints to write and to keep
 
-    def export_adapter(self, policy: Policy, settings: Any, merged_in: torch.dtype | None) -> None:
-        adapter, merged = policy.adapter_weights(), policy.weights() if merged_in else iter(())
-        if self.first:
-            with appearing_whole(self.folder / "final") as partial:
-                write_adapter(adapter, settings, policy.files.tokenizer, partial)
-                if merged_in:
-                    export_model(merged, policy.files, merged_in, partial / "merged")
-        for _ in itertools.chain(adapter, merged):  # the gathers are collective
-            pass
-        self.say(f"Saved the adapter to {self.folder / 'final'}" + ", and the model to merged/ in it" * bool(merged_in))
+    def wants_checkpoint(self, step: int) -> bool:
+        saving = self.config.checkpoint
+        is_periodic = any(period and step % period == 0 for period in (saving.save_period, saving.keep_every))
+        is_among_best = step in best_steps([*saved_checkpoints(self.folder), step], saving, self.history)
+        is_last = bool(saving.save_period) and step == self.config.grpo.max_num_steps
+        return is_periodic or is_among_best or is_last
+
+    def check_metric_name(self, metrics: Metrics) -> None:
+        """Refuse a misspelt checkpoint.metric_name before that costs the best checkpoint."""
+        name = self.config.checkpoint.metric_name
+        should_have_it = metrics.get("time/validation" if name.startswith("val") else "train/updates")
+        was_logged = any(name in line for line in self.history.values())
+        if self.config.checkpoint.keep_top_k and should_have_it and not was_logged:
+            raise ConfigError(f"checkpoint.metric_name: there is no metric {name!r}.{did_you_mean(name, metrics)}")
+
+    def warn_of_pruning(self) -> None:
+        """A forgotten override must not cost the best checkpoint unannounced."""
+        if self.start and not self.evaluating:
+            steps = [step for step in saved_checkpoints(self.folder) if step <= self.start.step] + [self.start.step + 1]
+            before = CheckpointConfig.model_validate(self.start.settings["checkpoint"])
+            old, new = (steps_to_keep(steps, saving, self.history) for saving in (before, self.config.checkpoint))
+            for step in sorted(old - new):
+                self.say(f"Warning: the earlier checkpoint settings kept step {step}. Under these, it will be removed.")
+
+    def prune_checkpoints(self) -> None:
+        if not self.first:
+            return
+        saved, saving = saved_checkpoints(self.folder), self.config.checkpoint
+        for step in saved.keys() - steps_to_keep(saved, saving, self.history):
+            if saved[step].resolve() != Path(saving.resume_from or ".").resolve():
+                shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
 
 
-# ============================================================ Watch
+def _validation_lines(config: Config, metrics: Metrics) -> Iterator[str]:
+    main_reward = config.rewards[0].title
+    for name, source in config.data.validation.items():
+        keys = ["reward", f"{main_reward}/avg@{source.samples}"]
+        if source.samples > 1:
+            keys += [f"{main_reward}/pass@{k}" for k in _pass_sizes(source.samples)]
+        scores = [f"{key} {metrics[f'val/{name}/{key}']:.4f}" for key in keys if f"val/{name}/{key}" in metrics]
+        if scores:
+            yield "  ".join([f"validation {name}", *scores])
+
+
+def _written_after(step: int, run_folder: Path) -> list[Path]:
+    """The latest come first, so that a crash while they are moved leaves a consistent run."""
+    later = list(run_folder.glob("final"))
+    later += [path for number, path in reversed(saved_checkpoints(run_folder).items()) if number > step]
+    for path in (run_folder / "samples").glob("*step_*.jsonl"):
+        number = re.search(r"step_(\d+)\.jsonl$", path.name)
+        if number and int(number[1]) > step:
+            later.append(path)
+    return later
+
+
+def _move_aside(paths: Iterable[Path], run_folder: Path) -> Path:
+    """Move them into a new folder in superseded/, with a copy of the run's metrics and config."""
+    candidates = (run_folder / "superseded" / str(number) for number in itertools.count(1))
+    aside = next(path for path in candidates if not path.exists())
+    aside.mkdir(parents=True)
+    for record in [*run_folder.glob("metrics.jsonl"), *run_folder.glob("config.yaml")]:
+        shutil.copy(record, aside)
+    for path in paths:
+        target = aside / path.relative_to(run_folder)
+        target.parent.mkdir(exist_ok=True)
+        path.rename(target)
+    return aside
+
+
+# ============================================================ Watchdog
+# An outcome here is how a job ended: its exit code and last message. Ranks agree on the first through the job's store.
 
 ENDING = threading.Lock()  # held by the thread that ends the process
 _ERROR_SAVE_LIMIT = 1800.0  # seconds for the save after an error
@@ -6877,8 +8557,8 @@ OUT_OF_MEMORY_ADVICE = {
 }
 
 
-def job_store() -> Any:
-    """A connection of its own to the job's key-value store, which no waiting thread can block."""
+def job_store() -> dist.Store:
+    """A new connection to the job's key-value store, so that no other thread's wait can block it."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     shared: Any = dist.distributed_c10d._get_default_store()
     return dist.PrefixStore(f"train_grpo/{attempt}", shared.clone())
@@ -6903,11 +8583,11 @@ def explain_failure(error: BaseException, phase: str) -> tuple[int, str]:
 
 
 def share_outcome(own: dict[str, Any]) -> dict[str, Any]:
-    """The job's first outcome. The store may live in this process, so the others get a moment to read it."""
+    """Offer this rank's outcome, and return the job's first one."""
     store = job_store()
     first = json.loads(store.compare_set("outcome", "", json.dumps(own)))
     store.add("informed", 1)
-    deadline = time.monotonic() + 4
+    deadline = time.monotonic() + 4  # the store may live in this process, so the others get a moment to read it
     with suppress(dist.DistError):
         while store.add("informed", 0) < dist.get_world_size() and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -6915,40 +8595,48 @@ def share_outcome(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def report_outcome(outcome: Mapping[str, Any]) -> None:
-    """For launch/supervise.py, because torchrun turns every exit code into 1."""
+    """Write it where launch/supervise.py looks, because torchrun turns every exit code into 1."""
     if path := os.environ.get("TRAIN_GRPO_OUTCOME_FILE"):
-        (draft := Path(f"{path}.{os.getpid()}")).write_text(json.dumps(outcome))
+        draft = Path(f"{path}.{os.getpid()}")
+        draft.write_text(json.dumps(outcome))
         draft.replace(path)
 
 
 def end_with(
     error: BaseException, console: TextIO, phase: str = "start-up", save: Callable[[], None] | None = None
 ) -> NoReturn:
-    """Save, report the job's first error once on each node, and leave. Every other rank's Watch does the same."""
-    several = dist.is_initialized() and dist.get_world_size() > 1
+    """Save, print the job's first error once on each node, and exit. Every other rank's watchdog does the same."""
+    has_peers = dist.is_initialized() and dist.get_world_size() > 1
     code, message = explain_failure(error, phase)
-    if several and code == 1 and not isinstance(error, RunError):
-        time.sleep(2)  # if this is a connection that a dead rank broke, the Watch has the better report
+    if has_peers and code == 1 and not isinstance(error, RunError):
+        time.sleep(2)  # if this is a connection that a dead rank broke, the watchdog has the better report
     if not ENDING.acquire(blocking=not isinstance(error, KeyboardInterrupt)):
         os._exit(code)  # a second Ctrl-C does not wait for another thread's save
-    rank, local_rank = (int(os.environ.get(name, "0")) for name in ("RANK", "LOCAL_RANK"))
-    stopped = isinstance(error, Stopped)
-    message = f"[rank {rank}] {message}" if several and not stopped else message
-    own: dict[str, Any] = dict(code=code, stopped=stopped, message=message, rank=rank, node=rank - local_rank)  # noqa: C408
-    own["saves"] = not isinstance(error, Stopped | KeyboardInterrupt | _RankLost)
+    rank = int(os.environ.get("RANK", "0"))
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    is_stop = isinstance(error, Stopped)
+    own: dict[str, Any] = {
+        "code": code,
+        "stopped": is_stop,
+        "message": f"[rank {rank}] {message}" if has_peers and not is_stop else message,
+        "rank": rank,
+        "node": rank - local_rank,
+        "saves": not isinstance(error, Stopped | KeyboardInterrupt | _RankLost),
+    }
     first = own
-    if several:
+    if has_peers:
         try:
             first = call_in_thread(lambda: share_outcome(own), 15, uses_gpu=False)
         except (RuntimeError, TimeoutError):  # without a store, let the others notice that before they miss this rank
             time.sleep(3)
     if save and first["saves"]:
-        faulthandler.dump_traceback_later(_ERROR_SAVE_LIMIT, file=console, exit=True)  # in place of the Watch
+        faulthandler.dump_traceback_later(_ERROR_SAVE_LIMIT, file=console, exit=True)  # in place of the watchdog
         with suppress(Exception, KeyboardInterrupt):  # the first error is the one to report
             save()
     if first["rank"] == rank or (local_rank == 0 and first["node"] != own["node"]):
         with suppress(OSError):
-            print("\r\033[K" * console.isatty() + first["message"], file=console, flush=True)
+            erase_progress_bar = "\r\033[K" if console.isatty() else ""
+            print(erase_progress_bar + first["message"], file=console, flush=True)
     if first["rank"] == rank:
         _append_line(first["message"], Run._latest_log)
     with suppress(OSError):  # the disk may be full
@@ -6970,20 +8658,21 @@ def describe_positions(positions: Mapping[int, str]) -> str:
 
 
 class Watch:
-    """Threads that pass on a request to stop, and end the job on an error, a death or a hang anywhere."""
+    """The watchdog: threads that pass on a request to stop, and end the job on an error, a death or a hang anywhere."""
 
     START_UP_LIMIT = 7200.0  # seconds; downloading and compiling show no progress
     SILENCE_LIMIT = 300.0  # seconds without a heartbeat, after which a node counts as lost
 
     def __init__(self, config: Config, ranks: Ranks, console: TextIO) -> None:
-        self.ranks, self.console, self.done = ranks, console, threading.Event()
+        self.ranks, self.console = ranks, console
+        self.done = threading.Event()
         automatic = max(1800, 6 * config.environment.timeout, *(6 * reward.timeout for reward in config.rewards))
-        self.hang_limit = chosen(config.guard.hang_timeout, automatic)
+        self.hang_limit: float = chosen(config.guard.hang_timeout, automatic)
         self.store = job_store() if ranks.size > 1 else dist.HashStore()
         self.next_rank = (ranks.rank + 1) % ranks.size
-        self.statuses: dict[int, dict[str, Any]] = {}
+        self.statuses: dict[int, dict[str, Any]] = {}  # the latest heartbeat of each rank that this one follows
         self.heard_at: dict[int, float] = {}
-        self.advanced_at = time.monotonic()
+        self.advanced_at = time.monotonic()  # when any of them last made progress
         self.interrupted = False
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
             signal.signal(number, self.on_signal)
@@ -6993,12 +8682,12 @@ class Watch:
             thread.start()
 
     def on_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and self.interrupted:
-            raise KeyboardInterrupt
-        self.interrupted |= number == signal.SIGINT
-        self.ranks.stop_reason = self.ranks.stop_reason or (
-            "Ctrl-C" if self.interrupted else signal.Signals(number).name
-        )
+        if number == signal.SIGINT:
+            if self.interrupted:
+                raise KeyboardInterrupt
+            self.interrupted = True
+        if not self.ranks.stop_reason:
+            self.ranks.stop_reason = "Ctrl-C" if self.interrupted else signal.Signals(number).name
 
     def end_on_error(self, job: Callable[[], None]) -> None:
         try:
@@ -7008,20 +8697,23 @@ class Watch:
                 end_with(error, self.console, self.ranks.phase, self.ranks._save_after_error)
 
     def status(self) -> dict[str, Any]:
-        ranks, main = self.ranks, sys._current_frames()[threading.main_thread().ident or 0]
+        """This rank's heartbeat, which says where its main thread stands."""
+        ranks = self.ranks
+        main = sys._current_frames()[threading.main_thread().ident or 0]
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(main)]
         ours = [(code, line) for code, line in stack if code.co_filename == __file__]
-        places = dict.fromkeys(
-            f"{code.co_qualname} ({Path(code.co_filename).name}:{n})" for code, n in stack[:1] + ours[:2]
-        )
+        places = [f"{code.co_qualname} ({Path(code.co_filename).name}:{line})" for code, line in stack[:1] + ours[:2]]
         step = "" if ranks.step is None else f"step {ranks.step}, "
         return {
-            "position": f"{step}{ranks.phase}, in {' < '.join(places)}", "progress": [ranks.progress, ranks.phase],
-            "starting": ranks.step is None, "host": socket.gethostname(), "time": time.time(),
-        }  # fmt: skip
+            "position": f"{step}{ranks.phase}, in {' < '.join(dict.fromkeys(places))}",
+            "progress": [ranks.progress, ranks.phase],
+            "starting": ranks.step is None,
+            "host": socket.gethostname(),
+            "time": time.time(),
+        }
 
     def exchange(self) -> None:
-        """The first two ranks follow all, and every other follows the next."""
+        """Write this rank's heartbeat and read others'. The first two ranks follow all, and any other the next one."""
         ranks, store = self.ranks, self.store
         store.set(f"status/{ranks.rank}", json.dumps(self.status()))
         if ranks.stop_reason:
@@ -7030,7 +8722,8 @@ class Watch:
             ranks.stop_reason = store.get("stop").decode()
         if store.check(["outcome"]):
             raise RunError("Another rank ended.")
-        for rank in range(ranks.size) if ranks.rank < 2 else [self.next_rank]:
+        followed = range(ranks.size) if ranks.rank < 2 else [self.next_rank]
+        for rank in followed:
             if store.check([f"status/{rank}"]):
                 old, new = self.statuses.get(rank, {}), json.loads(store.get(f"status/{rank}"))
                 self.statuses[rank] = new
@@ -7040,11 +8733,15 @@ class Watch:
                     self.advanced_at = time.monotonic()
 
     def beat(self) -> None:
-        announced, awake_at = False, time.monotonic()
+        """The heartbeat thread."""
+        has_announced_stop = False
+        awake_at = time.monotonic()
         while not self.done.wait(0.5):
-            if time.monotonic() - awake_at > 30:  # this process was suspended, so it is no judge of the silence
-                self.heard_at, self.advanced_at = dict.fromkeys(self.heard_at, time.monotonic()), time.monotonic()
-            awake_at = time.monotonic()
+            now = time.monotonic()
+            if now - awake_at > 30:  # this process was suspended, so the others' silence means nothing
+                self.heard_at = dict.fromkeys(self.heard_at, now)
+                self.advanced_at = now
+            awake_at = now
             # C code that holds the GIL, such as a runaway regular expression, stops this thread but not this timer.
             if not ENDING.locked():
                 faulthandler.dump_traceback_later(self.limit + 15, file=self.console, exit=True)
@@ -7055,19 +8752,21 @@ class Watch:
             if reason := self.ranks.stop_reason:
                 if self.ranks.step is None:
                     raise Stopped(reason, "Training had not begun.")
-                if self.ranks.first and not announced:
-                    again = " Press it again to quit without saving." * (reason == "Ctrl-C")
-                    write_line(f"Got {reason}: saving and stopping.{again}", self.console)
-                announced = True
+                if self.ranks.first and not has_announced_stop:
+                    hint = " Press it again to quit without saving." if reason == "Ctrl-C" else ""
+                    write_line(f"Got {reason}: saving and stopping.{hint}", self.console)
+                has_announced_stop = True
             if self.ranks.rank < 2:
                 self.judge()
 
     @property
     def limit(self) -> float:
-        starting = self.ranks.step is None or any(status["starting"] for status in self.statuses.values())
-        return max(self.hang_limit, self.START_UP_LIMIT) if starting else self.hang_limit
+        """The seconds without progress that count as a hang."""
+        is_starting = self.ranks.step is None or any(status["starting"] for status in self.statuses.values())
+        return max(self.hang_limit, self.START_UP_LIMIT) if is_starting else self.hang_limit
 
     def judge(self) -> None:
+        """Raise if a rank has gone silent, or if none makes progress."""
         now, limit = time.monotonic(), self.limit
         silences = {rank: now - heard for rank, heard in self.heard_at.items()}
         quietest = max(silences, key=silences.__getitem__)
@@ -7078,15 +8777,15 @@ class Watch:
             kind, cause = RunError, f"The job hangs: no rank has advanced for {limit:g} s (guard.hang_timeout)."
         else:
             return
-        positions = {
-            rank: status["position"]
-            + f"; {status['host']} has been silent for {silences[rank]:.0f} s" * (silences[rank] > 5)
-            for rank, status in sorted(self.statuses.items())
-        }
+        positions = {}
+        for rank, status in sorted(self.statuses.items()):
+            positions[rank] = status["position"]
+            if silences[rank] > 5:
+                positions[rank] += f"; {status['host']} has been silent for {silences[rank]:.0f} s"
         raise kind(f"{cause} The ranks stood at:\n{describe_positions(positions)}")
 
     def await_death(self) -> None:
-        """The next rank sends nothing but its farewell. If it dies, the kernel closes its connection at once."""
+        """Block on a receive from the next rank. It completes at shutdown, and raises at once if that process dies."""
         try:
             dist.recv(torch.zeros(1), self.next_rank, self.ranks.watch_group)
         except RuntimeError as error:
@@ -7108,93 +8807,891 @@ class Watch:
             self.threads[1].join()
 
 
-# ============================================================ Loop
+# ============================================================ Set-up
 
-WARN_ABOVE_ERROR = 1.1
-WORST_SAMPLES = 8  # saved when the guard trips
-_MAX_STRAY_TOKENS = 16  # of an engine's worst, which its own figure leaves out
-_ERROR_SAVE_PATIENCE = 30.0  # seconds for all ranks to join a save after an error
+
+def check_architecture(config: Config, layout: Layout, model_config: PreTrainedConfig | ModelFamily) -> None:
+    family = ModelFamily.of(model_config)
+    layout.check(family)
+    if config.vllm.quantization and family.latent_rank:
+        raise ConfigError("vllm.quantization: the sync check cannot follow latent attention's weights through FP8.")
+    _check_routing_replay(config.model, family)
+
+
+def _open_model(config: Config, layout: Layout, say: Callable[[str], None]) -> ModelFiles:
+    """The model's config and tokenizer, once they are known to suit the settings."""
+    for warning in _version_warnings():
+        say(f"Warning: {warning}")
+    files = ModelFiles(config.model)
+    check_architecture(config, layout, files._family)
+    return files
+
+
+def _check_machine(config: Config, ranks: Ranks) -> None:
+    check_vllm_build(ranks.gpu)
+    if config.vllm.quantization:
+        check_fp8_support(ranks.gpu)
+
+
+class Inputs(abc.ABC):  # noqa: B024 (it is one only so that a Trainer can still count as an instance)
+    """The model's files, the prompts and the rewards: all that can be wrong before any weight is loaded."""
+
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        say: Callable[[str], None],
+        once: Callable[[Callable[[], Any]], Any],
+        trains: bool = True,
+    ) -> None:
+        """`once` calls a function on behalf of all ranks."""
+        self.config, self.layout, self.say = config, layout, say
+        for warning in idle_settings(config):
+            say(f"Warning: {warning}.")
+        self.scorer = Scorer(config.rewards)
+        self.files = _open_model(config, layout, say)
+        self.dialogues = Dialogues(config, self.files) if config.environment.is_used else None
+        if self.dialogues and self.dialogues.calls:
+            say(f"Tools: {', '.join(self.dialogues.tools)}, read with vLLM's parser {self.dialogues.calls.name}")
+
+        train = config.data._required_train() if trains else None
+        for source in [train, *config.data.validation.values()]:
+            if source and source.map:  # on every rank, since a row may hold objects of that file's classes
+                load_function(source.map)
+        self.sampling = Sampling.of(config.generation)
+        self.prompts: list[Prompt] = once(lambda: self.load_source("train", train, self.sampling)) if train else []
+        self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
+        for name, source in config.data.validation.items():
+            sampling = self._validation_sampling(source)
+            prompts = once(functools.partial(self.load_source, f"validation {name}", source, sampling))
+            self.validation_sets[name] = prompts, sampling
+
+        sets = [(self.prompts, self.sampling), *self.validation_sets.values()]
+        self.max_length = max(len(prompt.token_ids) + how.max_new_tokens for prompts, how in sets for prompt in prompts)
+        _check_sample_columns(config.logger.sample_columns, [prompt for prompts, _ in sets for prompt in prompts])
+        if train and self.validation_sets:
+            once(lambda: self._warn_of_overlap(train))
+
+    def _validation_sampling(self, source: ValidationConfig) -> Sampling:
+        training = self.sampling
+        temperature = training.temperature if source.temperature is None else source.temperature
+        length = source.max_new_tokens or training.max_new_tokens
+        return Sampling(temperature, length, source.top_p, source.top_k, training.stop_strings)
+
+    def load_source(self, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
+        config, rewards = self.config, self.scorer.rewards
+        prompts, summary = load_prompts(
+            source,
+            config.data,
+            self.files,
+            sampling.max_new_tokens,
+            self.scorer.check_answer,
+            whole_rows=bool(config.environment.name),
+            reward_columns={name for reward in rewards for name in reward.named},
+        )
+        for reward in rewards:
+            reward.check_columns(prompts, config.environment.is_used)
+        if source.map and self.layout.ranks > 1:
+            _check_picklable(prompts)
+        self.say(f"Data, {title}: {summary}")
+        return prompts
+
+    def _warn_of_overlap(self, train: SourceConfig) -> None:
+        whole_rows = bool(self.config.environment.name)
+        trained = set(_question_hashes(self.prompts, train, whole_rows))
+        for name, (prompts, _) in self.validation_sets.items():
+            hashes = _question_hashes(prompts, self.config.data.validation[name], whole_rows)
+            shared = [prompt for prompt, number in zip(prompts, hashes, strict=True) if number in trained]
+            if shared:
+                self.say(
+                    f"Warning: validation {name} overlaps the training data: {len(shared):,} of its "
+                    f"{len(prompts):,} prompts are also trained on, such as {shared[0].place}."
+                )
+
+
+class _ModelSetup:
+    """From a model's files to its outline and memory budget, which need no weights, and on to the loaded models."""
+
+    def __init__(self, config: Config, files: ModelFiles, layout: Layout, gpu: bool, trains: bool = True) -> None:
+        self.config, self.files, self.trains = config, files, trains
+        self.outline = build_outline(config.model, files, gpu)
+        self.dtype: torch.dtype = self.outline.dtype
+        self.shapes = saved_shapes(self.outline)
+        self.budget = MemoryBudget(config, ModelShape.of(self.outline, self.dtype), layout, trains)
+
+    def describe(self) -> list[str]:
+        return self.files._tuning.describe(self.outline)
+
+    def check_adapter(self, start: Checkpoint) -> None:
+        _check_same_lora(start, lora_scales(self.outline), self.shapes)
+
+    def check_ties(self) -> None:
+        _check_ties(self.outline, self.files)
+
+    def load_policy(self, plan: MemoryPlan, ranks: Ranks, start: Checkpoint | None = None) -> Policy:
+        policy = Policy(self.config, self.files, self.outline, plan, ranks, frozen=not self.trains, load=not start)
+        if start:
+            policy.restore(start.read, start.facts["updates"])
+        return policy
+
+    def load_reference(self, policy: Policy) -> LogprobSource | None:
+        if not (self.trains and self.config.loss.reference_policy_kl_penalty):
+            return None
+        if within := self.files._tuning.reference_within(policy):
+            return within
+        return Policy(reference_config(self.config), self.files, self.outline, policy.plan, policy.ranks, frozen=True)
+
+
+def _check_start(run: Run, ranks: Ranks, setup: _ModelSetup, identity: str) -> Checkpoint | None:
+    """Collective. The checkpoint to begin from, once it is known to be whole and of the model with this identity."""
+    if not all(ranks.gather((run.folder / ".lock").exists())):
+        run.say("Warning: some nodes do not share output_dir with the first, so no checkpoint can be saved.")
+    start = ranks.from_first(lambda: run.start)
+    if not start:
+        if run.evaluating:
+            run.say(f"There is no checkpoint in {run.folder.parent}, so this is {setup.files._tuning.starting_point}.")
+        ranks.from_first(setup.check_ties)  # not at a resume: a run that began tied goes on so
+        return None
+    run.say(f"{'Reading' if run.evaluating else 'Resuming from'} {start.folder}")
+    start.check_files(sorted(start.checksums)[ranks.rank :: ranks.size])
+    ranks.fence()
+    setup.check_adapter(start)
+    start.check_model(setup.config.model.name, identity, setup.shapes)
+    for change in _changes_since(start, setup.config, ranks.size):
+        if not (run.evaluating and change.startswith(("data.train", "checkpoint.", "output_dir"))):
+            run.say(f"  changed {change}")
+    run.warn_of_pruning()
+    return start
+
+
+def _changes_since(start: Checkpoint, config: Config, ranks: int) -> Iterator[str]:
+    # A setting that the checkpoint's release did not have was at its default.
+    defaults = load_config(None, ["model.name=?", "data.train=?"]).model_dump(mode="json")
+    version = start.facts.get("versions", {}).get("train_grpo", "0.1.0")
+    old = merge(defaults, start.settings) | {"ranks": start.facts["ranks"], "version": version}
+    new = config.model_dump(mode="json") | {"ranks": ranks, "version": __version__}
+    return changed_settings(old, new)
+
+
+def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
+    """Print what a run would do on GPUs. It writes nothing, and needs neither GPUs nor the weights."""
+    cards = torch.cuda.device_count()
+    smallest = Layout.of(config.vllm, 0)
+    ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or smallest.engine_ranks * smallest.data
+    gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
+    inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make())
+    setup = _ModelSetup(config, inputs.files, inputs.layout, gpu=True)
+    for draw in range(min(2, len(inputs.prompts))):
+        prompt = draw_prompt(inputs.prompts, draw, config.seed, config.data.shuffle)
+        print(f"Prompt {draw + 1} (row {prompt.row}, {len(prompt.token_ids):,} tokens): {excerpt(prompt.text, 2000)}")
+    try:
+        if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
+            print(f"Start: {start.folder}")
+            setup.check_adapter(start)
+        elif any(Path(config.model.name).glob("model*.safetensors")):
+            setup.check_ties()
+    except ConfigError as error:  # an earlier stage may not have run yet
+        print(f"Warning: the run could not start now. {error}")
+    print(f"Model: {config.model.name}, {setup.budget.shape.parameters / 1e9:.2f}B parameters in {setup.dtype}")
+    for line in setup.describe():
+        print(line)
+    print(f"Layout: {inputs.layout}, on cards of {gpu_gib:.3g} GiB")
+    free_bytes = int(max(gpu_gib - 1, 0.1) * GIB)  # the driver and the CUDA context take the rest
+    longest = setup.budget.longest_context(free_bytes)
+    print(
+        f"Longest context that fits: {longest:,} tokens. The model's own is {inputs.files.context:,}, "
+        f"and this run needs {inputs.max_length:,}."
+    )
+    _print_memory(setup.budget, setup.budget.plan(free_bytes, inputs.max_length))
+    if longest < inputs.max_length:
+        raise ConfigError("The longest samples may not fit. Lower generation.max_new_tokens, or use more GPUs.")
+
+
+def _print_memory(budget: MemoryBudget, plan: MemoryPlan) -> None:
+    print(f"Memory: {plan}\nGiB on each rank:")
+    phases = budget.expected(plan)
+    _, on_host = budget.state_bytes(plan)
+    for phase, parts in phases.items():
+        terms = " + ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
+        print(f"  {phase:<9}{sum(parts.values()) / GIB:6.1f} = {terms}")
+    print(f"  {'peak':<9}{max(sum(parts.values()) for parts in phases.values()) / GIB:6.1f}")
+    print(f"  {'host':<9}{(on_host + HOST_WORKING_BYTES) / GIB:6.1f}, of which {on_host / GIB:.1f} are offloaded")
+    print(f"A checkpoint takes {12 * budget.shape.trained_parameters / GIB:,.1f} GiB.")
+
+
+# ============================================================ Progress
+
+
+class _Progress:
+    """How far the run has come. A save after an error reads this from another thread, in the middle of a step."""
+
+    def __init__(self, start: Checkpoint | None) -> None:
+        self.steps_done = start.step if start else 0
+        self.steps_saved = self.steps_done
+        self.first_step = self.steps_done + 1  # of this launch
+        self.collected_step = self.steps_done  # the latest that has its samples
+        self.changed_step = self.steps_done  # the latest that has changed what a checkpoint holds
+        self.lock = threading.RLock()  # held while that is changed or written
+
+    @contextmanager
+    def changing_state(self) -> Iterator[None]:
+        """After this block, the step under way can no longer be abandoned."""
+        with self.lock:
+            yield
+            self.changed_step = self.collected_step
+
+
+class _Monitor:
+    """Measures the time and the memory of each phase, and tells the watchdog and the progress bar which one runs."""
+
+    def __init__(self, run: Run, ranks: Ranks) -> None:
+        self.run, self.ranks = run, ranks
+        self.times: Metrics = defaultdict(float)  # seconds, by phase
+        self.memory: Metrics = {}  # bytes on the GPU at the end of each phase
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        self.run.bar.set_postfix_str(phase)
+        outer_phase = self.ranks.phase
+        self.ranks.phase = phase
+        start = time.perf_counter()
+        yield
+        self.memory[phase] = self.ranks.measure_memory()  # which waits for the GPU
+        self.times[phase] += time.perf_counter() - start
+        self.ranks.phase = outer_phase  # not after an error, whose report names the phase
+
+    def step_metrics(self, completion_tokens: float, is_first_step: bool) -> Metrics:
+        """Collective."""
+        metrics = {f"time/{phase}": seconds for phase, seconds in self.times.items()}
+        metrics["performance/tokens_per_second"] = completion_tokens / self.times["step"]
+        if is_first_step:
+            metrics["time/to_first_step"] = time.time() - psutil.Process().create_time()
+        return metrics | self.memory_metrics()
+
+    def memory_metrics(self) -> Metrics:
+        """Collective. Each figure is that of the fullest rank."""
+        used = {"host": psutil.Process().memory_info().rss}
+        if self.ranks.gpu:
+            used |= {phase: int(self.memory[phase]) for phase in ("generate", "train")}
+            used |= {"peak": self.ranks.peak_bytes, "tensors": torch.cuda.memory_allocated()}
+            self.ranks.peak_bytes = 0
+        fullest = self.ranks.maximum(list(used.values()))
+        return {f"memory/{name}_gib": size / GIB for name, size in zip(used, fullest, strict=True)}
+
+
+# ============================================================ Collector
+
+PROBE_SAMPLES = 8  # of each engine, in the guard's own forward pass
+
+
+def few_to_probe(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Up to PROBE_SAMPLES of them, evenly spaced."""
+    spacing = max(math.ceil(len(samples) / PROBE_SAMPLES), 1)
+    return samples[::spacing]
+
+
+def _few_of_each_engine(samples: Sequence[Sample], leaving_out: Collection[int] = ()) -> list[Sample]:
+    few: list[Sample] = []
+    for engine in sorted({sample.engine for sample in samples}.difference(leaving_out)):
+        few += few_to_probe([sample for sample in samples if sample.engine == engine])
+    return few
+
+
+class _PromptStream:
+    """The training prompts in the order in which a run takes them. A draw is a place in that order, from 0."""
+
+    def __init__(self, config: Config, prompts: Sequence[Prompt], start: Checkpoint | None) -> None:
+        self.config, self.prompts = config, prompts
+        self.per_step = config.grpo.num_prompts_per_step
+        self.first_draw: int = start.facts["draws"] if start else 0  # of this launch
+        self.offset = 0  # the draws so far beyond `per_step` for each step, which dynamic sampling has used
+        self.seek(start.step if start else 0, self.first_draw)
+
+    def prompt(self, draw: int) -> Prompt:
+        return draw_prompt(self.prompts, draw, self.config.seed, self.config.data.shuffle)
+
+    def draws(self, step: int) -> range:
+        """The draws that the next step begins with, or that the last one ended with."""
+        stop = self.offset + step * self.per_step
+        return range(stop - self.per_step, stop)
+
+    def seek(self, step: int, next_draw: int) -> None:
+        """Let the step after this one begin with `next_draw`."""
+        self.offset = next_draw - step * self.per_step
+
+    def epochs(self, steps_done: int) -> float:
+        return self.draws(steps_done).stop / len(self.prompts) if self.prompts else 0
 
 
 @dataclass
-class Batch:
-    """What one optimizer step trains on."""
+class _Evidence:
+    """The tokens on which the guard compares trainer and engine in one step."""
 
-    samples: list[Sample]  # of all ranks
-    packs: list[Pack]  # of this rank
-    tokens: int  # the normaliser: tokens, samples or a constant for each, with the samples that have no gradient
+    trained: Sequence[Sample]  # these pass through the policy for the update anyway
+    probed: Sequence[Sample]  # these get a forward pass of their own
+    version: int | None = None  # if given, only tokens that these weights sampled count
+
+
+class _Collector:
+    """Generates and scores a step's samples. Every method is collective, and every rank gets all samples."""
+
+    def __init__(
+        self, inputs: Inputs, engine: Engine, progress: _Progress, monitor: _Monitor, start: Checkpoint | None
+    ) -> None:
+        self.config, self.scorer, self.sampling = inputs.config, inputs.scorer, inputs.sampling
+        self.engine, self.progress, self.monitor = engine, progress, monitor
+        self.run = monitor.run
+        self.stream = _PromptStream(inputs.config, inputs.prompts, start)
+        self.next_draw = self.stream.first_draw  # after the latest collected step
+
+    def collect(self, step: int) -> tuple[list[Sample], Metrics]:
+        """The step's scored samples in the order of their draws, and dynamic sampling's metrics."""
+        self.engine._requests.sampled_tokens = 0
+        if self.config.grpo.use_dynamic_sampling:
+            return self.sample_dynamically(step)
+        return self.sample(self.stream.draws(step), step), {}
+
+    def sample_dynamically(self, step: int) -> tuple[list[Sample], Metrics]:
+        """Sample in rounds until enough groups differ in reward. The others stay in the list, marked as dropped.
+
+        Groups past the last one that is needed are forgotten, and the next step takes their prompts again.
+        """
+        grpo = self.config.grpo
+        needed = grpo.num_prompts_per_step
+        round_size = math.ceil(grpo.batch_multiplier * needed)
+        samples: list[Sample] = []
+        kept = rounds = 0
+        while kept < needed and rounds < grpo.dynamic_sampling_max_gen_batches:
+            start = self.stream.draws(step).start + rounds * round_size
+            rounds += 1
+            for group in by_group(self.sample(range(start, start + round_size), step)):
+                if kept == needed:
+                    break
+                if has_signal(group, grpo.dynamic_sampling_reward):
+                    kept += 1
+                else:
+                    for outcome in _outcomes(group):
+                        outcome.dropped = True
+                samples += group
+        if kept < needed:
+            self.run.say(
+                f"Warning: step {step} trains on {kept} of {needed} groups. After {rounds} rounds "
+                f"(grpo.dynamic_sampling_max_gen_batches) and {rounds * round_size} prompts, no others differed in "
+                f"{grpo.dynamic_sampling_reward or 'reward'}. The prompts may be too easy or too hard; if not, raise "
+                "that bound or grpo.batch_multiplier."
+            )
+        return samples, {"dynamic_sampling_num_gen_batches": rounds, "dynamic_sampling_kept_groups": kept}
+
+    def sample(self, draws: range, step: int) -> list[Sample]:
+        prompts = {draw: self.stream.prompt(draw) for draw in draws}
+        size = self.config.grpo.num_generations_per_prompt
+        return self.roll_out(prompts, size, self.sampling, self.config.seed, step - 1)
+
+    def roll_out(
+        self, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
+    ) -> list[Sample]:
+        """A scored group of `size` samples for each numbered prompt. The engines take the prompts in turn."""
+        engine = self.engine
+        own = list(prompts.items())[engine.number :: engine.layout.engines]
+        groups = [start_group(prompt, number, size) for number, prompt in own]
+        return self.generate_and_score(_Rollout(engine, groups, sampling, seed), steps_done)
+
+    def generate_and_score(self, rollout: _Rollout, steps_done: int) -> list[Sample]:
+        from transformers import TrainerState
+
+        engine, ranks = self.engine, self.engine.ranks
+        last_step = self.config.grpo.max_num_steps
+        state = TrainerState(global_step=steps_done, max_steps=last_step, epoch=self.stream.epochs(steps_done))
+        with self.monitor.timed("generate"):
+            for group in rollout.run():
+                if engine.leads:
+                    self.scorer.submit(_first_parts(group), state)  # it is scored while the engine goes on
+        ranks._stop_if_asked()  # a rollout can take longer than a job scheduler waits, so a stop abandons it
+        own = list(itertools.chain(*rollout.groups)) if engine.leads else []
+        with self.monitor.timed("reward"):
+            self.scorer.finish(_first_parts(own), ranks.advance)
+            ranks._stop_if_asked()
+            everyone = ranks._gather_lists(own)
+        samples = list(itertools.chain(*by_group(everyone)))
+        if engine.dialogues:
+            self.warn(engine.dialogues.check_failures(samples))
+        self.warn(self.scorer.check_failures(_first_parts(samples)))
+        return samples
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.run.say(f"Warning: {warning}")
+
+    def accept(self, step: int, samples: Sequence[Sample]) -> Metrics:
+        """Note that the step trains on these samples, and return metrics of how they were collected."""
+        with self.progress.lock:
+            self.progress.collected_step = step
+            self.next_draw = samples[-1].group + 1
+        return {"epoch": self.next_draw / len(self.stream.prompts)}
+
+    def move_on(self) -> None:
+        """Move past the latest accepted samples in the data. A second call changes nothing."""
+        with self.progress.changing_state():
+            self.stream.seek(self.progress.collected_step, self.next_draw)
+
+    def is_on_policy(self, samples: Sequence[Sample], version: int) -> bool:
+        return all((sample.versions[sample.loss_mask] == version).all() for sample in samples)
+
+    def evidence(self, samples: Sequence[Sample], trained: Sequence[Sample], version: int) -> _Evidence:
+        """A broken engine gives tied rewards, and so is not trained on. Each engine must be checked all the same."""
+        covered = {sample.engine for sample in trained}
+        return _Evidence(trained, _few_of_each_engine(samples, leaving_out=covered))
+
+    def unfinished_tensors(self) -> _NamedTensors:
+        """What a checkpoint is to hold of samples for later steps."""
+        return ()
+
+
+class _Validator:
+    """Each set is sampled with the same seeds every time, so that a change in its scores comes from the weights."""
+
+    def __init__(self, inputs: Inputs, collector: _Collector, run: Run) -> None:
+        self.inputs, self.collector, self.run = inputs, collector, run
+
+    def is_due(self, step: int) -> bool:
+        grpo = self.inputs.config.grpo
+        is_periodic = grpo.val_period and step % grpo.val_period == 0
+        is_last = grpo.val_at_end and step == grpo.max_num_steps
+        return bool(self.inputs.validation_sets and (is_periodic or is_last))
+
+    def is_missing(self, steps_done: int) -> bool:
+        """On the first rank: whether a launch begins with a validation, as a new run or after one was cut short."""
+        if line := self.run.history.get(steps_done):
+            return self.is_due(steps_done) and "time/validation" not in line
+        return bool(self.inputs.validation_sets and self.inputs.config.grpo.val_at_start)
+
+    def validate(self, step: int) -> Metrics:
+        config, sets = self.inputs.config, self.inputs.validation_sets
+        metrics: Metrics = {}
+        start = time.perf_counter()
+        for name, (prompts, sampling) in sets.items():
+            size, seed = config.data.validation[name].samples, stable_hash(config.seed, name)
+            samples = self.collector.roll_out(dict(enumerate(prompts)), size, sampling, seed, step)
+            self.run.log_samples(step, samples, name)
+            for key, value in validation_metrics(samples, config.rewards).items():
+                metrics[f"val/{name}/{key}"] = value
+        metrics |= mean_metrics({"val/reward": [metrics.get(f"val/{name}/reward") for name in sets]})
+        return metrics | {"time/validation": time.perf_counter() - start}
+
+
+# ============================================================ Carry-over
+# Partial rollouts. The last and longest samples of a step leave the engine nearly idle, so samples of the next steps
+# fill it. They pause when the step's own groups are complete, and go on under the new weights.
+
+FINISH_REASONS = ("", "stop", "length")  # as stored; the first is that of an unfinished sample
+
+
+class _CarryingRollout(_Rollout):
+    """Fills the engine with the groups `ahead`, until the due groups of all engines are complete."""
+
+    RESUMED_TOKENS = 16384  # submitted before a step, so that the GPU prefills these while the host submits more
+
+    def __init__(
+        self,
+        engine: Engine,
+        groups: Sequence[list[Sample]],
+        sampling: Sampling,
+        seed: int,
+        ahead: Sequence[list[Sample]],
+    ) -> None:
+        super().__init__(engine, groups, sampling, seed)
+        self.enqueue(ahead)
+        self.took_evidence = False  # whether a sample has got a token that the guard can check
+
+    def generate(self) -> Iterator[list[Sample]]:
+        self.unpause()
+        yield from super().generate()
+        if self.engine.keeps_cache:
+            self.pause()
+        for request in self.in_flight.abort_running():  # the next rollout prefills these
+            self.flush(request)
+        for _ in self.engine._until_idle():
+            self.engine._vllm.discard_step()
+
+    def rounds(self) -> Iterator[bool]:
+        return _until_none_is_due(self.engine, lambda: bool(self.due) or self.owes_evidence(), self.awaiting)
+
+    def admit(self) -> None:
+        """Submit only what the engine has room for, so that the due samples, which come first, run first."""
+        room = self.engine.capacity - len(self.in_flight.running)
+        if room <= self.engine.capacity // 16:  # many at a time, because a step with a prefill has no CUDA graph
+            return
+        admitted: list[Sample] = []
+        tokens = 0
+        while self.waiting and len(admitted) < room and tokens < self.RESUMED_TOKENS:
+            admitted.append(self.waiting.popleft())
+            tokens += admitted[-1].completion_length
+        self.in_flight.submit(admitted, self.sampling, self.seed)
+
+    def flush(self, request: _Request) -> None:
+        if not request.logprobs:
+            return
+        super().flush(request)
+        if request.prefilled_by == self.engine.version:
+            self.took_evidence = True
+        else:
+            request.sample.streams["stale_cache"] = np.ones(len(request.sample.token_ids), bool)
+
+    def owes_evidence(self) -> bool:
+        """True until a token has been sampled with the current weights alone, if any sample can still give one."""
+        fresh = [request for request in self.in_flight.running.values() if request.prefilled_by == self.engine.version]
+        if self.took_evidence or any(request.logprobs for request in fresh):
+            return False
+        return bool(fresh or self.waiting)
+
+    # ---- With grpo.carry_over_kv_cache
+
+    def progress(self, sample: Sample) -> Hashable:
+        """The key of a paused request. It cannot be the sample, since each step works on its own copy."""
+        return sample.group, sample.index, sample.token_ids.tobytes(), self.sampling, self.seed
+
+    def pause(self) -> None:
+        """Leave the running requests in vLLM, with their KV cache."""
+        vllm = self.engine._vllm
+        vllm.pause_scheduler()
+        for _ in self.engine._until_idle():  # the steps in flight, whose tokens are of these weights
+            list(self.step())
+        for name in vllm.requests_with_cache():
+            request = self.in_flight.running[name]
+            if request.logprobs:
+                self.flush(request)
+                self.in_flight.pause(request, self.progress(request.sample))
+
+    def unpause(self) -> None:
+        """Resume the paused requests. Up to 8 are prefilled again instead, so that the guard checks long sequences."""
+        if not self.in_flight.paused:
+            return
+        paused = [sample for sample in self.waiting if self.progress(sample) in self.in_flight.paused]
+        can_wait = [sample for sample in paused if id(sample) not in self.homes]  # a prefill queues behind the others
+        prefilled = {id(sample) for sample in few_to_probe(can_wait or paused)}
+        resumed = {id(sample) for sample in paused} - prefilled
+        for sample in paused:
+            if id(sample) in resumed:
+                self.in_flight.resume(self.progress(sample), sample)
+        self.waiting = deque(sample for sample in self.waiting if id(sample) not in resumed)
+
+
+def _until_none_is_due(engine: Engine, is_due: Callable[[], bool], awaiting: Collection[Sample]) -> Iterator[bool]:
+    """Yield whether vLLM has a step to run, until `is_due` is false on all ranks, or the run is asked to stop."""
+    period = engine.CARRY_CHECK_PERIOD if engine.layout.engines > 1 else 1
+    for steps in itertools.count():
+        if steps % period == 0:
+            is_stopping, any_is_due = engine.ranks.maximum([bool(engine.ranks.stop_reason), is_due()])
+            # A few steps run even if nothing is due, so that the guard has tokens to check.
+            if is_stopping or (not any_is_due and steps >= engine.CARRY_CHECK_PERIOD):
+                return
+        has_work, awaits_replies = engine._vllm.poll(bool(awaiting))
+        if has_work or awaits_replies:
+            yield has_work
+
+
+def unscored(sample: Sample) -> Sample:
+    """A copy to work on. Dynamic sampling may have scored a group that it then left to the next step."""
+    fresh = sample._copy()
+    fresh.outcome = _Outcome(advantage=sample.outcome.advantage, dropped=sample.outcome.dropped)
+    return fresh
+
+
+class CarryOver:
+    """The groups that this rank's engine has begun for later steps, by draw. They are scored when their step comes.
+
+    A step trains on the same prompts as without carry-over. So no sample is favoured for being short, and none is
+    staler than the grpo.carry_over_steps by which it may be begun early.
+    """
+
+    def __init__(self, config: Config, prompts: Sequence[Prompt], engine: Engine) -> None:
+        self.config, self.prompts, self.engine = config, prompts, engine
+        self.settled: dict[int, list[Sample]] = {}  # as they were after the last whole step, to which a stop goes back
+        self.working: dict[int, list[Sample]] = {}  # the copies that the step under way extends
+
+    def groups(self, draws: Iterable[int]) -> list[list[Sample]]:
+        """The working groups of those draws that fall to this engine."""
+        config, engine = self.config, self.engine
+        own = [draw for draw in draws if draw % engine.layout.engines == engine.number]
+        for draw in own:
+            if draw not in self.working:
+                prompt = draw_prompt(self.prompts, draw, config.seed, config.data.shuffle)
+                group = self.settled.get(draw) or start_group(prompt, draw, config.grpo.num_generations_per_prompt)
+                self.working[draw] = [unscored(sample) for sample in group]
+        return [self.working[draw] for draw in own]
+
+    def window(self, next_draw: int, steps_done: int) -> range:
+        """The draws that may be begun early. Each step takes a batch of draws at least, so all are trained in time."""
+        grpo = self.config.grpo
+        steps = min(grpo.carry_over_steps, grpo.max_num_steps - steps_done)
+        return range(next_draw, next_draw + steps * grpo.num_prompts_per_step)
+
+    def settle(self, window: range) -> None:
+        """At the end of a step, keep the groups within the window."""
+        groups = self.settled | self.working
+        self.settled = {draw: group for draw, group in groups.items() if draw in window}
+        self.working = {}
+        for sample in itertools.chain(*groups.values()):
+            if sample.episode and sample.group not in window:  # dynamic sampling had looked further ahead
+                sample.episode.abandon()
+
+    def newest(self, version: int, besides: Iterable[Sample] = ()) -> list[Sample]:
+        """Collective. Of each engine a few samples that grew under these weights, with only that part in the mask."""
+        taken = {(sample.group, sample.index) for sample in besides}
+        grown = []
+        for sample in itertools.chain(*self.working.values()):
+            if (sample.group, sample.index) not in taken and sample.owed_to(version).any():
+                grown.append(sample)
+        few = few_to_probe(grown) if self.engine.leads else []
+        return self.engine.ranks._gather_lists(sample.drawn_by(version) for sample in few)
+
+    def everyone(self) -> list[Sample]:
+        """Collective. The begun samples of all engines, for a checkpoint."""
+        begun = []
+        if self.engine.leads and not self.engine.dialogues:  # a live environment cannot be saved
+            begun = [sample for sample in itertools.chain(*self.settled.values()) if sample.length]
+        return self.engine.ranks._gather_lists(begun)
+
+    def restore(self, start: Checkpoint) -> None:
+        """Take over a checkpoint's samples, on any number of engines. Those of other settings or data begin anew."""
+        config, engine = self.config, self.engine
+        stored = _read_carried(start)
+        window = self.window(start.facts["draws"], start.step)
+        if stored and not engine.dialogues and _decisive(start.settings) == _decisive(config.model_dump()):
+            engine.stops = StopStrings(config.generation.stop_strings, engine.files.tokenizer)
+            for sample in itertools.chain(*self.groups(window)):
+                fields = stored.get((sample.group, sample.index))
+                if not fields or ("experts" in fields) != config.model.routing_replay:
+                    continue
+                has_same_prompt = np.array_equal(fields["token_ids"][~fields["chosen"]], sample.token_ids)
+                if has_same_prompt:
+                    _restore_sample(sample, fields)
+                    if sample.finish_reason:
+                        engine.finish(sample, sample.finish_reason)
+        self.settle(window)
+
+
+def _decisive(settings: Mapping[str, Any]) -> tuple[GenerationConfig, int, int]:
+    """The settings that decide how carried samples are generated, and how stale they get."""
+    grpo = GrpoConfig.model_validate(settings["grpo"])
+    return GenerationConfig.model_validate(settings["generation"]), grpo.num_prompts_per_step, grpo.carry_over_steps
+
+
+def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
+    """A sample as a checkpoint stores it. Three streams have another name and form there."""
+    streams = dict(sample.streams)
+    fields = {"token_ids": sample.token_ids, "chosen": streams.pop("loss_mask")}
+    if "routes" in streams:
+        fields["experts"] = streams.pop("routes")[1:]
+    if "stale_cache" in streams:
+        fields["stale_cache_end"] = streams.pop("stale_cache").sum()
+    fields["finish_reason"] = np.array([FINISH_REASONS.index(sample.finish_reason)])
+    for name, values in (fields | streams).items():
+        yield f"{sample.group}/{sample.index}/{name}", torch.as_tensor(values)
+
+
+def _read_carried(checkpoint: Checkpoint) -> dict[tuple[int, int], dict[str, Any]]:
+    """The stored fields of each carried sample, by its draw and its index."""
+    from safetensors.numpy import load_file
+
+    samples: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
+    for file in checkpoint._files("carried"):
+        for key, values in load_file(file).items():
+            draw, index, name = key.split("/")
+            fields = samples[int(draw), int(index)]
+            if name == "finish_reason":
+                fields[name] = FINISH_REASONS[values[0]]
+            else:
+                fields[name] = values if values.ndim else values.item()
+    return samples
+
+
+def _restore_sample(sample: Sample, stored: Mapping[str, Any]) -> None:
+    fields = dict(stored)
+    sample.token_ids = fields.pop("token_ids")
+    sample.finish_reason = fields.pop("finish_reason")
+    sample.streams["loss_mask"] = fields.pop("chosen")
+    if "experts" in fields:
+        _store_routes(sample, [fields.pop("experts")])
+    if "stale_cache_end" in fields:
+        sample.streams["stale_cache"] = np.arange(len(sample.token_ids)) < fields.pop("stale_cache_end")
+    sample.streams |= fields
+
+
+def staleness_metrics(samples: Sequence[Sample], version: int) -> Metrics:
+    """A token's staleness is the number of updates since it was sampled."""
+    ages = version - np.concatenate([sample.versions[sample.loss_mask] for sample in samples])
+    return {
+        "staleness": float(ages.mean()),
+        "max_staleness": int(ages.max()),
+        "stale_fraction": float((ages > 0).mean()),
+    }
+
+
+class _CarryingCollector(_Collector):
+    def __init__(
+        self, inputs: Inputs, engine: Engine, progress: _Progress, monitor: _Monitor, start: Checkpoint | None
+    ) -> None:
+        super().__init__(inputs, engine, progress, monitor, start)
+        self.carry = CarryOver(inputs.config, inputs.prompts, engine)
+        if start:
+            self.carry.restore(start)
+
+    def sample(self, draws: range, step: int) -> list[Sample]:
+        due = self.carry.groups(draws)
+        ahead = self.carry.groups(self.carry.window(draws.stop, step))
+        rollout = _CarryingRollout(self.engine, due, self.sampling, self.config.seed, ahead)
+        return self.generate_and_score(rollout, step - 1)
+
+    def accept(self, step: int, samples: Sequence[Sample]) -> Metrics:
+        engine = self.engine
+        metrics = super().accept(step, samples) | staleness_metrics(samples, engine.version or 0)
+        own_tokens = engine._requests.sampled_tokens if engine.leads else 0
+        return metrics | {"drawn_tokens": sum(engine.ranks.gather(own_tokens))}
+
+    def move_on(self) -> None:
+        with self.progress.lock:
+            super().move_on()
+            self.carry.settle(self.carry.window(self.next_draw, self.progress.collected_step))
+
+    def is_on_policy(self, samples: Sequence[Sample], version: int) -> bool:
+        """Older tokens are expected, so only the engine's weights can tell."""
+        return self.engine.version == version
+
+    def evidence(self, samples: Sequence[Sample], trained: Sequence[Sample], version: int) -> _Evidence:
+        """Only tokens of the current weights can be checked, and most of those belong to later steps."""
+        current_parts = [sample.drawn_by(version) for sample in trained]
+        probed = self.carry.newest(version, besides=trained)
+        return _Evidence([part for part in current_parts if part.length], probed, version)
+
+    def unfinished_tensors(self) -> _NamedTensors:
+        return itertools.chain.from_iterable(map(carried_tensors, self.carry.everyone()))
+
+
+# ============================================================ Guard
+
+WARN_ABOVE_ERROR = 1.1
+WORST_SAMPLES = 8  # saved when the guard trips
+_MAX_OUTLIERS = 16  # of an engine's worst tokens, which its own figure leaves out
+
+_BadSample = tuple[float, Sample, np.ndarray]  # its mean error, the sample, and the trainer's logprobs
 
 
 class Agreement(TokenStatistics):
-    """Trainer against engine, with the logprobs behind the statistics. Given a `version`, only its tokens count."""
+    """Collects the trainer's and the engine's logprobs of the same tokens. Given a `version`, only its tokens count."""
 
     def __init__(self, version: int | None = None) -> None:
         super().__init__()
         self.version = version
-        self.seen: list[tuple[Sequence[Sample], Tensor, Tensor]] = []
+        self.seen: list[tuple[Sequence[Sample], Tensor, Tensor]] = []  # for each pack: samples, trainer, engine
 
     def compare(self, pack: Pack, scores: Scores, model: PackedModel) -> None:
-        """Right after the pass that gave `scores`."""
-        samples, counted = pack.samples, cast(Any, slice(None))
+        """Call it right after the pass that gave `scores`."""
+        samples = pack.samples
+        counted: Tensor | slice = slice(None)
         if self.version is not None and samples:
-            owed = np.concatenate([sample.owed_to(self.version)[sample.chosen] for sample in samples])
-            counted = torch.from_numpy(np.flatnonzero(owed))
-            if pack.sampled.is_cuda:  # an index on the host would make it wait for each pack
+            is_counted = np.concatenate([sample.owed_to(self.version)[sample.loss_mask] for sample in samples])
+            counted = torch.from_numpy(np.flatnonzero(is_counted))
+            if pack.sampled.is_cuda:  # an index on the host would make the host wait for each pack
                 counted = counted.pin_memory().to(pack.sampled.device, non_blocking=True)
             samples = [sample.drawn_by(self.version) for sample in samples]
-        self.seen.append((samples, trainer := scores.logprobs[counted], engine := pack.sampled[counted]))
+        trainer, engine = scores.logprobs[counted], pack.sampled[counted]
+        self.seen.append((samples, trainer, engine))
         self.add(mismatch(trainer, engine))
         if scores.forced is not None:
             self.add({"forced_token_fraction": scores.forced[counted]})
         if model.routers:
             self.add({"routing_overruled_fraction": model.overruled(pack)[counted]})
 
-    def worst(self, ranks: Ranks) -> list[tuple[float, Sample, np.ndarray]]:
-        """Collective. Samples with their error and the trainer's logprobs, by what they add to the guard's figure."""
-        found = []
+    def _by_sample(self) -> Iterator[tuple[Sample, Tensor, Tensor]]:
+        """Each sample with its tokens' capped errors and the trainer's logprobs, on the host."""
         for samples, trainer, engine in self.seen:
-            errors = mismatch(trainer, engine)["token_mult_prob_error_capped"].nan_to_num(math.exp(MAX_LOG_RATIO))
-            parts = (values.cpu().split([sample.length for sample in samples]) for values in (errors, trainer))
-            found += [(e.mean().item(), s, ours.numpy()) for s, e, ours in zip(samples, *parts, strict=True) if len(e)]
+            lengths = [sample.length for sample in samples]
+            errors = mismatch(trainer, engine)["token_mult_prob_error_capped"]
+            yield from zip(samples, errors.cpu().split(lengths), trainer.cpu().split(lengths), strict=True)
 
-        def top(items: Iterable[tuple[float, Sample, np.ndarray]]) -> list[tuple[float, Sample, np.ndarray]]:
+    def worst(self, ranks: Ranks) -> list[_BadSample]:
+        """Collective. The samples that add most to the guard's figure."""
+
+        def top(items: Iterable[_BadSample]) -> list[_BadSample]:
             return sorted(items, key=lambda item: (1 - item[0]) * item[1].length)[:WORST_SAMPLES]
 
-        return top(itertools.chain(*ranks.gather(top(found))))
+        own = []
+        for sample, errors, logprobs in self._by_sample():
+            if len(errors):
+                own.append((errors.nan_to_num(math.exp(MAX_LOG_RATIO)).mean().item(), sample, logprobs.numpy()))
+        return top(itertools.chain(*ranks.gather(top(own))))
 
     def _by_engine(self, ranks: Ranks) -> dict[int, tuple[float, int]]:
         """Collective. Each engine's capped error, and the number of tokens behind it.
 
-        Among many engines with few tokens each, some will have stray ones by chance. So the worst few do not count.
+        Among many engines with few tokens each, some will have outliers by chance. So the worst few do not count.
         """
         parts: dict[int, list[Tensor]] = defaultdict(list)
-        for samples, trainer, engine in self.seen:
-            errors = mismatch(trainer, engine)["token_mult_prob_error_capped"].cpu()
-            for sample, part in zip(samples, errors.split([sample.length for sample in samples]), strict=True):
-                parts[sample.engine].append(part)
-        mine = {}
-        for number, own in parts.items():
-            errors = torch.cat(own)
-            largest = errors.topk(min(_MAX_STRAY_TOKENS, len(errors))).values
-            mine[number] = errors.sum().item(), len(errors), largest.tolist()
-        everyone, figures = ranks.gather(mine), {}
+        for sample, errors, _ in self._by_sample():
+            parts[sample.engine].append(errors)
+        own = {}
+        for number, of_engine in parts.items():
+            errors = torch.cat(of_engine)
+            largest = errors.topk(min(_MAX_OUTLIERS, len(errors))).values
+            own[number] = errors.sum().item(), len(errors), largest.tolist()
+        everyone = ranks.gather(own)
+        figures = {}
         for number in sorted(set().union(*everyone)):
             sums, counts, worst = zip(*(share[number] for share in everyone if number in share), strict=True)
-            strays = min(2 + math.isqrt(sum(counts)) // 10, _MAX_STRAY_TOKENS)  # chance grows with the root
-            tokens = sum(counts) - strays
+            outliers = min(2 + math.isqrt(sum(counts)) // 10, _MAX_OUTLIERS)  # chance grows with the square root
+            tokens = sum(counts) - outliers
             if tokens > 0:
-                left_out = sorted(itertools.chain(*worst))[-strays:]
+                left_out = sorted(itertools.chain(*worst))[-outliers:]
                 figures[number] = (sum(sums) - sum(left_out)) / tokens, tokens
         return figures
 
 
+def pool_agreement(*passes: Metrics) -> Metrics:
+    """The figures of `mismatch` over the tokens of several passes."""
+    tokens = [figures["judged_tokens"] for figures in passes]
+    pooled = {}
+    for name in mismatch(torch.zeros(0), torch.zeros(0)):
+        values = [figures[name] for figures in passes]
+        pooled[name] = max(values) if name.startswith("max_") else fmean(values, tokens)
+    worst_engines = [figures["max_engine_prob_error"] for figures in passes if "max_engine_prob_error" in figures]
+    if worst_engines:
+        pooled["max_engine_prob_error"] = max(worst_engines)
+    return pooled | {"judged_tokens": sum(tokens)}
+
+
+def logprob_settings(config: Config) -> dict[str, Any]:
+    """The settings that can move the logprobs of either side."""
+    return config.model_dump(mode="json", include={"model", "generation", "packing", "vllm"})
+
+
+def mismatch_record(sample: Sample, trainer_logprobs: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """A sample with both sides' logprobs, token by token. launch/diagnose.py reads it back."""
+    tokens = []
+    for position, logprob in zip(sample.loss_mask.nonzero()[0], trainer_logprobs, strict=True):
+        token = int(sample.token_ids[position])
+        both = {"engine": float(sample.logprobs[position]), "trainer": float(logprob) if np.isfinite(logprob) else None}
+        tokens.append({"position": int(position), "id": token, "text": tokenizer.decode([token])} | both)
+    return {
+        "row": sample.prompt.row,
+        "engine_number": sample.engine,
+        "updates": int(sample.versions[-1]),
+        "prompt": sample.prompt.text,
+        "completion": sample.completion,
+        "tokens": tokens,
+        "token_ids": sample.token_ids.tolist(),
+        "prompt_tokens": len(sample.prompt.token_ids),
+    }
+
+
 class _GradientNorms:
-    """Compares an update's gradient norm with the median of the latest ones. The other guards cannot see a gradient."""
+    """Compares an update's gradient norm with the median of the latest ones. No other check sees the backward pass."""
 
     _WINDOW = 32
 
     def __init__(self, config: GuardConfig, recent: Iterable[float]) -> None:
-        self.config, self.recent = config, deque(recent, maxlen=self._WINDOW)
+        self.config = config
+        self.recent = deque(recent, maxlen=self._WINDOW)
 
     @property
     def median(self) -> float:
@@ -7207,723 +9704,71 @@ class _GradientNorms:
     def is_spike(self, ratio: float) -> bool:
         return ratio >= (self.config.warn_grad_norm_ratio or math.inf)
 
-    def add(self, norm: float, batch: Batch) -> float:
+    def add(self, norm: float, has_advantages: bool) -> float:
         """Returns the norm over the median, or 0 if there is none yet."""
         ratio = norm / self.median
         # A gradient of the KL or the entropy alone can be next to 0, and any real one would then pass for a spike.
-        if norm > 0 and any(sample.advantage for sample in batch.samples):
+        if norm > 0 and has_advantages:
             self.recent.append(norm)
         return ratio
 
 
 def _disagrees(capped_error: float, tokens: float, limit: float) -> bool:
-    """In bfloat16 a single token can be off by more than 1, which must not end a run that has only a few."""
+    """The limit is wider for few tokens, since in bfloat16 a single logprob can be off by more than 1."""
     return capped_error > limit + 5 / tokens
 
 
-def pool_agreement(*passes: Metrics) -> Metrics:
-    """The figures of `mismatch` over the tokens of several passes."""
-    tokens = [figures["judged_tokens"] for figures in passes]
-    columns = {name: [figures[name] for figures in passes] for name in mismatch(torch.zeros(0), torch.zeros(0))}
-    pooled = {name: max(row) if name.startswith("max_") else fmean(row, tokens) for name, row in columns.items()}
-    if worst := [figures["max_engine_prob_error"] for figures in passes if "max_engine_prob_error" in figures]:
-        pooled["max_engine_prob_error"] = max(worst)
-    return pooled | {"judged_tokens": sum(tokens)}
+class _Guard:
+    """Stops the run before an update if trainer and engine disagree on the logprobs. Every method is collective."""
 
+    def __init__(self, inputs: Inputs, run: Run, ranks: Ranks, progress: _Progress) -> None:
+        self.config, self.layout, self.files = inputs.config, inputs.layout, inputs.files
+        self.run, self.ranks, self.progress = run, ranks, progress
 
-class CarryOver:
-    """The groups that this rank's engine has begun for later steps, by draw. They are scored when their step comes.
-
-    A step trains on the same prompts as without carry-over. So no sample is favoured for being short, and none is
-    staler than the grpo.carry_over_steps by which it may be begun early.
-    """
-
-    def __init__(self, config: Config, prompts: Sequence[Prompt], engine: Engine) -> None:
-        self.config, self.prompts, self.engine = config, prompts, engine
-        self.settled: dict[int, list[Sample]] = {}  # after the last whole step, to which a stop goes back
-        self.working: dict[int, list[Sample]] = {}
-
-    def groups(self, draws: Iterable[int]) -> list[list[Sample]]:
-        """Those of this engine."""
-        config, engine = self.config, self.engine
-        mine = [draw for draw in draws if draw % engine.layout.engines == engine.number]
-        for draw in mine:
-            if draw not in self.working:
-                prompt = draw_prompt(self.prompts, draw, config.seed, config.data.shuffle)
-                group = self.settled.get(draw) or start_group(prompt, draw, config.grpo.num_generations_per_prompt)
-                self.working[draw] = list(map(unscored, group))
-        return [self.working[draw] for draw in mine]
-
-    def window(self, next_draw: int, steps_done: int) -> range:
-        """Every step takes a batch of draws at least, so these are all trained on in time."""
-        grpo = self.config.grpo
-        steps = min(grpo.carry_over_steps, grpo.max_num_steps - steps_done)
-        return range(next_draw, next_draw + steps * grpo.num_prompts_per_step)
-
-    def settle(self, window: range) -> None:
-        groups = self.settled | self.working
-        self.settled, self.working = {draw: group for draw, group in groups.items() if draw in window}, {}
-        for sample in itertools.chain(*groups.values()):
-            if sample.episode and sample.group not in window:  # dynamic sampling had looked further ahead
-                sample.episode.abandon()
-
-    def newest(self, version: int, besides: Iterable[Sample] = ()) -> list[Sample]:
-        """Collective. Of each engine a few samples that grew under these weights, with only that part as chosen."""
-        taken = {(sample.group, sample.index) for sample in besides}
-        others = (s for s in itertools.chain(*self.working.values()) if (s.group, s.index) not in taken)
-        grown = [sample for sample in others if sample.owed_to(version).any()]
-        few = few_to_probe(grown) if self.engine.leads else []
-        return list(itertools.chain(*self.engine.ranks.gather([sample.drawn_by(version) for sample in few])))
-
-    def everyone(self) -> list[Sample]:
-        """Collective. A live environment cannot be saved, so after a resume its episodes begin anew."""
-        saves = self.engine.leads and not self.engine.dialogues
-        mine = [sample for sample in itertools.chain(*self.settled.values()) if sample.length and saves]
-        return list(itertools.chain(*self.engine.ranks.gather(mine)))
-
-    def restore(self, start: Checkpoint) -> None:
-        """On any number of engines. Samples that other settings or other data would not have drawn are begun anew."""
-        config, stored, window = self.config, start.carried(), self.window(start.facts["draws"], start.step)
-
-        def decisive(settings: Mapping[str, Any]) -> tuple[Any, ...]:
-            """What decides how samples are drawn, and how stale they get."""
-            grpo = GrpoConfig.model_validate(settings["grpo"])
-            generation = GenerationConfig.model_validate(settings["generation"])
-            return generation, grpo.num_prompts_per_step, grpo.carry_over_steps
-
-        if stored and not self.engine.dialogues and decisive(start.settings) == decisive(config.model_dump()):
-            self.engine.stops = StopStrings(config.generation.stop_strings, self.engine.files.tokenizer)
-            for group in self.groups(window):
-                for index, sample in enumerate(group):
-                    fields = stored.get((sample.group, index))
-                    usable = fields and ("experts" in fields) == config.model.routing_replay
-                    if fields and usable and np.array_equal(fields["token_ids"][~fields["chosen"]], sample.token_ids):
-                        group[index] = sample = replace(sample, **fields)
-                        if sample.finish_reason:
-                            self.engine.finish(sample, sample.finish_reason)
-        self.settle(window)
-
-
-def unscored(sample: Sample) -> Sample:
-    """A copy to work on. Dynamic sampling may have scored a group that it then left to the next step."""
-    return replace(sample, rewards={}, failures={}, logged_metrics=[], logged_columns={}, reward=None)
-
-
-class Inputs:
-    """The model's files, the prompts and the rewards: all that can be wrong before any weight is loaded."""
-
-    def __init__(
-        self,
-        config: Config,
-        layout: Layout,
-        say: Callable[[str], None],
-        once: Callable[[Any], Any],
-        trains: bool = True,
-    ) -> None:
-        """`once` calls a function on behalf of all ranks."""
-        self.config, self.layout, self.say, generation = config, layout, say, config.generation
-        for warning in idle_settings(config):
-            say(f"Warning: {warning}.")
-        self.scorer = Scorer(config.rewards)
-        self.files = ModelFiles(config.model)
-        check_architecture(config, layout, self.files.config)
-        self.dialogues = Dialogues(config, self.files) if config.environment.is_used else None
-        if self.dialogues and self.dialogues.calls:
-            say(f"Tools: {', '.join(self.dialogues.tools)}, read with vLLM's parser {self.dialogues.calls.name}")
-        self.sampling = Sampling.of(generation)
-        train = config.data._required_train() if trains else None
-        for source in filter(None, [train, *config.data.validation.values()]):
-            if source.map:  # on every rank, since a row may hold objects of that file's classes
-                load_function(source.map)
-        self.prompts = once(lambda: self.load_source("train", train, self.sampling)) if train else []
-        self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
-        for name, source in config.data.validation.items():
-            temperature = generation.temperature if source.temperature is None else source.temperature
-            length = source.max_new_tokens or generation.max_new_tokens
-            sampling = Sampling(temperature, length, source.top_p, source.top_k, self.sampling.stop_strings)
-            prompts = once(functools.partial(self.load_source, f"validation {name}", source, sampling))
-            self.validation_sets[name] = prompts, sampling
-        sources = [(self.prompts, self.sampling), *self.validation_sets.values()]
-        self.max_length = max(len(p.token_ids) + how.max_new_tokens for prompts, how in sources for p in prompts)
-        _check_sample_columns(config.logger.sample_columns, [prompt for prompts, _ in sources for prompt in prompts])
-        if train and self.validation_sets:
-            once(lambda: self._warn_of_overlap(train))
-
-    def _warn_of_overlap(self, train: SourceConfig) -> None:
-        whole_rows = bool(self.config.environment.name)
-        trained = set(_question_hashes(self.prompts, train, whole_rows))
-        for name, (prompts, _) in self.validation_sets.items():
-            hashes = _question_hashes(prompts, self.config.data.validation[name], whole_rows)
-            if shared := [prompt for prompt, number in zip(prompts, hashes, strict=True) if number in trained]:
-                self.say(
-                    f"Warning: validation {name} overlaps the training data: {len(shared):,} of its "
-                    f"{len(prompts):,} prompts are also trained on, such as {shared[0].place}."
-                )
-
-    def load_source(self, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
-        config, check_answer = self.config, self.scorer.check_answer
-        whole_rows, named = bool(config.environment.name), {name for r in self.scorer.rewards for name in r.named}
-        prompts, summary = load_prompts(
-            source, config.data, self.files, sampling.max_new_tokens, check_answer, whole_rows, named
-        )
-        for reward in self.scorer.rewards:
-            reward.check_columns(prompts, config.environment.is_used)
-        if source.map and self.layout.ranks > 1:
-            _check_picklable(prompts)
-        self.say(f"Data, {title}: {summary}")
-        return prompts
-
-
-def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
-    """Print what a run would do on GPUs. It writes nothing, and needs neither those nor the weights."""
-    cards, least = torch.cuda.device_count(), Layout.of(config.vllm, 0)
-    ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or least.engine_ranks * least.data
-    gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
-    inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make())
-    outline = build_outline(config.model, inputs.files, gpu=True)
-    budget = MemoryBudget(config, ModelShape.of(outline, outline.dtype), inputs.layout)
-    for draw in range(min(2, len(inputs.prompts))):
-        prompt = draw_prompt(inputs.prompts, draw, config.seed, config.data.shuffle)
-        print(f"Prompt {draw + 1} (row {prompt.row}, {len(prompt.token_ids):,} tokens): {excerpt(prompt.text, 2000)}")
-    try:
-        if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
-            print(f"Start: {start.folder}")
-            start.check_lora(lora_scales(outline), saved_shapes(outline))
-        elif any(Path(config.model.name).glob("model*.safetensors")):
-            _check_ties(outline, inputs.files)
-    except ConfigError as error:  # an earlier stage may not have run yet
-        print(f"Warning: the run could not start now. {error}")
-    print(f"Model: {config.model.name}, {budget.shape.parameters / 1e9:.2f}B parameters in {outline.dtype}")
-    if inputs.files.adapter:
-        print(inputs.files.adapter.describe(outline))
-    print(f"Layout: {inputs.layout}, on cards of {gpu_gib:.3g} GiB")
-    free_bytes = int(max(gpu_gib - 1, 0.1) * GIB)  # the driver and the CUDA context take the rest
-    longest = budget.longest_context(free_bytes)
-    print(
-        f"Longest context that fits: {longest:,} tokens. The model's own is {inputs.files.context:,}, "
-        f"and this run needs {inputs.max_length:,}."
-    )
-    plan = budget.plan(free_bytes, inputs.max_length)
-    print(f"Memory: {plan}\nGiB on each rank:")
-    phases, on_host = budget.expected(plan), budget.state_bytes(plan)[1]
-    for phase, parts in phases.items():
-        terms = " + ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
-        print(f"  {phase:<9}{sum(parts.values()) / GIB:6.1f} = {terms}")
-    print(f"  {'peak':<9}{max(sum(parts.values()) for parts in phases.values()) / GIB:6.1f}")
-    print(f"  {'host':<9}{(on_host + HOST_WORKING_BYTES) / GIB:6.1f}, of which {on_host / GIB:.1f} are offloaded")
-    print(f"A checkpoint takes {12 * budget.shape.trained_parameters / GIB:,.1f} GiB.")
-    if longest < inputs.max_length:
-        raise ConfigError("The longest samples may not fit. Lower generation.max_new_tokens, or use more GPUs.")
-
-
-class Trainer(Inputs):
-    def __init__(self, config: Config, run: Run, ranks: Ranks | None = None) -> None:
-        self.run, self.ranks = run, (ranks := ranks or Ranks())
-        self.times: Metrics = defaultdict(float)
-        self.memory: Metrics = {}
-        verb, trains = "Evaluating" if run.evaluating else "Training", not run.evaluating
-        run.say(
-            f"{verb} {config.model.name} on {ranks.size} {'GPU' if ranks.gpu else 'CPU'} rank(s), into {run.folder}"
-        )
-        super().__init__(config, Layout.of(config.vllm, ranks.size), run.say, ranks.from_first, trains)
-        self.scorer._connect(ranks, run.say)
-        if self.layout.engine_ranks > 1 or self.layout.expert > 1:
-            run.say(f"Layout: {self.layout}")
-        if self.layout.expert > 1 and not ranks.gpu:
-            run.say("Warning: vLLM's CPU back end lacks expert parallelism, and will fail unless it is patched.")
-        outline = build_outline(config.model, self.files, ranks.gpu)
-        self.dtype = outline.dtype
-        self.shapes, self.lora_scales = saved_shapes(outline), lora_scales(outline)
-        if self.files.adapter:
-            run.say(self.files.adapter.describe(outline))
-        plan = self.plan_memory(MemoryBudget(config, ModelShape.of(outline, self.dtype), self.layout, trains))
-        check_vllm_build(ranks.gpu)
-        if config.vllm.quantization:
-            check_fp8_support(ranks.gpu)
-        self.identity = ranks.from_first(lambda: identify_model(self.files))
-        start = self.check_start()
-        if not start:  # a run that began tied goes on so
-            ranks.from_first(lambda: _check_ties(outline, self.files))
-        self.first_step = start.step + 1 if start else 1
-        self.first_draw: int = start.facts["draws"] if start else 0
-        self.extra_draws = 0  # that dynamic sampling has used since
-        self.steps_done = self.steps_saved = self.first_step - 1
-        self.save_seconds = 0.0
-        self._gradient_norms = _GradientNorms(config.guard, start.facts.get("grad_norms", []) if start else [])
-        # For a save after an error, which may come from another thread and in the middle of a step.
-        self._state_lock = threading.RLock()  # held while what a checkpoint holds is changed or written
-        self._rollout = (self.steps_done, self.first_draw)  # the latest step that has its samples, and its next draw
-        self._last_changed_in = self.steps_done
-        self._unlogged: Metrics = {}  # of the last whole step, during its validation
-        run.rewind()
-        run.save_settings(plan)
-
-        run.say("Loading the policy and starting vLLM")
-        self.policy = Policy(config, self.files, outline, plan, ranks, frozen=not trains, load=not start)
-        if start:
-            self.policy.restore(start.read, start.facts["updates"])
-        self.reference: Policy | AdapterOff | None = None
-        if config.loss.reference_policy_kl_penalty and trains and config.model.lora:
-            self.reference = AdapterOff(self.policy)
-        elif config.loss.reference_policy_kl_penalty and trains:
-            self.reference = Policy(reference_config(config), self.files, outline, plan, ranks, frozen=True)
-        self.engine = Engine(config, self.files, self.dtype, plan, ranks, self.dialogues)
-        self.carry = CarryOver(config, self.prompts, self.engine) if config.grpo.carry_over_steps and trains else None
-        if self.carry and start:
-            self.carry.restore(start)
-
-    def plan_memory(self, budget: MemoryBudget) -> MemoryPlan:
-        if not self.ranks.gpu:
-            return budget.plan(None, self.max_length)
-        free = self.ranks.gather((torch.cuda.mem_get_info()[0], _host_bytes_per_rank()))
-        return budget.plan(min(gpu for gpu, _ in free), self.max_length, min(host for _, host in free))
-
-    def check_start(self) -> Checkpoint | None:
-        """The checkpoint to begin from, once it is known to be whole and of this model."""
-        ranks, run = self.ranks, self.run
-        if not all(ranks.gather((run.folder / ".lock").exists())):
-            run.say("Warning: some nodes do not share output_dir with the first, so no checkpoint can be saved.")
-        if start := ranks.from_first(lambda: run.start):
-            run.say(f"{'Reading' if run.evaluating else 'Resuming from'} {start.folder}")
-            start.check_files(sorted(start.checksums)[ranks.rank :: ranks.size])
-            ranks.fence()
-            start.check_lora(self.lora_scales, self.shapes)
-            start.check_model(self.config.model.name, self.identity, self.shapes)
-            # A setting that the checkpoint's release did not have was at its default.
-            defaults = load_config(None, ["model.name=?", "data.train=?"]).model_dump(mode="json")
-            old = merge(defaults, start.settings) | {"ranks": start.facts["ranks"]}
-            new = self.config.model_dump(mode="json")
-            old["version"], new["version"] = start.facts.get("versions", {}).get("train_grpo", "0.1.0"), __version__
-            for change in changed_settings(old, new | {"ranks": ranks.size}):
-                if not (run.evaluating and change.startswith(("data.train", "checkpoint.", "output_dir"))):
-                    run.say(f"  changed {change}")
-            run.warn_of_pruning()
-        elif run.evaluating:
-            state = "with model.lora.adapter" if self.files.adapter and self.files.adapter.source else "as it is"
-            run.say(f"There is no checkpoint in {run.folder.parent}, so this is model.name {state}.")
-        return start
-
-    def train(self) -> None:
-        ranks, run = self.ranks, self.run
-        ranks.step, ranks._save_after_error = self.steps_done, self._save_after_error
-        try:
-            self.sync()
-            if ranks.from_first(self.lacks_validation):
-                run.log_metrics(self.steps_done, self.validate(self.steps_done))
-            run.bar.reset()  # or the start-up would count as the first step's time
-            run.bar.n = run.bar.last_print_n = run.bar.initial = self.steps_done
-            longest = 0.0
-            for step in range(self.first_step, self.config.grpo.max_num_steps + 1):
-                self.stop_if_asked(next_step_seconds=longest)
-                ranks.step, began = step, time.monotonic()
-                metrics = self.step(step)
-                self.steps_done, self._unlogged = step, metrics
-                try:
-                    metrics |= self.validate(step) if self.is_validated(step) else {}
-                finally:
-                    self._log_step()
-                longest = max(longest, time.monotonic() - began)
-                if ranks.from_first(functools.partial(run.wants_checkpoint, step)) and (failure := self.save()):
-                    run.say(f"Warning: {failure}")
-        except Stopped as stop:
-            if run.first:  # of the abandoned step, which the resumed run repeats
-                (run.folder / "samples" / f"step_{self.steps_done + 1}.jsonl").unlink(missing_ok=True)
-            if failure := self.save():
-                raise ResourceError(failure) from stop
-            raise Stopped(stop.reason, f"The same command resumes after step {self.steps_done}.") from None
-        except Exception as error:
-            # An error of one rank among several must first reach the others, so there end_with saves.
-            if ranks.size == 1 or isinstance(error, Disagreement):
-                ranks._save_after_error()
-            raise
-        self.export()
-
-    def _log_step(self) -> None:
-        with self._state_lock:
-            metrics, self._unlogged = self._unlogged, {}
-            if metrics:
-                self.run.log_metrics(self.steps_done, metrics)
-
-    def export(self) -> None:
-        run = self.run
-        self.engine.sleep()  # gathering needs the room of the cache
-        try:
-            with self.timed("export"):
-                if (lora := self.config.model.lora) and (adapter := self.files.adapter):
-                    run.export_adapter(self.policy, adapter.settings, self.dtype if lora.merge else None)
-                else:
-                    run.export(self.policy.weights(), self.files, self.dtype)
-        except ResourceError as error:
-            raise ResourceError(
-                f"{error}\nWith more room, the same command resumes after step {self.steps_saved}."
-            ) from error
-        self.sync()  # for a caller that goes on to generate
-
-    def evaluate(self) -> None:
-        self.ranks.step = self.steps_done
-        self.sync()
-        self.run.log_metrics(self.steps_done, self.validate(self.steps_done))
-
-    def is_validated(self, step: int) -> bool:
-        grpo = self.config.grpo
-        due = (grpo.val_period and step % grpo.val_period == 0) or (grpo.val_at_end and step == grpo.max_num_steps)
-        return bool(self.validation_sets and due)
-
-    def lacks_validation(self) -> bool:
-        """Before the first step of a folder, or after a stop that cut a validation short."""
-        if line := self.run.history.get(self.steps_done):
-            return self.is_validated(self.steps_done) and "time/validation" not in line
-        return bool(self.validation_sets and self.config.grpo.val_at_start)
-
-    def stop_if_asked(self, next_step_seconds: float = 0.0) -> None:
-        """Collective. Called only where the weights are still those of the last whole step."""
-        ranks, limit = self.ranks, self.config.checkpoint.time_limit or math.inf
-        needed = time.monotonic() - self.run.started_at + next_step_seconds + self.save_seconds
-        reason = ranks.stop_reason or ("checkpoint.time_limit" if next_step_seconds and needed > limit else "")
-        if any(ranks.maximum([bool(reason)])):
-            raise Stopped(min(filter(None, ranks.gather(reason))))
-
-    def draws(self, step: int) -> range:
-        """Those that the next step begins with, or that the last one ended with."""
-        count = self.config.grpo.num_prompts_per_step
-        start = self.first_draw + self.extra_draws + (step - self.first_step) * count
-        return range(start, start + count)
-
-    def save(self, prune: bool = True) -> str | None:
-        """Write a checkpoint of the last whole step, and only then remove older ones. Returns what went wrong."""
-        if self.steps_done == self.steps_saved:
-            return None
-        with self._state_lock, self.timed("save"):
-            return self._write_checkpoint(prune)
-
-    def _write_checkpoint(self, prune: bool) -> str | None:
-        step, origin = self.steps_done, self.config.checkpoint.resume_from
-        facts = {
-            "step": step, "updates": self.policy.version, "draws": self.draws(step).stop, "ranks": self.ranks.size,
-            "model": self.identity, "dtype": str(self.dtype).removeprefix("torch."), "shapes": self.shapes,
-            "resumed_from": origin and origin_of(origin, self.run.folder),
-            "grad_norms": list(self._gradient_norms.recent),
-            **({"lora_scales": self.lora_scales} if self.lora_scales else {}),
-        }  # fmt: skip
-        folder, began = self.run.folder / "checkpoints" / f"step_{step}", time.monotonic()
-        carried = self.carry.everyone() if self.carry else []
-        if failure := Checkpoint.write(folder, self.policy, self.config, facts, carried):
-            return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
-        self.steps_saved = step
-        if prune:
-            self.run.prune_checkpoints()
-        self.save_seconds = time.monotonic() - began
-        self.run.say(f"Saved {folder} in {self.save_seconds:.0f} s")
-        return None
-
-    def _save_after_error(self) -> None:
-        """Collective, from any thread and wherever the main one stands. No older checkpoint is removed."""
-        self.ranks._save_after_error = lambda: None  # one attempt
-        if not self._state_lock.acquire(timeout=_ERROR_SAVE_PATIENCE):
-            self.run.say("Warning: nothing was saved, because an update or a save was under way.")
-            return
-        try:
-            if failure := self._save_interrupted_run():
-                self.run.say(f"Warning: {failure}")
-        except Exception as error:
-            self.run.say(f"Warning: step {self.steps_done} could not be saved ({excerpt(error)}).")
-        finally:
-            self._state_lock.release()
-
-    def _save_interrupted_run(self) -> str | None:
-        ranks = self.ranks
-        is_cut_short = self._last_changed_in > self.steps_done
-        if is_cut_short:  # its updates cannot be undone
-            self._close_step()
-            self.steps_done = self._last_changed_in
-        if self.steps_done == self.steps_saved:
-            return None
-        own = (self.steps_done, self.policy.version) if self.policy._is_whole else None
-        everyone = call_in_thread(lambda: ranks.gather(own, ranks._spare_group), _ERROR_SAVE_PATIENCE, uses_gpu=False)
-        if own is None or set(everyone) != {own}:
-            return "nothing was saved, because an update was under way."
-        note = ", which has changed the weights and so counts as done" if is_cut_short else ""
-        self.run.say(f"The run ends with an error. Saving step {self.steps_done}{note}. A resume goes on from there.")
-        if is_cut_short:  # a step without a line would never be validated
-            self._unlogged = {"train/cut_short": 1}
-        with suppress(RunError, OSError):
-            self._log_step()
-        with ranks._beside_the_main_thread():
-            return self._write_checkpoint(prune=False)
-
-    def _close_step(self) -> None:
-        """Move on in the data, past the latest rollout. A second call changes nothing."""
-        with self._state_lock:
-            step, next_draw = self._rollout
-            self.extra_draws += next_draw - self.draws(step).stop
-            if self.carry:
-                self.carry.settle(self.carry.window(next_draw, step))
-            self._last_changed_in = step
-
-    def step(self, step: int) -> Metrics:
-        config = self.config
-        self.times.clear()
-        with self.timed("step"):
-            self.engine.tokens_drawn = 0
-            samples, drawing = self.fill_batch(step)
-            self._rollout = step, samples[-1].group + 1
-            self.assign_advantages(samples)
-            self.run.log_samples(step, samples[: config.logger.max_samples])  # first, so a tripped guard leaves them
-            if self.carry:
-                drawing |= staleness_metrics(samples, self.policy.version)
-                drawing["drawn_tokens"] = sum(self.ranks.gather(self.engine.tokens_drawn * self.engine.leads))
-            with self.timed("train"):
-                trained = self.update(samples, learning_rate(config.optimizer, step, config.grpo.max_num_steps))
-            self.sync()
-            self._close_step()
-            trained |= drawing | rollout_metrics(samples) | {"epoch": self.draws(step).stop / len(self.prompts)}
-        metrics = {f"train/{name}": value for name, value in trained.items()}
-        metrics |= {f"time/{name}": seconds for name, seconds in self.times.items()}
-        metrics["performance/tokens_per_second"] = trained["completion_tokens"] / self.times["step"]
-        if step == self.first_step:
-            metrics["time/to_first_step"] = time.time() - psutil.Process().create_time()
-            gc.collect()
-            gc.freeze()  # or each of vLLM's sleeps would search all that compiling has left, for a tenth of a second
-        return metrics | self.memory_metrics()
-
-    def fill_batch(self, step: int) -> tuple[list[Sample], Metrics]:
-        """The step's scored samples, in draw order. Dynamic sampling goes on in rounds and marks what it drops.
-
-        Groups past the last one that is needed are forgotten, and the next step draws their prompts again.
-        """
-        config, grpo, draws = self.config, self.config.grpo, self.draws(step)
-
-        def draw_groups(numbers: range) -> list[Sample]:
-            if carry := self.carry:
-                due, ahead = carry.groups(numbers), carry.groups(carry.window(numbers.stop, step))
-                return self.complete(due, self.sampling, config.seed, step - 1, ahead)
-            prompts = {draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle) for draw in numbers}
-            return self.roll_out(prompts, grpo.num_generations_per_prompt, self.sampling, config.seed, step - 1)
-
-        if not grpo.use_dynamic_sampling:
-            return draw_groups(draws), {}
-        samples: list[Sample] = []
-        kept, rounds, size = 0, 0, math.ceil(grpo.batch_multiplier * len(draws))
-        while kept < len(draws) and rounds < grpo.dynamic_sampling_max_gen_batches:
-            for group in by_group(draw_groups(range(start := draws.start + rounds * size, start + size))):
-                if kept < len(draws):
-                    kept += (signal := has_signal(group, grpo.dynamic_sampling_reward))
-                    samples += [replace(sample, dropped=not signal) for sample in group]
-            rounds += 1
-        if kept < len(draws):
-            self.run.say(
-                f"Warning: step {step} trains on {kept} of {len(draws)} groups. After {rounds} rounds "
-                f"(grpo.dynamic_sampling_max_gen_batches) and {rounds * size} prompts, no others differed in "
-                f"{grpo.dynamic_sampling_reward or 'reward'}. The prompts may be too easy or too hard; if not, raise "
-                "that bound or grpo.batch_multiplier."
-            )
-        return samples, {"dynamic_sampling_num_gen_batches": rounds, "dynamic_sampling_kept_groups": kept}
-
-    def assign_advantages(self, samples: Sequence[Sample]) -> None:
-        """The penalty for length comes after dynamic sampling, or it would pass for a signal."""
-        config, buffer = self.config, self.config.overlong_buffer_tokens
-        for sample in samples:
-            if buffer and sample.reward is not None:
-                penalty = overlong_penalty(sample.completion_length, config.generation.max_new_tokens, buffer)
-                sample.rewards[OVERLONG_PENALTY] = penalty
-                sample.reward += config.grpo.reward_shaping.overlong_buffer_penalty * penalty
-        groups = by_group(sample for sample in samples if not sample.dropped)
-        advantages = rollout_advantages([[sample.reward for sample in group] for group in groups], config.grpo)
-        for sample, advantage in zip(itertools.chain(*groups), advantages, strict=True):
-            sample.advantage = advantage
-
-    def memory_metrics(self) -> Metrics:
-        """Of the fullest rank."""
-        used = {"host": psutil.Process().memory_info().rss}
-        if self.ranks.gpu:
-            used |= {phase: int(self.memory[phase]) for phase in ("generate", "train")}
-            used |= {"peak": self.ranks.peak_bytes, "tensors": torch.cuda.memory_allocated()}
-            self.ranks.peak_bytes = 0
-        fullest = self.ranks.maximum(list(used.values()))
-        return {f"memory/{name}_gib": size / GIB for name, size in zip(used, fullest, strict=True)}
-
-    def roll_out(
-        self, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
-    ) -> list[Sample]:
-        """Generate and score a group for each numbered prompt. Every rank gets all samples, in order."""
-        mine = list(prompts.items())[self.engine.number :: self.layout.engines]
-        return self.complete([start_group(prompt, n, size) for n, prompt in mine], sampling, seed, steps_done)
-
-    def complete(
-        self, groups: list[list[Sample]], sampling: Sampling, seed: int, steps_done: int,
-        ahead: list[list[Sample]] | None = None,
-    ) -> list[Sample]:  # fmt: skip
-        """Finish and score this engine's groups. Every rank gets all engines' samples, in order."""
-        from transformers import TrainerState
-
-        ranks, engine = self.ranks, self.engine
-        epoch = self.draws(steps_done).stop / len(self.prompts) if self.prompts else 0
-        state = TrainerState(global_step=steps_done, max_steps=self.config.grpo.max_num_steps, epoch=epoch)
-        with self.timed("generate"):
-            for group in engine.generate(groups, sampling, seed, ahead):
-                if engine.leads:
-                    self.scorer.submit(group, state)
-        self.stop_if_asked()  # a rollout can take longer than a scheduler waits, so a stop abandons it
-        groups = groups if engine.leads else []
-        with self.timed("reward"):
-            self.scorer.finish(itertools.chain(*groups), ranks.advance)
-            self.stop_if_asked()
-            everyone = [sample for share in ranks.gather(groups) for group in share for sample in group]
-        samples = list(itertools.chain(*by_group(everyone)))
-        for source in filter(None, [self.dialogues, self.scorer]):
-            for warning in source.check_failures(samples):
-                self.run.say(f"Warning: {warning}")
-        return samples
-
-    def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
-        """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
-        policy = self.policy
-        if self.carry:
-            missed_sync = self.engine.version != policy.version
-        else:
-            missed_sync = any((sample.versions[sample.chosen] != policy.version).any() for sample in samples)
-        if missed_sync:
-            raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
-        self.engine.sleep()
-        batches = self.make_batches(samples)
-        # Without a previous-policy pass, only the first batch is seen under the weights that drew it.
-        seen = batches[:1] if self.config.loss.force_on_policy_ratio else batches
-        compared = [sample for batch in seen for sample in batch.samples]
-        if self.carry:  # most of what these weights drew belongs to later steps, and so gets a pass of its own
-            metrics = self.probe(self.carry.newest(policy.version, besides=compared), set()) | {"lr": lr}
-            compared = [part for sample in compared if (part := sample.drawn_by(policy.version)).length]
-        else:
-            metrics = self.probe(samples, {sample.engine for sample in compared}) | {"lr": lr}
-        if not batches:
-            return metrics | dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
-        probed, metrics = metrics, metrics | self.optimise(batches, compared, lr)
-        if compared and "judged_tokens" in probed:  # with carry-over, the training pass may have judged only a few
-            metrics |= pool_agreement(probed, metrics)
-        if min(metrics.get("importance_weight", 1), 1 - metrics.get("logprob_error_masked_fraction", 0)) < 0.5:
-            self.run.say(
-                "Warning: the correction for the engine's logprobs takes away most of the loss. Widen its bounds or "
-                "loss.seq_logprob_error_threshold, and use no loss.sequence_level_correction=product on long samples."
-            )
-        return metrics
-
-    def score_ahead(self, batches: Sequence[Batch], agreement: Agreement) -> None:
-        """Give packs the reference's and the previous policy's logprobs, before the weights change."""
-        for number, batch in enumerate(batches):
-            for pack in batch.packs:
-                self.stop_if_asked()
-                if self.reference:
-                    pack.reference = self.reference.logprobs(pack)[0]
-                if number and not self.config.loss.force_on_policy_ratio:  # the first has its own training pass
-                    agreement.compare(pack, scores := self.policy.logprobs(pack), self.policy.model)
-                    pack.previous = scores.logprobs
-
-    def optimise(self, batches: list[Batch], compared: Sequence[Sample], lr: float) -> Metrics:
-        config, policy, metrics = self.config, self.policy, Metrics()
-        statistics, agreement = TokenStatistics(), Agreement(policy.version if self.carry else None)
-        self.score_ahead(batches, agreement)
-        norms, ratios, losses = [], [], []
-        for number, batch in enumerate(batches * config.grpo.num_epochs):
-            loss = torch.zeros((), device=self.ranks.device)
-            for pack in batch.packs:
-                if number == 0:
-                    self.stop_if_asked()
-                scores = policy.accumulate(pack, config.loss, batch.tokens)
-                token_loss, token_statistics = pack.losses(
-                    scores.logprobs, config.loss, slice(None), **scores.for_loss(True)
-                )
-                loss += token_loss.sum() / batch.tokens
-                statistics.add(token_statistics | {"entropy": scores.entropies})
-                if number == 0:
-                    agreement.compare(pack, scores, policy.model)
-                    pack.previous = None if config.loss.force_on_policy_ratio else scores.logprobs
-            if number == 0 and compared:
-                metrics |= self.check_agreement(agreement, compared)
-            losses.append(sum(self.ranks.gather(loss.item())))
-            if not math.isfinite(losses[-1]):
-                raise GuardError("The policy's or the reference's logprobs are NaN. The update was not applied.")
-            norm, ratio = self._apply_gradient(batch, lr)
-            norms.append(norm)
-            ratios.append(ratio)
-        metrics |= {"loss": fmean(losses), "grad_norm": fmean(norms), "updates": len(norms)}
-        metrics |= {"grad_norm_ratio": max(ratios), "grad_norm_spikes": sum(map(self._gradient_norms.is_spike, ratios))}
-        metrics["trained_tokens"] = sum(sample.length for batch in batches for sample in batch.samples)
-        return metrics | statistics.reduce(self.ranks)
-
-    def _apply_gradient(self, batch: Batch, lr: float) -> tuple[float, float]:
-        """Returns its norm, and that over the recent median."""
-        norms = self._gradient_norms
-        self.policy._norm_limit.limit = norms.limit
-        with self._state_lock:
-            norm = self.policy.step(lr)
-            ratio = norms.add(norm, batch)
-            self._last_changed_in = self._rollout[0]
-        if norms.is_spike(ratio):
-            self.run.say(
-                f"Warning: a gradient norm of {norm:.3g} is {ratio:.3g} times the recent median "
-                "(guard.warn_grad_norm_ratio). The update was applied."
-            )
-        return norm, ratio
-
-    def make_batches(self, samples: Sequence[Sample]) -> list[Batch]:
-        """The mini-batches that have a gradient."""
-        grpo, loss, batches = self.config.grpo, self.config.loss, []
-        samples = [sample for sample in samples if not sample.dropped]
-        size = grpo.train_global_batch_size or max(len(samples), 1)
-        for start in range(0, len(samples), size):
-            counted = [sample for sample in samples[start : start + size] if sample.reward is not None]
-            counted = [
-                sample for sample in counted if not (grpo.overlong_filtering and sample.finish_reason == "length")
-            ]
-            normaliser = {
-                "token": sum(sample.length for sample in counted),
-                "sequence": len(counted),
-                "constant": len(counted) * self.config.generation.max_new_tokens,
-            }[loss.normalization]
-            if active := [sample for sample in counted if sample.advantage or self.reference or loss.entropy_bonus]:
-                batches.append(Batch(active, self.policy.make_packs(active), normaliser))
-        return batches
-
-    def probe(self, samples: Sequence[Sample], covered_engines: set[int]) -> Metrics:
-        """Check the other engines in a pass of their own: a broken one gives tied rewards, and so is not trained on."""
-        chosen: list[Sample] = []
-        for engine in sorted({sample.engine for sample in samples} - covered_engines):
-            chosen += few_to_probe([sample for sample in samples if sample.engine == engine])
-        if not chosen:
+    def probe(self, policy: Policy, samples: Sequence[Sample]) -> Metrics:
+        """Check samples in a forward pass of their own."""
+        if not samples:
             return {}
         agreement = Agreement()
-        for pack in self.policy.make_packs(chosen):
-            agreement.compare(pack, scores := self.policy.logprobs(pack), self.policy.model)
+        for pack in policy.make_packs(samples):
+            scores = policy.logprobs(pack)
+            agreement.compare(pack, scores, policy.model)
             agreement.add({"entropy": scores.entropies})
-        return self.check_agreement(agreement, chosen)
+        return self.check(agreement, samples)
 
-    def check_agreement(self, agreement: TokenStatistics, compared: Iterable[Sample]) -> Metrics:
-        metrics, limit = agreement.reduce(self.ranks), self.config.guard.max_token_mult_prob_error
-        error, capped = metrics["token_mult_prob_error"], metrics["token_mult_prob_error_capped"]
-        figures = f"token_mult_prob_error is {error:.4g}, and the largest logprob gap {metrics['max_logprob_gap']:.3g}"
+    def check(self, agreement: TokenStatistics, compared: Iterable[Sample]) -> Metrics:
+        """Raise if the error is above the limit, over all engines or for one. Otherwise return its metrics."""
+        metrics = agreement.reduce(self.ranks)
         if not math.isfinite(metrics["max_logprob_gap"]):
             advice = self.save_worst(agreement, None)
             raise GuardError(f"The trainer's logprobs are NaN or infinite. The update was not applied.{advice}")
         metrics["judged_tokens"] = sum(sample.length for sample in compared)
         engines = agreement._by_engine(self.ranks) if isinstance(agreement, Agreement) else {}
         if engines:
-            metrics["max_engine_prob_error"] = max(own for own, _ in engines.values())
-        bad = {number: own for number, (own, tokens) in engines.items() if _disagrees(own, tokens, limit)}
-        if bad or _disagrees(capped, metrics["judged_tokens"], limit):
+            metrics["max_engine_prob_error"] = max(error for error, _ in engines.values())
+
+        limit = self.config.guard.max_token_mult_prob_error
+        error, capped = metrics["token_mult_prob_error"], metrics["token_mult_prob_error_capped"]
+        figures = f"token_mult_prob_error is {error:.4g}, and the largest logprob gap {metrics['max_logprob_gap']:.3g}"
+        bad_engines = {number: own for number, (own, tokens) in engines.items() if _disagrees(own, tokens, limit)}
+        if bad_engines or _disagrees(capped, metrics["judged_tokens"], limit):
             where = f"{capped:.4g}"
-            if bad and self.layout.engines > 1:
-                where = f"{capped:.4g} over all engines, and {self._name_engines(bad)}"
+            if bad_engines and self.layout.engines > 1:
+                where += f" over all engines, and {self.name_engines(bad_engines)}"
+            advice = self.save_worst(agreement, max([capped, *bad_engines.values()]))
             raise Disagreement(
                 f"Trainer and engine disagree: {figures}. Capped, the error is {where}, above "
-                f"guard.max_token_mult_prob_error={limit}. The update was not applied."
-                + self.save_worst(agreement, max([capped, *bad.values()]))
+                f"guard.max_token_mult_prob_error={limit}. The update was not applied.{advice}"
             )
         if error > WARN_ABOVE_ERROR and not self.config.vllm.quantization:  # with FP8, that would be every step
             self.run.say(f"Warning: {figures}.")
         return metrics
 
-    def _name_engines(self, errors: Mapping[int, float]) -> str:
-        """Collective. The worst few, with their ranks and hosts."""
-        hosts, size, names = self.ranks.gather(socket.gethostname()), self.layout.engine_ranks, []
+    def name_engines(self, errors: Mapping[int, float]) -> str:
+        """The worst few, with their ranks and hosts."""
+        hosts = self.ranks.gather(socket.gethostname())
+        size = self.layout.engine_ranks
+        names = []
         for number in sorted(errors, key=errors.__getitem__, reverse=True)[:4]:
             first = number * size
             ranks = f"rank {first}" if size == 1 else f"ranks {first}-{first + size - 1}"
@@ -7933,94 +9778,913 @@ class Trainer(Inputs):
         return ", ".join(names)
 
     def save_worst(self, agreement: TokenStatistics, batch_error: float | None) -> str:
-        """Collective. Returns what to tell the user."""
+        """Write the worst samples for the diagnosis, and return what to tell the user."""
         if not isinstance(agreement, Agreement):
             return ""
-        worst, path = agreement.worst(self.ranks), self.run.folder / "mismatch" / f"step_{self.steps_done + 1}.jsonl"
+        worst = agreement.worst(self.ranks)
+        path = self.run.folder / "mismatch" / f"step_{self.progress.steps_done + 1}.jsonl"
         shared = {"batch_error": batch_error, "settings": logprob_settings(self.config)}
         records = (
-            {"error": error} | mismatch_record(s, ours, self.files.tokenizer) | shared for error, s, ours in worst
+            {"error": error} | mismatch_record(sample, logprobs, self.files.tokenizer) | shared
+            for error, sample, logprobs in worst
         )
         self.ranks.from_first(lambda: write_jsonl(path, records))
-        where, torchrun = "", ["-m", "torch.distributed.run", f"--nproc-per-node={self.ranks.size}"]
+        advice = self.how_to_diagnose(path)
+        return f"\nThe {len(worst)} worst samples are saved, with both logprobs of each token. {advice}"
+
+    def how_to_diagnose(self, path: Path) -> str:
+        command, where = [sys.executable], ""
         if len(set(self.ranks.gather(socket.gethostname()))) > 1:
-            where, torchrun[-1] = " this on each of the job's nodes, with its options for torchrun", "OPTIONS"
+            command += ["-m", "torch.distributed.run", "OPTIONS"]
+            where = " this on each of the job's nodes, with its options for torchrun"
+        elif self.ranks.size > 1:
+            command += ["-m", "torch.distributed.run", f"--nproc-per-node={self.ranks.size}"]
         tool = _shipped_files() / "launch" / "diagnose.py"
         if not tool.exists():  # this script was copied alone
-            where, tool = f"{where or ' this'} in a checkout of train_grpo", Path("launch/diagnose.py")
-        command = shlex.join([sys.executable, *torchrun * (self.ranks.size > 1), str(tool), str(path)])
-        return (
-            f"\nThe {len(worst)} worst samples are saved, with both logprobs of each token. To find the cause, "
-            f"run{where}:\n  {command}"
-        )
+            tool = Path("launch/diagnose.py")
+            where = f"{where or ' this'} in a checkout of train_grpo"
+        return f"To find the cause, run{where}:\n  {shlex.join([*command, str(tool), str(path)])}"
+
+
+# ============================================================ Update
+
+
+@dataclass
+class Batch:
+    """A mini-batch: what one optimizer step trains on."""
+
+    samples: list[Sample]  # of all ranks, without those that have no gradient
+    packs: list[Pack]  # of this rank
+    tokens: int  # the loss is divided by this. It depends on loss.normalization, and counts samples without a gradient.
+
+
+class _Updater:
+    """Turns samples with advantages into optimizer steps. Every method is collective."""
+
+    def __init__(
+        self,
+        config: Config,
+        policy: Policy,
+        reference: LogprobSource | None,
+        guard: _Guard,
+        progress: _Progress,
+        start: Checkpoint | None,
+    ) -> None:
+        self.config, self.policy, self.reference = config, policy, reference
+        self.guard, self.progress = guard, progress
+        self.ranks, self.run = policy.ranks, guard.run
+        self.gradient_norms = _GradientNorms(config.guard, start.facts.get("grad_norms", []) if start else [])
+
+    def make_batches(self, samples: Sequence[Sample]) -> list[Batch]:
+        """The step's mini-batches, without those that have no gradient. An episode's sequences stay together."""
+        config = self.config
+        episodes = [episode for episode in _by_episode(samples) if not episode[0].outcome.dropped]
+        size = config.grpo.train_global_batch_size or max(len(episodes), 1)
+        learns_without_advantage = self.reference or _active_terms(config.loss)
+        batches = []
+        for start in range(0, len(episodes), size):
+            counted = list(itertools.chain(*filter(self.is_in_loss, episodes[start : start + size])))
+            normaliser = {
+                "token": sum(sample.length for sample in counted),
+                "sequence": len(counted),
+                "constant": len(_outcomes(counted)) * config.generation.max_new_tokens,
+            }[config.loss.normalization]
+            active = [sample for sample in counted if sample.outcome.advantage or learns_without_advantage]
+            if active:
+                batches.append(Batch(active, self.policy.make_packs(active), normaliser))
+        return batches
+
+    def is_in_loss(self, episode: Sequence[Sample]) -> bool:
+        is_filtered = self.config.grpo.overlong_filtering and episode[-1].finish_reason == "length"
+        return episode[0].outcome.reward is not None and not is_filtered
+
+    def seen_before_update(self, batches: Sequence[Batch]) -> list[Sample]:
+        """The samples that pass through the policy while it still has the weights that the engine has."""
+        seen = batches[:1] if self.config.loss.force_on_policy_ratio else batches
+        return [sample for batch in seen for sample in batch.samples]
+
+    def optimise(self, batches: list[Batch], evidence: _Evidence, lr: float) -> Metrics:
+        """One optimizer step for each batch in each epoch. The guard checks the evidence before the first."""
+        metrics: Metrics = {}
+        statistics, agreement = TokenStatistics(), Agreement(evidence.version)
+        self.score_ahead(batches, agreement)
+        losses, norms, ratios = [], [], []
+        for number, batch in enumerate(batches * self.config.grpo.num_epochs):
+            is_first = number == 0
+            loss = self.accumulate(batch, statistics, agreement if is_first else None)
+            if is_first and evidence.trained:
+                metrics |= self.guard.check(agreement, evidence.trained)
+            if not math.isfinite(loss):
+                raise GuardError("The policy's or the reference's logprobs are NaN. The update was not applied.")
+            norm, ratio = self.apply_gradient(batch, lr)
+            losses.append(loss)
+            norms.append(norm)
+            ratios.append(ratio)
+        metrics |= {
+            "loss": fmean(losses),
+            "grad_norm": fmean(norms),
+            "updates": len(norms),
+            "grad_norm_ratio": max(ratios),
+            "grad_norm_spikes": sum(map(self.gradient_norms.is_spike, ratios)),
+            "trained_tokens": sum(sample.length for batch in batches for sample in batch.samples),
+        }
+        metrics |= statistics.reduce(self.ranks)
+        if metrics.get("importance_weight", 1) < 0.5 or metrics.get("logprob_error_masked_fraction", 0) > 0.5:
+            self.run.say(
+                "Warning: the correction for the engine's logprobs takes away most of the loss. Widen its bounds or "
+                "loss.seq_logprob_error_threshold, and use no loss.sequence_level_correction=product on long samples."
+            )
+        return metrics
+
+    def score_ahead(self, batches: Sequence[Batch], agreement: Agreement) -> None:
+        """Give the packs the reference's and the previous policy's logprobs, before the weights change."""
+        for number, batch in enumerate(batches):
+            # The first batch needs no pass for the previous policy: its training pass has the same weights.
+            needs_previous = number > 0 and not self.config.loss.force_on_policy_ratio
+            for pack in batch.packs:
+                self.ranks._stop_if_asked()
+                if self.reference:
+                    pack.reference = self.reference.logprobs(pack)[0]
+                if needs_previous:
+                    scores = self.policy.logprobs(pack)
+                    agreement.compare(pack, scores, self.policy.model)
+                    pack.previous = scores.logprobs
+
+    def accumulate(self, batch: Batch, statistics: TokenStatistics, agreement: Agreement | None) -> float:
+        """Forward and backward over a batch's packs. Returns its loss. Only a step's first update has `agreement`."""
+        config = self.config.loss
+        loss = torch.zeros((), device=self.ranks.device)
+        for pack in batch.packs:
+            if agreement:  # the weights are unchanged, so the step can still be abandoned
+                self.ranks._stop_if_asked()
+            scores = self.policy.accumulate(pack, config, batch.tokens)
+            # The head took the gradient chunk by chunk. This repeats the loss without one, for the metrics.
+            token_losses, token_statistics = pack.losses(scores.logprobs, config, slice(None), **scores.for_loss(True))
+            loss += token_losses.sum() / batch.tokens
+            statistics.add(token_statistics | {"entropy": scores.entropies})
+            if agreement:
+                agreement.compare(pack, scores, self.policy.model)
+                if not config.force_on_policy_ratio:
+                    pack.previous = scores.logprobs  # for later epochs
+        return sum(self.ranks.gather(loss.item()))
+
+    def apply_gradient(self, batch: Batch, lr: float) -> tuple[float, float]:
+        """Returns the gradient's norm, and that over the recent median."""
+        norms = self.gradient_norms
+        self.policy._limit_gradient_norm(norms.limit)
+        with self.progress.changing_state():
+            norm = self.policy.step(lr)
+            ratio = norms.add(norm, any(sample.outcome.advantage for sample in batch.samples))
+        if norms.is_spike(ratio):
+            self.run.say(
+                f"Warning: a gradient norm of {norm:.3g} is {ratio:.3g} times the recent median "
+                "(guard.warn_grad_norm_ratio). The update was applied."
+            )
+        return norm, ratio
+
+
+# ============================================================ Saving
+
+_ERROR_SAVE_PATIENCE = 30.0  # seconds for all ranks to join a save after an error
+
+
+class _Saver:
+    """Writes the state of the policy, the collector and the updater. Every method is collective."""
+
+    def __init__(self, run: Run, setup: _ModelSetup, identity: str, collector: _Collector, updater: _Updater) -> None:
+        self.run, self.setup, self.identity = run, setup, identity
+        self.collector, self.updater = collector, updater
+        self.policy, self.progress, self.ranks = updater.policy, updater.progress, updater.ranks
+        self.seconds = 0.0  # that the latest save took
+        self.unlogged: Metrics = {}  # of the last whole step, while it is being validated
+
+    def log_step(self) -> None:
+        """A step's line must be in metrics.jsonl before its checkpoint is written."""
+        with self.progress.lock:
+            metrics, self.unlogged = self.unlogged, {}
+            if metrics:
+                self.run.log_metrics(self.progress.steps_done, metrics)
+
+    def facts(self, step: int) -> dict[str, Any]:
+        setup, origin = self.setup, self.setup.config.checkpoint.resume_from
+        return {
+            "step": step,
+            "updates": self.policy.version,
+            "draws": self.collector.stream.draws(step).stop,
+            "ranks": self.ranks.size,
+            "model": self.identity,
+            "dtype": str(setup.dtype).removeprefix("torch."),
+            "shapes": setup.shapes,
+            "resumed_from": origin and origin_of(origin, self.run.folder),
+            "grad_norms": list(self.updater.gradient_norms.recent),
+            **setup.files._tuning.checkpoint_facts(setup.outline),
+        }
+
+    def write(self, prune: bool) -> str | None:
+        """Write a checkpoint of the last whole step, and only then remove older ones. Returns what went wrong."""
+        step = self.progress.steps_done
+        folder = self.run.folder / "checkpoints" / f"step_{step}"
+        began = time.monotonic()
+        writer = _CheckpointWriter(folder, self.policy)
+        if failure := writer.write(self.setup.config, self.facts(step), self.collector.unfinished_tensors()):
+            return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
+        self.progress.steps_saved = step
+        if prune:
+            self.run.prune_checkpoints()
+        self.seconds = time.monotonic() - began
+        self.run.say(f"Saved {folder} in {self.seconds:.0f} s")
+        return None
+
+    def save_after_error(self) -> None:
+        """From any thread, wherever the main one stands. No older checkpoint is removed."""
+        self.ranks._save_after_error = lambda: None  # one attempt
+        if not self.progress.lock.acquire(timeout=_ERROR_SAVE_PATIENCE):
+            self.run.say("Warning: nothing was saved, because an update or a save was under way.")
+            return
+        try:
+            if failure := self.save_interrupted_run():
+                self.run.say(f"Warning: {failure}")
+        except Exception as error:
+            self.run.say(f"Warning: step {self.progress.steps_done} could not be saved ({excerpt(error)}).")
+        finally:
+            self.progress.lock.release()
+
+    def save_interrupted_run(self) -> str | None:
+        ranks, progress = self.ranks, self.progress
+        is_cut_short = progress.changed_step > progress.steps_done
+        if is_cut_short:  # its updates cannot be undone
+            self.collector.move_on()
+            progress.steps_done = progress.changed_step
+        step = progress.steps_done
+        if step == progress.steps_saved:
+            return None
+        own = (step, self.policy.version) if self.policy._is_whole else None
+        everyone = call_in_thread(lambda: ranks.gather(own, ranks._spare_group), _ERROR_SAVE_PATIENCE, uses_gpu=False)
+        if own is None or set(everyone) != {own}:
+            return "nothing was saved, because an update was under way."
+        note = ", which has changed the weights and so counts as done" if is_cut_short else ""
+        self.run.say(f"The run ends with an error. Saving step {step}{note}. A resume goes on from there.")
+        if is_cut_short:  # a step without a line would never be validated
+            self.unlogged = {"train/cut_short": 1}
+        with suppress(RunError, OSError):
+            self.log_step()
+        with ranks._beside_the_main_thread():
+            return self.write(prune=False)
+
+
+# ============================================================ Trainer
+
+
+class Trainer:
+    """The loop. Every rank runs it, and every method is collective."""
+
+    def __init__(self, config: Config, run: Run, ranks: Ranks | None = None) -> None:
+        ranks = ranks or Ranks()
+        self.config, self.run, self.ranks = config, run, ranks
+        trains = not run.evaluating
+        layout = Layout.of(config.vllm, ranks.size)
+        verb, device = "Training" if trains else "Evaluating", "GPU" if ranks.gpu else "CPU"
+        run.say(f"{verb} {config.model.name} on {ranks.size} {device} rank(s), into {run.folder}")
+
+        # All that can be refused comes before anything is loaded or written.
+        self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains)
+        inputs.scorer._connect(ranks, run.say)
+        if layout.engine_ranks > 1 or layout.expert > 1:
+            run.say(f"Layout: {layout}")
+        if layout.expert > 1 and not ranks.gpu:
+            run.say("Warning: vLLM's CPU back end lacks expert parallelism, and will fail unless it is patched.")
+        self._setup = setup = _ModelSetup(config, inputs.files, layout, ranks.gpu, trains)
+        for line in setup.describe():
+            run.say(line)
+        plan = _plan_memory(setup.budget, ranks, inputs.max_length)
+        _check_machine(config, ranks)
+        identity = ranks.from_first(lambda: identify_model(inputs.files))
+        start = _check_start(run, ranks, setup, identity)
+        run.rewind()
+        run.save_settings(plan)
+
+        run.say("Loading the policy and starting vLLM")
+        self.policy = setup.load_policy(plan, ranks, start)
+        reference = setup.load_reference(self.policy)
+        self.engine = Engine(config, inputs.files, setup.dtype, plan, ranks, inputs.dialogues)
+
+        self._progress = _Progress(start)
+        self._monitor = _Monitor(run, ranks)
+        collector = _CarryingCollector if config.grpo.carry_over_steps and trains else _Collector
+        self._collector = collector(inputs, self.engine, self._progress, self._monitor, start)
+        self._validator = _Validator(inputs, self._collector, run)
+        self._guard = _Guard(inputs, run, ranks, self._progress)
+        self._updater = _Updater(config, self.policy, reference, self._guard, self._progress, start)
+        self._saver = _Saver(run, setup, identity, self._collector, self._updater)
+
+    # ---- One step
+
+    def step(self, step: int) -> Metrics:
+        """prompts -> engine -> samples -> rewards -> advantages -> packs -> update -> sync"""
+        config, monitor = self.config, self._monitor
+        monitor.times.clear()
+        with monitor.timed("step"):
+            samples, metrics = self.fill_batch(step)  # generated and scored, on every rank
+            metrics |= self._collector.accept(step, samples)
+            self.assign_advantages(samples)
+            self.run.log_samples(step, samples[: config.logger.max_samples])  # now, so a tripped guard leaves them
+            lr = learning_rate(config.optimizer, step, config.grpo.max_num_steps)
+            with monitor.timed("train"):
+                metrics |= self.update(samples, lr)
+            self.sync()
+            self._collector.move_on()
+            metrics |= rollout_metrics(samples)
+        is_first_step = step == self._progress.first_step
+        measured = monitor.step_metrics(metrics["completion_tokens"], is_first_step)
+        if is_first_step:
+            gc.collect()
+            gc.freeze()  # or each of vLLM's sleeps would search all that compiling has left, for a tenth of a second
+        return {f"train/{name}": value for name, value in metrics.items()} | measured
+
+    def fill_batch(self, step: int) -> tuple[list[Sample], Metrics]:
+        return self._collector.collect(step)
+
+    def assign_advantages(self, samples: Sequence[Sample]) -> None:
+        _assign_advantages(samples, self.config)
+
+    def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
+        """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
+        if not self._collector.is_on_policy(samples, self.policy.version):
+            raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
+        self.engine.sleep()
+        batches = self._updater.make_batches(samples)
+        evidence = self._collector.evidence(samples, self._updater.seen_before_update(batches), self.policy.version)
+        probed = self._guard.probe(self.policy, evidence.probed)
+        if not batches:
+            nothing = dict.fromkeys(["loss", "grad_norm", "clip_fraction", "updates", "trained_tokens"], 0)
+            return probed | {"lr": lr} | nothing
+        trained = self._updater.optimise(batches, evidence, lr)
+        pooled = pool_agreement(probed, trained) if evidence.probed and evidence.trained else {}
+        return probed | {"lr": lr} | trained | pooled
 
     def sync(self) -> None:
-        with self.timed("sync"):
+        with self._monitor.timed("sync"):
             if self.engine.version != self.policy.version:
                 self.engine.sync(self.policy.weights(), self.policy.version)
 
-    def validate(self, step: int) -> Metrics:
-        """Each set is sampled with the same seeds every time, so that a change comes from the weights."""
-        metrics: Metrics = {}
-        start = time.perf_counter()
-        for name, (prompts, sampling) in self.validation_sets.items():
-            size, seed = self.config.data.validation[name].samples, stable_hash(self.config.seed, name)
-            samples = self.roll_out(dict(enumerate(prompts)), size, sampling, seed, step)
-            self.run.log_samples(step, samples, name)
-            metrics |= {
-                f"val/{name}/{key}": value for key, value in validation_metrics(samples, self.config.rewards).items()
-            }
-        metrics |= mean_metrics({"val/reward": [metrics.get(f"val/{name}/reward") for name in self.validation_sets]})
-        return metrics | {"time/validation": time.perf_counter() - start}
+    # ---- The run
 
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        self.run.bar.set_postfix_str(phase)
-        outer, self.ranks.phase, start = self.ranks.phase, phase, time.perf_counter()
-        yield
-        self.memory[phase] = self.ranks.measure_memory()  # which waits for the GPU
-        self.times[phase] += time.perf_counter() - start
-        self.ranks.phase = outer  # not after an error, whose report names the phase
+    def train(self) -> None:
+        """Run the remaining steps, and export the model. A run that ends early saves first."""
+        ranks, run, progress = self.ranks, self.run, self._progress
+        ranks.step = progress.steps_done
+        ranks._save_after_error = self._saver.save_after_error
+        try:
+            self._run_steps()
+        except Stopped as stop:
+            if run.first:  # of the abandoned step, which the resumed run repeats
+                (run.folder / "samples" / f"step_{progress.steps_done + 1}.jsonl").unlink(missing_ok=True)
+            if failure := self.save():
+                raise ResourceError(failure) from stop
+            raise Stopped(stop.reason, f"The same command resumes after step {progress.steps_done}.") from None
+        except Exception as error:
+            # An error of one rank among several must first reach the others, so there end_with saves.
+            if ranks.size == 1 or isinstance(error, Disagreement):
+                ranks._save_after_error()
+            raise
+        self.export()
+
+    def _run_steps(self) -> None:
+        ranks, run, progress = self.ranks, self.run, self._progress
+        self.sync()
+        if ranks.from_first(lambda: self._validator.is_missing(progress.steps_done)):
+            run.log_metrics(progress.steps_done, self.validate(progress.steps_done))
+        run.bar.reset()  # or the start-up would count as the first step's time
+        run.bar.n = run.bar.last_print_n = run.bar.initial = progress.steps_done
+        longest_step = 0.0
+        for step in range(progress.first_step, self.config.grpo.max_num_steps + 1):
+            self.stop_if_asked(next_step_seconds=longest_step)
+            ranks.step = step
+            began = time.monotonic()
+            metrics = self.step(step)
+            with progress.lock:
+                progress.steps_done, self._saver.unlogged = step, metrics
+            try:
+                if self._validator.is_due(step):
+                    metrics |= self.validate(step)
+            finally:
+                self._saver.log_step()
+            longest_step = max(longest_step, time.monotonic() - began)
+            if ranks.from_first(functools.partial(run.wants_checkpoint, step)):
+                failure = self.save()
+                if failure:
+                    run.say(f"Warning: {failure}")
+
+    def stop_if_asked(self, next_step_seconds: float = 0.0) -> None:
+        """Raise Stopped after a signal, or if another step and a save would not fit into checkpoint.time_limit."""
+        needed = time.monotonic() - self.run.started_at + next_step_seconds + self._saver.seconds
+        is_out_of_time = next_step_seconds and needed > (self.config.checkpoint.time_limit or math.inf)
+        self.ranks._stop_if_asked("checkpoint.time_limit" if is_out_of_time else "")
+
+    def validate(self, step: int) -> Metrics:
+        return self._validator.validate(step)
+
+    def evaluate(self) -> None:
+        """--eval: validate the checkpoint or the model, and train nothing."""
+        step = self.ranks.step = self._progress.steps_done
+        self.sync()
+        self.run.log_metrics(step, self.validate(step))
+
+    def save(self, prune: bool = True) -> str | None:
+        """Write a checkpoint of the last whole step, unless there is one. Returns what went wrong."""
+        if self._progress.steps_done == self._progress.steps_saved:
+            return None
+        with self._progress.lock, self._monitor.timed("save"):
+            return self._saver.write(prune)
+
+    def export(self) -> None:
+        """Write final/."""
+        setup = self._setup
+        self.engine.sleep()  # gathering needs the room of the KV cache
+        try:
+            with self._monitor.timed("export"):
+                report = setup.files._tuning.export(self.policy, setup.dtype, self.run.folder / "final")
+        except ResourceError as error:
+            advice = f"With more room, the same command resumes after step {self._progress.steps_saved}."
+            raise ResourceError(f"{error}\n{advice}") from error
+        self.run.say(report)
+        if self.engine.version != self.policy.version:
+            self.engine._deferred_sync = self.sync  # for a program that goes on to generate
+
+
+def _report_finished_run(run: Run) -> None:
+    config = run.config
+    run.say(f"{run.folder} already holds the finished run. To go on, raise grpo.max_num_steps.")
+    if config.model.lora and config.model.lora.merge and not (run.folder / "final" / "merged").exists():
+        run.say(f"To merge its adapter now, use {_tool_command('export')} with --merge.")
+    if config.checkpoint.resume_from:
+        run.say("checkpoint.resume_from applies once. To start from there again, choose a new output_dir.")
+
+
+def _open_run(arguments: Sequence[str] | None) -> Run | None:
+    """Read the command line and open the run's folder. A dry run is done here, and gives None."""
+    try:
+        options, config = parse_command(arguments)
+        if options.dry_run:
+            if os.environ.get("RANK", "0") == "0":
+                dry_run(config, options.ranks, options.gpu_gib)
+            return None
+        if options.eval and not config.data.validation:
+            raise ConfigError("--eval needs data.validation.")
+        return Run(config, options.eval)
+    except RunError:
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "--dry-run" not in (arguments or sys.argv):
+            divert_output(Path(os.devnull))
+            Ranks()  # the others may have no such error, and would wait for this rank
+        raise
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    console, ranks, run = os.fdopen(os.dup(2), "w", errors="backslashreplace"), None, None
+    console = os.fdopen(os.dup(2), "w", errors="backslashreplace")  # stderr itself is soon diverted to a log
+    run = ranks = None
     try:
-        try:
-            options, config = parse_command(arguments)
-            if options.dry_run:
-                return dry_run(config, options.ranks, options.gpu_gib) if os.environ.get("RANK", "0") == "0" else None
-            if options.eval and not config.data.validation:
-                raise ConfigError("--eval needs data.validation.")
-            run = Run(config, options.eval)
-        except RunError:
-            if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "--dry-run" not in (arguments or sys.argv):
-                divert_output(Path(os.devnull))
-                Ranks()  # the others may have no such error, and would wait for this rank
-            raise
+        run = _open_run(arguments)
+        if run is None:
+            return
         ranks = Ranks()
-        watch = Watch(config, ranks, console)
+        watchdog = Watch(run.config, ranks, console)
         if ranks.from_first(lambda: run.is_finished):
-            run.say(f"{run.folder} already holds the finished run. To go on, raise grpo.max_num_steps.")
-            if config.model.lora and config.model.lora.merge and not (run.folder / "final" / "merged").exists():
-                run.say(f"To merge its adapter now, use {_tool_command('export')} with --merge.")
-            if config.checkpoint.resume_from:
-                run.say("checkpoint.resume_from applies once. To start from there again, choose a new output_dir.")
+            _report_finished_run(run)
+        elif run.evaluating:
+            Trainer(run.config, run, ranks).evaluate()
         else:
-            trainer = Trainer(config, run, ranks)
-            trainer.evaluate() if options.eval else trainer.train()
+            Trainer(run.config, run, ranks).train()
         run.bar.close()
-        watch.close()
+        watchdog.close()
         run.close()
         dist.destroy_process_group()
         report_outcome({"code": 0, "stopped": False, "message": ""})
     except (Exception, KeyboardInterrupt) as error:
         if run:
-            run.close(explain_failure(error, "")[0])
+            exit_code, _ = explain_failure(error, "")
+            run.close(exit_code)
         if ranks:
             end_with(error, console, ranks.phase, ranks._save_after_error)
         end_with(error, console)
 
+
+# ============================================================ Released names
+# Programs written against earlier releases use these, and the script itself does not. Each hands on to the code above.
+# tests/stored/interface.txt lists all that was released.
+
+
+def _extends(owner: type) -> Callable[[type], type]:
+    """Give `owner` the members of the decorated class. mypy does not see them, which keeps the script off them."""
+
+    def attach(members: type) -> type:
+        for name, member in vars(members).items():
+            if inspect.isfunction(member) or not name.startswith("__"):
+                setattr(owner, name, member)
+        return members
+
+    return attach
+
+
+def _moved(path: str) -> property:
+    """An attribute or a method that now lives at this dotted path."""
+    parent, _, name = path.rpartition(".")
+    holder = operator.attrgetter(parent) if parent else lambda self: self
+    return property(
+        lambda self: getattr(holder(self), name),
+        lambda self, value: setattr(holder(self), name, value),
+        lambda self: delattr(holder(self), name),
+    )
+
+
+def _as_stream(name: str) -> property:
+    return property(lambda self: self.streams[name], lambda self, values: self.streams.update({name: values}))
+
+
+Drawn = dict[str, tuple[list[int], list[float]]]  # for each running request, its tokens and logprobs so far
+
+
+def parse_arguments(arguments: Sequence[str] | None = None) -> Config:
+    return parse_command(arguments)[1]
+
+
+def read_rows(source: SourceConfig) -> Iterator[Any]:
+    return (row for _, _, row in _Rows(source))
+
+
+def token_losses(
+    logprobs: Tensor, advantages: Tensor, sampled: Tensor, previous: Tensor | None, reference: Tensor | None,
+    config: LossConfig, sequences: Tensor | None = None, entropies: Tensor | None = None,
+    untruncated: Tensor | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
+    inputs = _LossInputs(logprobs, advantages, sampled, previous, reference, sequences, entropies, untruncated)
+    return _token_losses(inputs, config)
+
+
+def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int | None, max_length: int) -> MemoryPlan:
+    return MemoryBudget(config, shape, Layout.of(config.vllm, ranks)).plan(free_bytes, max_length)
+
+
+class Float32Product(torch.autograd.Function):
+    """hidden @ weight.T in float32, with a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return float32_product(hidden, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        hidden, weight = ctx.saved_tensors
+        gradient = gradient.to(weight.dtype)
+        return gradient @ weight, gradient.T @ hidden
+
+
+_UNSET: Any = object()
+_init_sample = Sample.__init__
+
+
+@_extends(Sample)
+class _ReleasedSample:
+    def __init__(
+        self: Any, prompt: Prompt, group: int, index: int, token_ids: np.ndarray, chosen: np.ndarray = _UNSET,
+        logprobs: np.ndarray = _UNSET, versions: np.ndarray = _UNSET, engine: int = 0, completion: str = "",
+        finish_reason: str = "", rewards: dict[str, float | None] = _UNSET, failures: dict[str, str] = _UNSET,
+        logged_metrics: list[tuple[str, float]] = _UNSET, logged_columns: dict[str, Any] = _UNSET,
+        reward: float | None = _UNSET, advantage: float = _UNSET, dropped: bool = _UNSET,
+        experts: np.ndarray | None = _UNSET, dialogue: Dialogue | None = None, awaits_reply: bool = False,
+        episode: Episode | None = None, stale_cache_end: int = _UNSET, *,
+        streams: dict[str, np.ndarray] | None = None, part: int = 0, outcome: _Outcome | None = None,
+    ) -> None:  # fmt: skip
+        """Also takes the fields that have moved. It copies their homes, so dataclasses.replace spares the original."""
+        given = locals()
+        _init_sample(
+            self, prompt, group, index, token_ids, engine, completion, finish_reason, dialogue, awaits_reply, episode,
+            streams=dict(streams or {}), part=part, outcome=copy.copy(outcome or _Outcome()),
+        )  # fmt: skip
+        for name in ("chosen", "logprobs", "versions", "experts", "stale_cache_end", *vars(self.outcome)):
+            if given[name] is not _UNSET:
+                setattr(self, name, given[name])
+
+    __copy__ = Sample._copy
+    chosen = _as_stream("loss_mask")
+    logprobs = _as_stream("logprobs")
+    versions = _as_stream("versions")
+    rewards = _moved("outcome.rewards")
+    failures = _moved("outcome.failures")
+    logged_metrics = _moved("outcome.logged_metrics")
+    logged_columns = _moved("outcome.logged_columns")
+    reward = _moved("outcome.reward")
+    advantage = _moved("outcome.advantage")
+    dropped = _moved("outcome.dropped")
+
+    @property
+    def experts(self: Any) -> np.ndarray | None:
+        return _input_routes(self)
+
+    @experts.setter
+    def experts(self: Any, routes: np.ndarray | None) -> None:
+        self.streams.pop("routes", None)
+        if routes is not None:
+            self.streams["routes"] = np.insert(routes, 0, 0, axis=0)
+
+    @property
+    def stale_cache_end(self: Any) -> int:
+        return int(np.sum(self.streams.get("stale_cache", 0)))
+
+    @stale_cache_end.setter
+    def stale_cache_end(self: Any, end: int) -> None:
+        self.streams.pop("stale_cache", None)
+        if end:
+            self.streams["stale_cache"] = np.arange(len(self.token_ids)) < end
+
+
+@_extends(ModelFiles)
+class _ReleasedModelFiles:
+    def render(self: Any, content: str | list[Message], system: str | None, data: DataConfig) -> tuple[str, list[int]]:
+        text = self._prompt_text(content, system, data)
+        return text, self.encode(text)
+
+
+@_extends(Worker)
+class _ReleasedWorker:
+    def serve(self: Any, jobs: queue.SimpleQueue[Any]) -> None:
+        self._serve((call, _Deadline(end - time.monotonic()), future) for call, end, future in iter(jobs.get, None))
+
+    @staticmethod
+    async def awaited(result: Awaitable[Any], deadline: float) -> Any:
+        """With a fixed deadline on the monotonic clock."""
+        left = _Deadline(deadline - time.monotonic())
+        try:
+            async with asyncio.timeout_at(deadline) as limit:
+                return await Worker._awaited_in_time(result, left)
+        except TimeoutError as error:
+            raise TimedOut if limit.expired() else error from None
+
+
+@_extends(Reward)
+class _ReleasedReward:
+    def uses_signals(self: Any) -> bool:
+        return self._sets_alarms
+
+
+@_extends(ToolCalls)
+class _ReleasedToolCalls:
+    parser = _moved("_parser.parser")
+    request = _moved("_parser.request")
+
+
+@_extends(Policy)
+class _ReleasedPolicy:
+    zero = _moved("_zero.engine")
+    state = _moved("_zero.state")
+
+    def adapter_weights(self: Any) -> Iterator[tuple[str, Tensor]]:
+        return _adapter_weights(self)
+
+    def fill(self: Any, name: str, tensor: Tensor, stored: Mapping[str, StoredFile]) -> None:
+        self.files._tuning.fill(self, name, tensor, stored)
+
+
+@_extends(Engine)
+class _ReleasedEngine:
+    bursts = _moved("_vllm.multi_step")
+    reports_routing = _moved("_vllm.reports_routing")
+    requantised = _moved("_vllm.requantised")
+    tokens_drawn = _moved("_requests.sampled_tokens")
+
+    @property
+    def llm(self: Any) -> Any:
+        self._catch_up()
+        return self._vllm.llm
+
+    @property
+    def model(self: Any) -> Any:
+        self._catch_up()
+        return self._vllm.model
+
+    @property
+    def paused(self: Any) -> dict[Hashable, tuple[str, int | None]]:
+        return {key: (request.name, request.prefilled_by) for key, request in self._requests.paused.items()}
+
+    @property
+    def routes(self: Any) -> dict[str, list[np.ndarray]]:
+        return {name: request.routes for name, request in self._requests.running.items() if request.routes}
+
+    def connect_routers(self: Any) -> None:
+        self._vllm.connect_routers()
+
+    def tensors(self: Any, sent: Container[str]) -> dict[str, Tensor]:
+        self._catch_up()
+        return self._vllm.tensors(sent)
+
+    def generate(
+        self: Any, groups: Sequence[list[Sample]], sampling: Sampling, seed: int,
+        ahead: Sequence[list[Sample]] | None = None,
+    ) -> Iterator[list[Sample]]:  # fmt: skip
+        yield from _released_rollout(self, groups, sampling, seed, ahead).run()
+
+    def rounds(
+        self: Any, due: Collection[int] | None = None, awaiting: Collection[Sample] = (),
+        owes_evidence: Callable[[], bool] = lambda: False,
+    ) -> Iterator[bool]:  # fmt: skip
+        if due is None:
+            return self._until_idle(awaiting)
+        return _until_none_is_due(self, lambda: bool(due) or owes_evidence(), awaiting)
+
+    def step(self: Any, drawn: Drawn) -> Iterator[tuple[str, list[int], list[float], str]]:
+        requests = _Requests(self)
+        for name, (token_ids, logprobs) in drawn.items():
+            known = self._requests.running.get(name) or _Request(name, _UNSET, self.version, [])
+            requests.running[name] = replace(known, token_ids=token_ids, logprobs=logprobs)
+        for request in requests.step():
+            yield request.name, *drawn.pop(request.name), request.finish_reason
+
+
+def _released_rollout(
+    engine: Engine, groups: Sequence[list[Sample]], sampling: Sampling, seed: int, ahead: Sequence[list[Sample]] | None
+) -> _Rollout:
+    if ahead is not None:
+        return _CarryingRollout(engine, groups, sampling, seed, ahead)
+    for sample in itertools.chain(*groups):
+        sample.finish_reason = ""  # that of an earlier call
+    return _Rollout(engine, groups, sampling, seed)
+
+
+class Rollout(_CarryingRollout):
+    """A rollout with carry-over, or without it if `ahead` is None."""
+
+    def __init__(
+        self, engine: Engine, groups: Sequence[list[Sample]], sampling: Sampling, seed: int,
+        ahead: Sequence[list[Sample]] | None,
+    ) -> None:  # fmt: skip
+        super().__init__(engine, groups, sampling, seed, ahead or [])
+        self.carries = ahead is not None
+
+    def generate(self) -> Iterator[list[Sample]]:
+        return super().generate() if self.carries else _Rollout.generate(self)
+
+    def rounds(self) -> Iterator[bool]:
+        return super().rounds() if self.carries else _Rollout.rounds(self)
+
+    def admit(self) -> None:
+        return super().admit() if self.carries else _Rollout.admit(self)
+
+    def unpause(self) -> None:
+        super().unpause()
+        self.in_flight.abort_paused()
+
+    def take(self, name: str, token_ids: list[int], logprobs: list[float]) -> Sample:
+        request = self.in_flight.running.pop(name)
+        request.token_ids, request.logprobs = token_ids, logprobs
+        self.flush(request)
+        return request.sample
+
+    @property
+    def requests(self) -> dict[str, Sample]:
+        return {name: request.sample for name, request in self.in_flight.running.items()}
+
+    @property
+    def drawn(self) -> Drawn:
+        return {name: (request.token_ids, request.logprobs) for name, request in self.in_flight.running.items()}
+
+    @property
+    def began_with(self) -> dict[str, int | None]:
+        return {name: request.prefilled_by for name, request in self.in_flight.running.items()}
+
+
+@_extends(Checkpoint)
+class _ReleasedCheckpoint:
+    def carried(self: Any) -> dict[tuple[int, int], dict[str, Any]]:
+        return _read_carried(self)
+
+    def check_lora(self: Any, scales: dict[str, float], shapes: dict[str, list[int]]) -> None:
+        _check_same_lora(self, scales, shapes)
+
+    @staticmethod
+    def write(
+        folder: Path, policy: Policy, config: Config, facts: dict[str, Any], carried: Iterable[Sample] = ()
+    ) -> str | None:
+        tensors = itertools.chain.from_iterable(map(carried_tensors, carried))
+        return _CheckpointWriter(folder, policy).write(config, facts, tensors)
+
+
+@_extends(Run)
+class _ReleasedRun:
+    def export(self: Any, weights: _NamedTensors, files: ModelFiles, dtype: torch.dtype) -> None:
+        self.say(_export_weights(weights, files, dtype, self.folder / "final", self.first))
+
+    def export_adapter(self: Any, policy: Policy, settings: peft.LoraConfig, merged_in: torch.dtype | None) -> None:
+        self.say(_export_adapter(policy, settings, merged_in, self.folder / "final"))
+
+
+Inputs.register(Trainer)
+
+
+@_extends(Trainer)
+class _ReleasedTrainer:
+    layout = _moved("_inputs.layout")
+    say = _moved("_inputs.say")
+    files = _moved("_inputs.files")
+    dialogues = _moved("_inputs.dialogues")
+    validation_sets = _moved("_inputs.validation_sets")
+    max_length = _moved("_inputs.max_length")
+    dtype = _moved("_setup.dtype")
+    shapes = _moved("_setup.shapes")
+    scorer = _moved("_collector.scorer")
+    sampling = _moved("_collector.sampling")
+    prompts = _moved("_collector.stream.prompts")
+    reference = _moved("_updater.reference")
+    times = _moved("_monitor.times")
+    memory = _moved("_monitor.memory")
+    first_step = _moved("_progress.first_step")
+    steps_done = _moved("_progress.steps_done")
+    steps_saved = _moved("_progress.steps_saved")
+    identity = _moved("_saver.identity")
+    save_seconds = _moved("_saver.seconds")
+
+    @property
+    def lora_scales(self: Any) -> dict[str, float]:
+        return lora_scales(self._setup.outline)
+
+    @property
+    def carry(self: Any) -> CarryOver | None:
+        return getattr(self._collector, "carry", None)
+
+    @property
+    def first_draw(self: Any) -> int:
+        return self._collector.stream.first_draw
+
+    @first_draw.setter
+    def first_draw(self: Any, draw: int) -> None:
+        self._collector.stream.offset += draw - self.first_draw
+        self._collector.stream.first_draw = draw
+
+    @property
+    def extra_draws(self: Any) -> int:
+        return self.draws(self.first_step).start - self.first_draw
+
+    @extra_draws.setter
+    def extra_draws(self: Any, count: int) -> None:
+        self._collector.stream.offset += count - self.extra_draws
+
+    def load_source(self: Any, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
+        return self._inputs.load_source(title, source, sampling)
+
+    def plan_memory(self: Any, budget: MemoryBudget) -> MemoryPlan:
+        return _plan_memory(budget, self.ranks, self.max_length)
+
+    def check_start(self: Any) -> Checkpoint | None:
+        return _check_start(self.run, self.ranks, self._setup, self.identity)
+
+    def is_validated(self: Any, step: int) -> bool:
+        return self._validator.is_due(step)
+
+    def lacks_validation(self: Any) -> bool:
+        return self._validator.is_missing(self.steps_done)
+
+    def draws(self: Any, step: int) -> range:
+        return self._collector.stream.draws(step)
+
+    def timed(self: Any, phase: str) -> AbstractContextManager[None]:
+        return self._monitor.timed(phase)
+
+    def memory_metrics(self: Any) -> Metrics:
+        return self._monitor.memory_metrics()
+
+    def roll_out(
+        self: Any, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
+    ) -> list[Sample]:
+        return self._collector.roll_out(prompts, size, sampling, seed, steps_done)
+
+    def complete(
+        self: Any, groups: list[list[Sample]], sampling: Sampling, seed: int, steps_done: int,
+        ahead: list[list[Sample]] | None = None,
+    ) -> list[Sample]:  # fmt: skip
+        rollout = _released_rollout(self.engine, groups, sampling, seed, ahead)
+        return self._collector.generate_and_score(rollout, steps_done)
+
+    def make_batches(self: Any, samples: Sequence[Sample]) -> list[Batch]:
+        return self._updater.make_batches(samples)
+
+    def score_ahead(self: Any, batches: Sequence[Batch], agreement: Agreement) -> None:
+        self._updater.score_ahead(batches, agreement)
+
+    def optimise(self: Any, batches: list[Batch], compared: Sequence[Sample], lr: float) -> Metrics:
+        evidence = _Evidence(compared, [], self.policy.version if self.carry else None)
+        return self._updater.optimise(batches, evidence, lr)
+
+    def probe(self: Any, samples: Sequence[Sample], covered_engines: set[int]) -> Metrics:
+        return self._guard.probe(self.policy, _few_of_each_engine(samples, covered_engines))
+
+    def check_agreement(self: Any, agreement: TokenStatistics, compared: Iterable[Sample]) -> Metrics:
+        return self._guard.check(agreement, compared)
+
+    def save_worst(self: Any, agreement: TokenStatistics, batch_error: float | None) -> str:
+        return self._guard.save_worst(agreement, batch_error)
+
+
+# `from train_grpo import *` has always given every name without an underscore.
+__all__ += [name for name in globals() if not name.startswith("_") and name not in __all__]
 
 if __name__ == "__main__":
     main()

@@ -61,10 +61,13 @@ def parse(arguments: Sequence[str] | None, command: str | None = None) -> tuple[
             saved = read_saved(path) if path.is_file() else None
             is_checkpoint = (path / "checkpoint.json").exists()
             run = path.parent.parent if saved or is_checkpoint else path
-            config_file, home = (config_file, []) if config_file else (run / "config.yaml", [f"output_dir={run}"])
-            if home and not config_file.exists():
-                raise ConfigError(f"{run} is no run's folder. {ADVICE}")
-            overrides = home + [f"checkpoint.resume_from={path}"] * is_checkpoint + overrides  # the run may have moved
+            if is_checkpoint:
+                overrides.insert(0, f"checkpoint.resume_from={path}")
+            if not config_file:
+                config_file = run / "config.yaml"
+                overrides.insert(0, f"output_dir={run}")  # the run may have moved
+                if not config_file.exists():
+                    raise ConfigError(f"{run} is no run's folder. {ADVICE}")
     return train_grpo.load_config(config_file, overrides, options.preset), saved, options.new_tokens
 
 
@@ -103,23 +106,24 @@ def diagnose(
     config: Config, saved: Saved | None, new_tokens: int, folder: Path, ranks: Ranks, say: Callable[[str], None]
 ) -> list[Finding]:
     """Collective. Only the first rank's findings are complete."""
-    files = ModelFiles(config.model)
-    train_grpo.check_architecture(config, train_grpo.Layout.of(config.vllm, ranks.size), files.config)
-    train_grpo.check_vllm_build(ranks.gpu)
+    files = train_grpo._open_model(config, train_grpo.Layout.of(config.vllm, ranks.size), say)
+    train_grpo._check_machine(config, ranks)
     start = ranks.from_first(lambda: train_grpo.find_start(config, folder.parent, evaluating=True))
     say(f"Diagnosing {start.folder if start else config.model.name} on {ranks.size} rank(s)")
-    if saved and any(not 0 <= token < files.config.vocab_size for s in saved.engine for token in s.token_ids):
+    if saved and any(not 0 <= token < files._family.vocabulary for s in saved.engine for token in s.token_ids):
         raise ConfigError(f"The saved samples have tokens that {config.model.name} lacks. Give their run's --config.")
     prompts = [sample.prompt for sample in saved.engine] if saved else first_prompts(config, files)
     longest = max(len(prompt.token_ids) for prompt in prompts)
     findings = context_findings(config, files, longest)
-    if saved and saved.updates != (updates := start.facts["updates"] if start else 0):
+    updates = start.facts["updates"] if start else 0
+    if saved and saved.updates != updates:
         detail = (
             f"They were drawn after {saved.updates} updates, and these weights have had {updates}, so only their "
             "prompts are used. To choose the weights, set checkpoint.resume_from."
         )
-        findings, saved = [*findings, Finding("the saved samples are of other weights", detail, is_fault=False)], None
-    length = min(longest + config.generation.max_new_tokens + 1, files.context)  # a prefill draws one more token
+        findings.append(Finding("the saved samples are of other weights", detail, is_fault=False))
+        saved = None
+    length = min(longest + config.generation.max_new_tokens + 1, files.context)  # a prefill samples one more token
     new_tokens = max(min(new_tokens, (length - longest) // 2), 1)
     prompts += lengthened(prompts, length - new_tokens - 1)
     with weights_on_disk(config, start, folder / "model", ranks) as on_disk:
@@ -135,7 +139,8 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     console = os.fdopen(os.dup(2), "w", errors="backslashreplace")
     try:
         config, saved, new_tokens = parse(arguments, command)
-        folder, rank = Path(config.output_dir).expanduser().absolute() / "diagnosis", os.environ.get("RANK", "0")
+        folder = Path(config.output_dir).expanduser().absolute() / "diagnosis"
+        rank = os.environ.get("RANK", "0")
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         with train_grpo.lock_folder(folder) if rank == "0" else open(os.devnull):
             output = sys.stdout if config.logger.verbose else train_grpo.divert_output(folder / f"logs/rank_{rank}.log")

@@ -19,6 +19,7 @@ from train_grpo import (
     Checkpoint,
     ConfigError,
     ModelConfig,
+    ModelFamily,
     ModelFiles,
     RunError,
     appearing_whole,
@@ -41,28 +42,28 @@ def read_weight(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.
 
 
 def weights(checkpoint: Checkpoint, outline: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    from transformers.core_model_loading import revert_weight_conversion
-
+    family = ModelFamily.of(outline.config)
     for name, empty in saved_tensors(outline).items():
-        yield from revert_weight_conversion(outline, {name: read_weight(checkpoint, name, empty.dtype)}).items()
+        yield from family.to_checkpoint_names(outline, {name: read_weight(checkpoint, name, empty.dtype)}).items()
 
 
 def merged_weights(
     base: ModelFiles, outline: Any, adapter: Mapping[str, torch.Tensor], scales: Mapping[str, float]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """`outline` is that of the base model, without LoRA."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    stored, adapter = open_checkpoint(base), {name: tensor.to(outline.dtype) for name, tensor in adapter.items()}
+    stored = open_checkpoint(base)
+    adapter = {name: tensor.to(outline.dtype) for name, tensor in adapter.items()}
     for name, empty in saved_tensors(outline).items():
-        fill_tensor(tensor := torch.empty_like(empty, device="cpu"), name, outline, base, stored)
-        yield from revert_weight_conversion(outline, merge_adapter({name: tensor, **adapter}, scales)).items()
+        tensor = torch.empty_like(empty, device="cpu")
+        fill_tensor(tensor, name, outline, base, stored)
+        yield from base._family.to_checkpoint_names(outline, merge_adapter({name: tensor, **adapter}, scales)).items()
 
 
 def export_adapter(checkpoint: Checkpoint, model: ModelConfig, target: Path) -> None:
     import peft
 
-    settings, dtype = peft.PeftConfig.from_pretrained(str(checkpoint.folder / "adapter")), getattr(torch, model.dtype)
+    settings = peft.PeftConfig.from_pretrained(str(checkpoint.folder / "adapter"))
+    dtype = getattr(torch, model.dtype)
     tensors = ((peft_name(name), read_weight(checkpoint, name, dtype)) for name in checkpoint.facts["shapes"])
     with appearing_whole(target) as partial:
         write_adapter(tensors, settings, ModelFiles(model).tokenizer, partial)
@@ -70,7 +71,8 @@ def export_adapter(checkpoint: Checkpoint, model: ModelConfig, target: Path) -> 
 
 def export_merged(checkpoint: Checkpoint, base: ModelConfig, target: Path) -> None:
     try:
-        if identify_model(files := ModelFiles(base)) != checkpoint.facts["model"]:
+        files = ModelFiles(base)
+        if identify_model(files) != checkpoint.facts["model"]:
             raise ConfigError(f"{base.name} is not the model that {checkpoint.folder} began from.")
     except ConfigError as error:
         raise ConfigError(f"{error}\nA merge needs that model. If it has moved, name it with --base.") from error

@@ -1,4 +1,4 @@
-"""Run the trainer's own Policy and Engine in each mode, and hold every one against the reference."""
+"""Run the trainer's own Policy and Engine in each mode, and compare every one with the reference."""
 
 import itertools
 import time
@@ -20,20 +20,27 @@ from train_grpo import Config, GuardError, Layout, ModelFiles, Prompt, Ranks, Sa
 GROUP_SIZE = 4
 ALONE_TOKENS = 64
 
-TRAINER, REPLAYED, UNCOMPILED, UNSHARED, UNPACKED = (
-    f"trainer, {how}"
-    for how in ("packed", "routing replayed", "not compiled", "prompts not shared", "one sample a pass")
-)
-ENGINE, AT_ONE, PREFILL, UNCACHED, ALONE, AWAKE, PLAIN, INDUCTOR, GRAPHS, EAGER, DISK = (
-    f"engine, {how}"
-    for how in (
-        "as in the run", "decode", "prefill", "prefix cache off", "one request at a time", "without sleep",
-        "without vllm.kwargs", "inductor", "CUDA graphs", "eager", "eager, weights from disk",
-    )
-)  # fmt: skip
+# The rows of the report.
+TRAINER = "trainer, packed"
+REPLAYED = "trainer, routing replayed"
+UNCOMPILED = "trainer, not compiled"
+UNSHARED = "trainer, prompts not shared"
+UNPACKED = "trainer, one sample a pass"
+ENGINE = "engine, as in the run"
+AT_ONE = "engine, decode"
+PREFILL = "engine, prefill"
+UNCACHED = "engine, prefix cache off"
+ALONE = "engine, one request at a time"
+AWAKE = "engine, without sleep"
+PLAIN = "engine, without vllm.kwargs"
+INDUCTOR = "engine, inductor"
+GRAPHS = "engine, CUDA graphs"
+EAGER = "engine, eager"
+DISK = "engine, eager, weights from disk"
 FP8 = "FP8 engine"  # all other rows are without quantisation, whose rounding would hide what they look for
-NO_BURSTS = "engine, without bursts"
-SAVED_ENGINE, SAVED_TRAINER = "saved samples, engine", "saved samples, trainer"
+NO_BURSTS = "engine, without bursts"  # without multi-step decode
+SAVED_ENGINE = "saved samples, engine"
+SAVED_TRAINER = "saved samples, trainer"
 
 
 @dataclass
@@ -52,9 +59,11 @@ class Evidence:
 
 
 class ObservedEngine(train_grpo.Engine):
-    """Notes what would stop a run, and goes on."""
+    """Records what would stop a run, and goes on."""
 
-    sync_complaint, kept_prefix_cache, reads_prefix_cache = "", False, True
+    sync_complaint = ""
+    kept_prefix_cache = False
+    reads_prefix_cache = True
 
     def check_weights(self, sent: Mapping[str, tuple[int, int]]) -> None:
         try:
@@ -84,73 +93,68 @@ class ObservedEngine(train_grpo.Engine):
         parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False, temperature=0)
         with self.ranks.engines_turn(()):
             prompts = [{"prompt_token_ids": sample.token_ids.tolist()} for sample in samples]
-            outputs = self.llm.generate(prompts, parameters, use_tqdm=False)
+            outputs = self._vllm.llm.generate(prompts, parameters, use_tqdm=False)
         scored = []
         for sample, output in zip(samples, outputs, strict=True):
             pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
-            scored.append(replace(sample, logprobs=np.array([0, *(at[token].logprob for token, at in pairs)])))
+            scored.append(sample._copy(logprobs=np.array([0, *(at[token].logprob for token, at in pairs)])))
         return scored
 
     def digests(self) -> dict[str, int]:
         """Unlike the sync's fingerprints, these see the order of values, and the buffers too."""
-        buffers = [name for name, _ in self.model.named_buffers() if not name.endswith("_scale")]
+        buffers = [name for name, _ in self._vllm.model.named_buffers() if not name.endswith("_scale")]
         return {
             name: xxhash.xxh3_64_intdigest(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-            for name, tensor in self.tensors(buffers).items()
+            for name, tensor in self._vllm.tensors(buffers).items()
         }
 
     def rounded_rotary(self, frequencies: Iterable[Tensor], position: int) -> str | None:
-        """A table of cosines and sines that fits these frequencies clearly better once they are rounded."""
-        tables = [(name, table) for name, table in self.model.named_buffers() if name.endswith("cos_sin_cache")]
-        for (name, table), exact in itertools.product(tables, frequencies):
+        """The name of a rotary table that fits these frequencies clearly better once they are rounded to bfloat16."""
+
+        def distance(angles: Tensor, frequencies: Tensor) -> Tensor:
+            return ((angles - position * frequencies.double()) / 2).sin().norm()
+
+        for (name, table), exact in itertools.product(self._vllm.rotary_tables().items(), frequencies):
             if table.shape[1:] == (2 * len(exact),) and position < len(table):
                 angles = torch.complex(*table[position].double().chunk(2)).angle()
-                off, off_rounded = (
-                    ((angles - position * f.double()) / 2).sin().norm() for f in (exact, exact.bfloat16())
-                )
-                if 3 * off_rounded < off:
+                if 3 * distance(angles, exact.bfloat16()) < distance(angles, exact):
                     return name
         return None
 
     def release(self) -> None:
-        """Make room for another engine in this process. vLLM's own shutdown would end the process group."""
-        from vllm.model_executor.layers import rotary_embedding
-
+        """Make room for another engine in this process."""
         self.sleep()
-        (runner,) = self.llm.collective_rpc(lambda worker: worker.model_runner)
-        for tensor in (
-            [] if self.asleep else torch.utils._pytree.tree_leaves([*self.model.parameters(), runner.kv_caches])
-        ):
-            if tensor.is_cuda:
-                tensor.untyped_storage().resize_(0)
-        rotary_embedding._ROPE_DICT.clear()  # or the next engine would share this one's tables
+        self._vllm.release()
 
 
 class Examination:
     """Every method is collective. Only the first rank holds the reference."""
 
     def __init__(
-        self, config: Config, files: ModelFiles, prompts: Sequence[Prompt], length: int, new_tokens: int,
-        ranks: Ranks, say: Callable[[str], None],
-    ) -> None:  # fmt: skip
+        self,
+        config: Config,
+        files: ModelFiles,
+        prompts: Sequence[Prompt],
+        length: int,
+        new_tokens: int,
+        ranks: Ranks,
+        say: Callable[[str], None],
+    ) -> None:
         self.config, self.files, self.prompts, self.ranks, self.say = config, files, prompts, ranks, say
         self.sampling = replace(Sampling.of(config.generation), max_new_tokens=new_tokens)
         self.evidence = Evidence(length, (min(len(prompt.token_ids) for prompt in prompts) + length) // 2)
-        self.outline = train_grpo.build_outline(config.model, files, ranks.gpu)
-        if config.vllm.quantization:
-            train_grpo.check_fp8_support(ranks.gpu)
+        self.setup = train_grpo._ModelSetup(config, files, Layout.of(config.vllm, ranks.size), ranks.gpu, trains=False)
+        self.outline = self.setup.outline
         self.plan = self.plan_memory()
         say("Loading the policy and the reference")
-        self.policy = train_grpo.Policy(config, files, self.outline, self.plan, ranks, frozen=True)
+        self.policy = self.setup.load_policy(self.plan, ranks)
         self.reference: Any = Reference(files, self.outline.dtype, ranks.device) if ranks.first else None
         self.engines: list[ObservedEngine] = []  # kept, since all their CUDA graphs share one pool
 
     def plan_memory(self) -> train_grpo.MemoryPlan:
         """The cache and the packs are no larger than these few samples need, which leaves room for the reference."""
-        ranks, shape = self.ranks, train_grpo.ModelShape.of(self.outline, self.outline.dtype)
-        budget = train_grpo.MemoryBudget(self.config, shape, Layout.of(self.config.vllm, ranks.size), trains=False)
-        free = min(ranks.gather(torch.cuda.mem_get_info()[0])) if ranks.gpu else None
-        plan = budget.plan(free and free - Reference.working_bytes(shape, self.evidence.length), self.evidence.length)
+        budget, length = self.setup.budget, self.evidence.length
+        plan = train_grpo._plan_memory(budget, self.ranks, length, Reference.working_bytes(budget.shape, length))
         tokens = sum(len(prompt.token_ids) + self.sampling.max_new_tokens + 256 for prompt in self.prompts) * GROUP_SIZE
         cache = min(plan.kv_cache_bytes, max(tokens, 2 * plan.max_length) * plan.cache_bytes_per_token)
         return replace(plan, kv_cache_bytes=cache, pack_tokens=min(plan.pack_tokens, 8192))
@@ -166,10 +170,11 @@ class Examination:
 
     def timed(self, work: Callable[[], list[Sample]]) -> tuple[list[Sample], float]:
         self.ranks.fence()
-        began, mine = time.perf_counter(), work()
+        began = time.perf_counter()
+        own = work()
         self.ranks.fence()
         seconds = time.perf_counter() - began
-        return list(itertools.chain(*by_group(itertools.chain(*self.ranks.gather(mine))))), seconds
+        return list(itertools.chain(*by_group(self.ranks._gather_lists(own)))), seconds
 
     def generate(self, engine: ObservedEngine, sampling: Sampling, alone: bool = False) -> tuple[list[Sample], float]:
         groups = [
@@ -177,12 +182,13 @@ class Examination:
             for number, prompt in enumerate(self.prompts)
         ]
         engines = engine.layout.engines
+        at_once = engines if alone else len(groups)
 
         def work() -> list[Sample]:
             finished: list[list[Sample]] = []
-            for start in range(0, len(groups), size := engines if alone else len(groups)):
-                mine = groups[start : start + size][engine.number :: engines]
-                finished.extend(engine.generate(mine, sampling, self.config.seed))
+            for start in range(0, len(groups), at_once):
+                own = groups[start : start + at_once][engine.number :: engines]
+                finished.extend(train_grpo._Rollout(engine, own, sampling, self.config.seed).run())
             return list(itertools.chain(*finished)) if engine.leads else []
 
         return self.timed(work)
@@ -195,8 +201,8 @@ class Examination:
             for pack in self.policy.make_packs(samples):
                 parts = self.policy.logprobs(pack).logprobs.cpu().split([sample.length for sample in pack.samples])
                 for sample, part in zip(pack.samples, parts, strict=True):
-                    scored.append(replace(sample, logprobs=sample.logprobs.copy()))
-                    scored[-1].logprobs[sample.chosen] = part.numpy()
+                    scored.append(sample._copy(logprobs=sample.logprobs.copy()))
+                    scored[-1].logprobs[sample.loss_mask] = part.numpy()
             return scored
 
         return self.timed(work)
@@ -207,9 +213,11 @@ class Examination:
         settings = self.config.vllm.model_copy(update={"quantization": None} | vllm)
         if from_disk:
             settings.kwargs = settings.kwargs | {"load_format": "safetensors"}
-        config, plan = self.config.model_copy(update={"vllm": settings}), replace(self.plan, sleep=sleep)
-        self.engines.append(engine := ObservedEngine(config, self.files, self.outline.dtype, plan, self.ranks))
-        engine.version, brief = 0, replace(self.sampling, max_new_tokens=min(4, self.sampling.max_new_tokens))
+        config = self.config.model_copy(update={"vllm": settings})
+        engine = ObservedEngine(config, self.files, self.outline.dtype, replace(self.plan, sleep=sleep), self.ranks)
+        engine.version = 0
+        self.engines.append(engine)
+        brief = replace(self.sampling, max_new_tokens=min(4, self.sampling.max_new_tokens))
         if not from_disk:
             engine.sync(((name, tensor * 0.75) for name, tensor in self.policy.weights()), -1)
             self.generate(engine, brief)
@@ -225,10 +233,12 @@ class Examination:
     def examine_trainer(self, drawn: Sequence[Sample]) -> None:
         policy, ranks = self.policy, self.ranks
         pairs = zip(self.score(drawn)[0], drawn, strict=True)  # which also compiles
-        self.evidence.between_sides = np.concatenate([(a.logprobs - b.logprobs)[a.chosen] for a, b in pairs])
+        self.evidence.between_sides = np.concatenate([(a.logprobs - b.logprobs)[a.loss_mask] for a, b in pairs])
         if self.config.model.routing_replay:
             self.record(REPLAYED, *self.score(drawn))
-        samples = [replace(sample, experts=None) for sample in drawn]  # a replay would pass the engine's faults on
+        samples = [sample._copy() for sample in drawn]
+        for sample in samples:  # a replay would pass the engine's faults on
+            sample.streams.pop("routes", None)
         self.record(TRAINER, *self.score(samples))
         if ranks.gpu and self.config.model.compile:
             with torch.compiler.set_stance("force_eager"):
@@ -248,13 +258,14 @@ class Examination:
             self.evidence.faint_tokens = {token: int((tokens == token).sum()) for token in faint}
 
     def examine_requests(self, engine: ObservedEngine) -> list[Sample]:
-        """The modes that need no other engine. Returns the samples that it draws as in the run."""
+        """The modes that need no other engine. Returns the samples that it generates as in the run."""
         drawn, seconds = self.generate(engine, self.sampling)
         self.record(ENGINE, drawn, seconds)
-        if self.fails(ENGINE) and engine.bursts:
-            engine.bursts.longest = 1
+        multi_step = engine._vllm.multi_step
+        if self.fails(ENGINE) and multi_step:
+            multi_step.longest = 1
             self.record(NO_BURSTS, *self.generate(engine, self.sampling))
-            engine.bursts.longest = self.config.vllm.decode_steps
+            multi_step.longest = self.config.vllm.decode_steps
         engine.reads_prefix_cache = False
         self.record(UNCACHED, *self.generate(engine, self.sampling))
         engine.reads_prefix_cache = True
@@ -269,8 +280,12 @@ class Examination:
         if engine.layout.pipeline > 1:
             self.say(f"  {PREFILL}: left out, since vLLM cannot score a prompt with pipeline parallelism")
             return drawn
-        mine = [sample for sample in decoded if sample.engine == engine.number]
-        self.record(PREFILL, *self.timed(lambda: engine.prefill(mine) * engine.leads), plain)
+
+        def prefill() -> list[Sample]:
+            scored = engine.prefill([sample for sample in decoded if sample.engine == engine.number])
+            return scored if engine.leads else []
+
+        self.record(PREFILL, *self.timed(prefill), plain)
         return drawn
 
     def run(self, saved: Saved | None) -> Evidence:
@@ -288,18 +303,21 @@ class Examination:
         self.examine_trainer(drawn)
 
         eager: dict[str, Any] = {"use_inductor": False, "kwargs": vllm.kwargs | {"enforce_eager": True}}
-        graphed = vllm.kwargs | {"enforce_eager": False}
-        others: dict[str, dict[str, Any]] = {
-            INDUCTOR: {"use_inductor": True, "kwargs": graphed},
-            GRAPHS: {"use_inductor": False, "kwargs": graphed},
-            EAGER: eager,
-        }
-        own = EAGER if not ranks.gpu or vllm.kwargs.get("enforce_eager") else INDUCTOR if vllm.use_inductor else GRAPHS
-        others = others if ranks.gpu else {}
-        others.pop(own, None)
+        others: dict[str, dict[str, Any]] = {}  # the changes to the vllm settings, by row
+        own = EAGER
+        if ranks.gpu:
+            graphed = vllm.kwargs | {"enforce_eager": False}
+            others[INDUCTOR] = {"use_inductor": True, "kwargs": graphed}
+            others[GRAPHS] = {"use_inductor": False, "kwargs": graphed}
+            others[EAGER] = eager
+            if not vllm.kwargs.get("enforce_eager"):
+                own = INDUCTOR if vllm.use_inductor else GRAPHS
+            del others[own]
         evidence.rows[own] = evidence.rows[ENGINE]
-        if self.fails(ENGINE):
-            others |= ({AWAKE: {}} if sleeps else {}) | ({PLAIN: {"kwargs": {}}} if vllm.kwargs else {})
+        if self.fails(ENGINE) and sleeps:
+            others[AWAKE] = {}
+        if self.fails(ENGINE) and vllm.kwargs:
+            others[PLAIN] = {"kwargs": {}}
         for name, changes in others.items():
             with self.engine(**changes) as engine:
                 self.record(name, *self.generate(engine, self.sampling))
@@ -310,7 +328,10 @@ class Examination:
         with self.engine(from_disk=True, **eager) as engine:
             self.record(DISK, *self.generate(engine, self.sampling))
             unlike = [name for name, digest in engine.digests().items() if synced.get(name) != digest]
-            parameters = engine.tensors([]).keys()
-        for name, is_parameter in sorted({*itertools.chain(*ranks.gather([(n, n in parameters) for n in unlike]))}):
-            (evidence.unlike_disk if is_parameter else evidence.buffers_unlike_disk).append(name)
+            parameters = engine._vllm.tensors([]).keys()
+        for name, is_parameter in sorted(set(ranks._gather_lists((name, name in parameters) for name in unlike))):
+            if is_parameter:
+                evidence.unlike_disk.append(name)
+            else:
+                evidence.buffers_unlike_disk.append(name)
         return evidence

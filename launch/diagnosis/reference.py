@@ -106,7 +106,7 @@ class Reference:
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM
 
-        attention = "eager" if getattr(files.config, "attn_logit_softcapping", None) else None
+        attention = "eager" if files._family.attention_logit_cap else None
         self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
             files.folder, dtype=dtype, attn_implementation=attention, trust_remote_code=files.trust_remote_code
         ).eval()
@@ -165,7 +165,7 @@ class Reference:
             places = np.full(ids.shape, -1)
             for row, sample in enumerate(batch):
                 ids[row, : len(sample.token_ids)] = sample.token_ids
-                places[row, sample.chosen.nonzero()[0]] = np.arange(next_place, next_place + sample.length)
+                places[row, sample.loss_mask.nonzero()[0]] = np.arange(next_place, next_place + sample.length)
                 next_place += sample.length
             tokens = torch.from_numpy(ids).to(self.device)
             inputs, targets, target_places = tokens[:, :-1], tokens[:, 1:], places[:, 1:]
@@ -190,8 +190,8 @@ class Reference:
         """Compare the samples' logprobs with the reference's. The samples must be ordered by group."""
         exact = self.logprobs(samples, sampling, torch.float32)
         rounded = exact if self.dtype == torch.float32 else self.logprobs(samples, sampling, self.dtype)
-        claimed = np.concatenate([sample.logprobs[sample.chosen] for sample in samples])
-        positions = np.concatenate([sample.chosen.nonzero()[0] for sample in samples])
+        claimed = np.concatenate([sample.logprobs[sample.loss_mask] for sample in samples])
+        positions = np.concatenate([sample.loss_mask.nonzero()[0] for sample in samples])
         row = Row(sampling, positions, claimed - exact, rounded - exact)
         if not row.passes(long_from) and np.isfinite(claimed).all():
             row.fits = self.fit_sampling(samples, claimed, row)

@@ -51,7 +51,8 @@ def read_saved(path: Path) -> Saved:
                 loss_mask[positions] = True
                 logprobs = np.zeros(len(token_ids), np.float32)
                 logprobs[positions] = np.array([token[side] for token in record["tokens"]], np.float32)
-                samples.append(Sample(prompt, number, 0, token_ids, loss_mask, logprobs, np.zeros_like(token_ids)))
+                streams = {"loss_mask": loss_mask, "logprobs": logprobs, "versions": np.zeros_like(token_ids)}
+                samples.append(Sample(prompt, number, 0, token_ids, streams=streams))
             saved.updates = int(record["updates"])
             saved.batch_error = float(record["batch_error"] or 1)
             saved.settings = record["settings"]

@@ -16,12 +16,13 @@ import train_grpo
 
 def judge(gaps_by_engine, tensor_parallel_size=1):
     """Each engine drew two samples, whose tokens' logprobs are off by its gaps."""
-    trainer, agreement = train_grpo.Trainer.__new__(train_grpo.Trainer), train_grpo.Agreement()
-    trainer.config, trainer.run = train_grpo.load_config(None, ["model.name=m", "data.train=d"]), Mock()
-    trainer.layout = train_grpo.Layout(len(gaps_by_engine) * tensor_parallel_size, tensor_parallel_size)
-    hosts = [f"node{rank // 8}" for rank in range(trainer.layout.ranks)]
-    trainer.ranks = SimpleNamespace(gather=lambda value: hosts if isinstance(value, str) else [value])
-    trainer.save_worst = lambda *_: ""
+    config = train_grpo.load_config(None, ["model.name=m", "data.train=d"])
+    layout = train_grpo.Layout(len(gaps_by_engine) * tensor_parallel_size, tensor_parallel_size)
+    hosts = [f"node{rank // 8}" for rank in range(layout.ranks)]
+    ranks = SimpleNamespace(gather=lambda value: hosts if isinstance(value, str) else [value])
+    guard = train_grpo._Guard(Mock(config=config, layout=layout), run=Mock(), ranks=ranks, progress=Mock())
+    guard.save_worst = lambda *_: ""
+    agreement = train_grpo.Agreement()
     samples = []
     for engine, gaps in enumerate(gaps_by_engine):
         group = make_group(engine, 3, [1, len(gaps) - 1])
@@ -31,7 +32,7 @@ def judge(gaps_by_engine, tensor_parallel_size=1):
         logprobs = pack.sampled - torch.tensor(gaps, dtype=torch.float32)
         agreement.compare(pack, train_grpo.Scores(logprobs, logprobs), SimpleNamespace(routers={}))
         samples += group
-    return trainer.check_agreement(agreement, samples)
+    return guard.check(agreement, samples)
 
 
 def off_by(error, tokens):
@@ -75,7 +76,7 @@ def test_an_engines_figure_is_its_mean_without_the_two_worst_tokens(engines):
 def norms_after(history, advantage=1.0, **settings):
     norms = train_grpo._GradientNorms(train_grpo.GuardConfig(**settings), [])
     for norm in history:
-        norms.add(norm, Mock(samples=[Mock(advantage=advantage)]))
+        norms.add(norm, has_advantages=bool(advantage))
     return norms
 
 

@@ -1,10 +1,13 @@
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from train_grpo import GIB, ConfigError, Layout, MemoryBudget, ModelShape, engine_arguments, load_config, plan_memory
+import train_grpo
+from train_grpo import GIB, ConfigError, Layout, MemoryBudget, ModelShape, engine_arguments, load_config
 
 SMALL = ModelShape(361_821_120, 47_185_920, 32, 960, 960, 320, 2560, 49152, 2)  # SmolLM2-360M
 MEDIUM = ModelShape(1_543_714_304, 233_373_696, 28, 1536, 1536, 256, 8960, 151936, 2)  # Qwen2.5-1.5B
@@ -15,6 +18,23 @@ NO_OFFLOADING = ["optimizer.offload=false", "model.offload=false"]
 
 def configured(*overrides):
     return load_config(None, ["model.name=a/b", "data.train=c/d", *overrides])
+
+
+def plan_memory(config, shape, ranks, free_bytes, max_length, host_bytes=1024 * GIB, trains=True, **options):
+    """The planner of a run, on a job in which the last rank has the least free memory."""
+    job = SimpleNamespace(gpu=True, gather=lambda own: [(own[0] + GIB, own[1] + GIB)] * (ranks - 1) + [own])
+    budget = MemoryBudget(config, shape, Layout.of(config.vllm, ranks), trains)
+    with (
+        patch("torch.cuda.mem_get_info", return_value=(free_bytes, 80 * GIB)),
+        patch.object(train_grpo, "_host_bytes_per_rank", return_value=host_bytes),
+    ):
+        return train_grpo._plan_memory(budget, job, max_length, **options)
+
+
+def test_the_plan_suits_the_rank_with_the_least_memory_less_what_is_reserved():
+    budget = MemoryBudget(configured(), LARGE, Layout(8))
+    assert plan_memory(configured(), LARGE, 8, CARD, 2048) == budget.plan(CARD, 2048) != budget.plan(CARD + GIB, 2048)
+    assert plan_memory(configured(), LARGE, 8, CARD, 2048, reserved_bytes=GIB) == budget.plan(CARD - GIB, 2048)
 
 
 def test_the_engine_sleeps_and_layers_are_recomputed_only_when_memory_calls_for_it():
@@ -52,7 +72,7 @@ def test_as_little_is_offloaded_as_will_do():
     plans = [plan_memory(configured(), LARGE, ranks, gib * GIB, 2048) for ranks, gib in [(8, 78), (1, 78), (1, 60)]]
     assert [plan.offload_optimizer + plan.offload_parameters for plan in plans] == [0, 1, 2]
     with pytest.raises(ConfigError, match="GiB of host memory and has 64"):
-        MemoryBudget(configured(), LARGE, Layout(1)).plan(CARD, 2048, host_bytes=64 * GIB)
+        plan_memory(configured(), LARGE, 1, CARD, 2048, host_bytes=64 * GIB)
 
 
 def test_deepspeeds_names_for_offloading_are_understood():
@@ -72,7 +92,7 @@ def test_engines_that_share_experts_take_smaller_steps():
 
 
 def test_an_evaluation_needs_no_room_for_the_optimizer():
-    plan = MemoryBudget(configured(), LARGE, Layout(1), trains=False).plan(CARD, 2048)
+    plan = plan_memory(configured(), LARGE, 1, CARD, 2048, trains=False)
     assert not (plan.offload_optimizer or plan.offload_parameters or plan.sleep)
 
 
