@@ -1,0 +1,84 @@
+"""What the two adapters rely on: by "module" or "module:Class", the names that it must define."""
+
+VLLM = {
+    "vllm._custom_ops": "_supports_onednn",
+    "vllm.envs": "VLLM_CACHE_ROOT",
+    "vllm.platforms.interface:Platform": "is_cpu",
+    "vllm.config.vllm:VllmConfig": "model_config parallel_config use_v2_model_runner",
+    "vllm.config.parallel:ParallelConfig": "data_parallel_size",
+    "vllm.config.scheduler:SchedulerConfig": "async_scheduling",
+    "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed": "make_group_name",
+    # The front end
+    "vllm.entrypoints.llm:LLM": "llm_engine apply_model collective_rpc sleep wake_up reset_prefix_cache",
+    "vllm.v1.engine.llm_engine:LLMEngine": """
+        engine_core output_processor vllm_config dp_group add_request abort_request""",
+    "vllm.v1.engine.output_processor:OutputProcessor": "abort_requests",
+    "vllm.v1.engine.core_client:InprocClient": "engine_core get_output execute_dummy_batch",
+    "vllm.v1.engine:EngineCoreOutputs": "outputs",
+    "vllm.v1.engine:EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason routed_experts",
+    # The core and its scheduler
+    "vllm.v1.engine.core:EngineCore": "scheduler model_executor batch_queue vllm_config",
+    "vllm.v1.executor.abstract:Executor": "execute_model sample_tokens collective_rpc is_sleeping",
+    "vllm.v1.core.sched.scheduler:Scheduler": """
+        requests running has_requests kv_cache_config scheduler_config max_model_len num_lookahead_tokens use_pp
+        enable_return_routed_experts has_mamba_layers num_spec_tokens connector""",
+    "vllm.v1.core.sched.output:SchedulerOutput": """
+        make_empty num_scheduled_tokens total_num_scheduled_tokens num_common_prefix_blocks scheduled_cached_reqs
+        has_structured_output_requests""",
+    "vllm.v1.core.sched.output:CachedRequestData": "req_ids new_block_ids num_computed_tokens num_output_tokens",
+    "vllm.v1.request:Request": """
+        request_id num_computed_tokens num_prompt_tokens num_in_flight_tokens num_output_placeholders
+        is_prefill_chunk""",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
+    "vllm.v1.kv_cache_interface:KVCacheGroupSpec": "kv_cache_spec",
+    "vllm.v1.outputs:ModelRunnerOutput": "req_ids req_id_to_index sampled_token_ids logprobs",
+    "vllm.v1.outputs:LogprobsLists": "logprobs",
+    # Only on a GPU
+    "vllm.model_executor.warmup.kernel_warmup": "_warmup_ll_bf16_router_gemm",
+    "vllm.v1.worker.worker_base:WorkerBase": "model_runner",
+    "vllm.v1.worker.utils:AttentionGroup": "backend",
+    "vllm.v1.attention.backend:AttentionBackend": "get_name",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": """
+        vllm_config use_dcp pcp_manager lora_config attn_groups model_state main_stream cudagraph_manager block_tables
+        kv_cache_config kv_caches update_requests prepare_inputs prepare_attn sample postprocess_sampled""",
+    "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "rope_state prepare_attn",
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager": "dispatch run_fullgraph",
+    "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode",
+    "vllm.v1.worker.gpu.block_table:BlockTables": "compute_slot_mappings",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": """
+        req_ids input_ids positions seq_lens seq_lens_cpu_upper_bound idx_mapping query_start_loc
+        num_tokens_after_padding""",
+    "vllm.v1.worker.gpu.sample.output:SamplerOutput": "sampled_token_ids logprobs_tensors",
+    # Layers
+    "vllm.model_executor.models.llama:LlamaForCausalLM": "load_weights",
+    "vllm.model_executor.layers.linear:LinearBase": "tp_size quant_method",
+    "vllm.model_executor.layers.linear:QKVParallelLinear": "num_heads head_size num_kv_head_replicas",
+    "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding": "tp_size shard_indices",
+    "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbeddingShardIndices": "num_org_elements",
+    "vllm.model_executor.layers.quantization.base_config:QuantizeMethodBase": "process_weights_after_loading",
+    "vllm.model_executor.layers.rotary_embedding": "_ROPE_DICT",
+    "vllm.model_executor.layers.fused_moe.cpu_fused_moe": "select_experts",
+    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig": "tp_size ep_size",
+    "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner": "routed_experts router is_monolithic",
+    "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts": "moe_config forward_monolithic",
+    "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter": "capture_fn",
+    # Tool parsers
+    "vllm.tool_parsers.abstract_tool_parser:ToolParserManager": "list_registered get_tool_parser",
+    "vllm.tool_parsers.abstract_tool_parser:ToolParser": "extract_tool_calls",
+    "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": "tools",
+    "vllm.entrypoints.openai.engine.protocol:ExtractedToolCallInformation": "tool_calls content",
+    "vllm.entrypoints.openai.engine.protocol:FunctionCall": "name arguments",
+}
+
+DEEPSPEED = {
+    "deepspeed": "initialize init_distributed ops zero",
+    "deepspeed.ops": "__compatible_ops__",
+    "deepspeed.utils.z3_leaf_module": "set_z3_leaf_modules",
+    "deepspeed.runtime.zero.partition_parameters": "Init ds_id ds_numel ds_tensor partition_numel",
+    "deepspeed.runtime.engine:DeepSpeedEngine": "optimizer backward step was_step_applied empty_partition_cache",
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
+        optimizer param_groups fp16_groups fp16_partitioned_groups_flat fp32_partitioned_groups_flat
+        initialize_optimizer_states reduce_and_partition_stream _offload_boundary_param_ids _get_norm_groups
+        _prepare_sub_group _release_sub_group _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        _DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads""",
+}
