@@ -21,6 +21,8 @@ MARKERS_BY_FOLDER = {"integration": ["slow"], "gpu": ["slow", "gpu"]}
 
 
 def pytest_itemcollected(item):
+    if item.get_closest_marker("smoke"):
+        return
     for marker in MARKERS_BY_FOLDER.get(item.path.parent.name, []):
         item.add_marker(marker)
 

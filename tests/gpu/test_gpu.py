@@ -7,7 +7,7 @@ import oracle
 import pytest
 import torch
 from gpu_checks import GENTLE, SHAPE, check_against_the_oracle
-from launching import SUPPORT, drive, torchrun
+from launching import SUPPORT, drive, torchrun, with_options
 from samples import make_group
 from tiny import read_jsonl
 
@@ -142,7 +142,7 @@ def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, model, tmp_pat
 def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, model, tmp_path):
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
     overrides += ["grpo.num_prompts_per_step=12", f"vllm.kwargs.attention_config.flash_attn_version={flash_version}"]
-    run = drive(torchrun(1), tmp_path, {"host": [*overrides, *GENTLE]}, env={})["host"]
+    run = drive(torchrun(1), tmp_path, {"host": with_options([*overrides, *GENTLE], host=True)}, env={})["host"]
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)
     assert flash_version == "null" or passes["FlashAttention 2"] == 2
@@ -171,19 +171,21 @@ def test_with_carry_over_the_host_does_not_wait_to_compare_a_pack():
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
 def test_an_fp8_engine_is_requantised_and_checked_at_each_sync(architecture, model, tmp_path):
-    name = "faults" if architecture == "qwen3" else "run"
+    plants_faults = architecture == "qwen3"
     overrides = [f"model.name={model(architecture, **SHAPE | WIDER)}", "vllm.quantization=fp8", "vllm.sleep=true"]
-    run = drive(torchrun(1), tmp_path, {name: [*overrides, "model.compile=false", "optimizer.lr=1e-3"]}, env={})[name]
+    job = with_options([*overrides, "model.compile=false", "optimizer.lr=1e-3"], faults=plants_faults)
+    run = drive(torchrun(1), tmp_path, {"run": job}, env={})["run"]
     print(errors := [line["train/token_mult_prob_error"] for line in read_jsonl(run / "metrics.jsonl")])
     assert errors[0] > 1.02 and max(errors) < 1.2
     print(outcomes := json.loads((run / "faults.json").read_text()))
-    if name == "faults":
+    if plants_faults:
         assert outcomes.pop("healthy") == {"error": None, "moved": True}
         assert all(outcome["error"] and not outcome["moved"] for outcome in outcomes.values())
 
 
 def test_planted_faults_are_caught(model, tmp_path):
-    jobs = {"faults": [f"model.name={model('qwen2', head_dim=32)}", "vllm.use_inductor=false", "model.compile=false"]}
+    overrides = [f"model.name={model('qwen2', head_dim=32)}", "vllm.use_inductor=false", "model.compile=false"]
+    jobs = {"faults": with_options(overrides, faults=True)}
     outcomes = json.loads((drive(torchrun(1), tmp_path, jobs, env={})["faults"] / "faults.json").read_text())
     assert outcomes.pop("healthy") == {"error": None, "moved": True}
     assert outcomes.pop("large_gradient")["train/grad_norm_spikes"] == 1

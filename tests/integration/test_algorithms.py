@@ -8,7 +8,7 @@ import sys
 import oracle
 import pytest
 import torch
-from launching import ROOT, SUPPORT, drive, execute, torchrun
+from launching import ROOT, SUPPORT, Launch, resume_from, torchrun, trainings, with_options
 from routing import NextExperts
 from tiny import STOP_IDS, make_tokenizer, read_jsonl
 
@@ -54,21 +54,25 @@ ON_TWO_RANKS = [*PRESETS, "all-at-once", "sequence-mask", "stop-strings", "dynam
 REPLAY = ["model.routing_replay=true", "model.activation_checkpointing=true"]
 
 
+def contrary(model_folder, *overrides):
+    return with_options([f"model.name={model_folder}", *overrides], contrary=True)
+
+
 @pytest.fixture(scope="module")
 def one_rank(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one")
     never = [*DYNAMIC, f'rewards=["{REWARDS}:spread", "{REWARDS}:constant"]', "grpo.dynamic_sampling_reward=constant"]
     jobs = JOBS | {
         "dynamic": [*DYNAMIC, "checkpoint.keep_every=1"],
-        "dynamic-resumed": [*DYNAMIC, f"checkpoint.resume_from={folder}/dynamic/checkpoints/step_2"],
         "dynamic-wide": [*DYNAMIC, "grpo.batch_multiplier=2.5"],
         "dynamic-bound": [*never, "grpo.dynamic_sampling_max_gen_batches=2"],
         "plain": [],
     }
     jobs = {name: [f"model.name={model()}", *overrides] for name, overrides in jobs.items()}
-    jobs |= {f"contrary-{name}": [f"model.name={model(name)}", *REPLAY] for name in FAMILIES}
-    jobs["contrary-unreplayed"] = [f"model.name={model('mixtral')}", "guard.max_token_mult_prob_error=1000"]
-    return drive(torchrun(1), folder, jobs)
+    jobs["dynamic-resumed"] = lambda: [f"model.name={model()}", *DYNAMIC, resume_from(launch["dynamic"], 2)]
+    jobs |= {f"contrary-{name}": contrary(model(name), *REPLAY) for name in FAMILIES}
+    jobs["contrary-unreplayed"] = contrary(model("mixtral"), "guard.max_token_mult_prob_error=1000")
+    with trainings(torchrun(1), tmp_path_factory.mktemp("one"), jobs) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
@@ -76,16 +80,21 @@ def two_ranks(model, tmp_path_factory):
     jobs = {name: [f"model.name={model()}", *JOBS[name], "packing.tokens=70"] for name in ON_TWO_RANKS}
     jobs["stop-strings@tp2"] = [*jobs["stop-strings"], "vllm.tensor_parallel_size=2"]
     jobs["stop-strings@pp2"] = [*jobs["stop-strings"], "vllm.pipeline_parallel_size=2"]
-    jobs["contrary-mixtral@tp2"] = [f"model.name={model('mixtral')}", *REPLAY, "vllm.tensor_parallel_size=2"]
-    jobs["contrary-qwen3-moe@ep2"] = [f"model.name={model('qwen3-moe')}", *REPLAY, "vllm.expert_parallel_size=2"]
-    return drive(torchrun(2), tmp_path_factory.mktemp("two"), jobs)
+    jobs["contrary-mixtral@tp2"] = contrary(model("mixtral"), *REPLAY, "vllm.tensor_parallel_size=2")
+    jobs["contrary-qwen3-moe@ep2"] = contrary(model("qwen3-moe"), *REPLAY, "vllm.expert_parallel_size=2")
+    with trainings(torchrun(2), tmp_path_factory.mktemp("two"), jobs) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
-def trl(one_rank):
-    result = execute(sys.executable, SUPPORT / "trl_losses.py", *(one_rank[name] for name in LIKE_TRL))
-    assert result.returncode == 0, result.stdout[-6000:]
-    return {name: torch.load(one_rank[name] / "trl.pt") for name in LIKE_TRL}
+def trl(one_rank, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trl")
+
+    def describe(name):
+        return {"run": str(one_rank[name]), "output": str(folder / name)}
+
+    with Launch([sys.executable], SUPPORT / "trl_losses.py", folder, describe) as launch:
+        yield launch
 
 
 def series(folder, name):
@@ -118,10 +127,11 @@ def test_loss_and_gradient_match_the_oracle(one_rank, name):
 
 @pytest.mark.parametrize("name", LIKE_TRL)
 def test_loss_and_gradient_match_trl(one_rank, trl, name):
-    for theirs, ours in zip(trl[name], torch.load(one_rank[name] / "updates.pt"), strict=True):
+    peer = torch.load(trl[name])
+    for theirs, ours in zip(peer, torch.load(one_rank[name] / "updates.pt"), strict=True):
         wanted, got = oracle.flatten(theirs["gradient"]), oracle.flatten(ours["gradient"])
         assert (got - wanted).norm() <= 2e-4 * wanted.norm()
-    assert series(one_rank[name], "loss") == pytest.approx(by_step(trl[name], lambda update: update["loss"]), abs=1e-4)
+    assert series(one_rank[name], "loss") == pytest.approx(by_step(peer, lambda update: update["loss"]), abs=1e-4)
 
 
 @pytest.mark.parametrize(

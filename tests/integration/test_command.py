@@ -241,18 +241,8 @@ def test_final_writes_in_transformers_and_vllm_what_the_last_validation_saw(fini
     model = AutoModelForCausalLM.from_pretrained(folder / "final")
     written = model.generate(ids, do_sample=False, repetition_penalty=1.0, max_new_tokens=24)
     assert written[0, ids.shape[1] :].tolist() == sample["completion_ids"]
-    program = f"""if True:
-        from vllm import LLM, SamplingParams
-        memory = dict(kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.01)
-        llm = LLM({str(folder / "final")!r}, enforce_eager=True, **memory)
-        print("ids", list(llm.chat({chat!r}, SamplingParams(temperature=0, max_tokens=24))[0].outputs[0].token_ids))
-    """
-    in_process = {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "TORCHDYNAMO_DISABLE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    }
-    assert f"ids {sample['completion_ids']}" in execute(sys.executable, "-c", program, env=CPU | in_process).stdout
+    served = execute(sys.executable, SUPPORT / "serve_model.py", folder / "final", sample["prompt"])
+    assert f"ids {sample['completion_ids']}" in served.stdout
 
 
 def test_the_saved_config_reruns_the_job_but_never_over_it(finished, tmp_path):

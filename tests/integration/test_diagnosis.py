@@ -6,8 +6,8 @@ import shlex
 import sys
 
 import pytest
-from diagnoses import EXPECTED
-from launching import ROOT, SCRIPT, SUPPORT, base_config, diagnose_each, execute, torchrun
+from diagnoses import EXPECTED, diagnoses, report_of
+from launching import ROOT, SCRIPT, SUPPORT, base_config, execute, torchrun, with_options
 from safetensors.torch import load_file, save_file
 from tiny import make_adapter, make_model, read_jsonl
 
@@ -16,30 +16,31 @@ TRUNCATED = ["generation.top_p=0.9", "generation.top_k=20"]
 
 
 @pytest.fixture(scope="module")
-def reports(model, tmp_path_factory):
+def launch(model, tmp_path_factory):
     llama, faint = [f"model.name={model()}"], make_model(tmp_path_factory.mktemp("faint"))
     weights = load_file(faint / "model.safetensors")
     weights["model.embed_tokens.weight"][[3, 4]] *= 1e-6
     save_file(weights, faint / "model.safetensors", {"format": "pt"})
-    jobs = {fault: (fault, llama + TRUNCATED * ("top_p" in fault)) for fault in EXPECTED}
+    jobs = {fault: with_options(llama + TRUNCATED * ("top_p" in fault), fault=fault) for fault in EXPECTED}
     adapter = make_adapter(model("qwen2"), tmp_path_factory.mktemp("adapter"))
     replaying = [f"model.name={model('qwen3-moe')}", "model.routing_replay=true"]
     jobs |= {
-        "experts_of_other_tokens": ("experts_of_other_tokens", replaying),
-        "healthy": (None, [*llama, "generation.max_new_tokens=215"]),  # the trainer drops the longer prompts
-        "healthy experts": (None, replaying + TRUNCATED),
-        "healthy unpacked": (None, [f"model.name={model('gemma2')}"]),
-        "healthy adapter": (None, [f"model.name={model('qwen2')}", f"model.lora.adapter={adapter}", CHAT]),
-        "fp8": (None, [*llama, "vllm.quantization=fp8"]),
-        "fp8 past the guard": (None, [*llama, "vllm.quantization=fp8", "guard.max_token_mult_prob_error=1.01"]),
-        "flagged": (None, [f"model.name={faint}", "generation.max_new_tokens=300"]),
+        "experts_of_other_tokens": with_options(replaying, fault="experts_of_other_tokens"),
+        "healthy": [*llama, "generation.max_new_tokens=215"],  # the trainer drops the longer prompts
+        "healthy experts": replaying + TRUNCATED,
+        "healthy unpacked": [f"model.name={model('gemma2')}"],
+        "healthy adapter": [f"model.name={model('qwen2')}", f"model.lora.adapter={adapter}", CHAT],
+        "fp8": [*llama, "vllm.quantization=fp8"],
+        "fp8 past the guard": [*llama, "vllm.quantization=fp8", "guard.max_token_mult_prob_error=1.01"],
+        "flagged": [f"model.name={faint}", "generation.max_new_tokens=300"],
     }
-    return diagnose_each([sys.executable], tmp_path_factory.mktemp("diagnoses"), jobs)
+    with diagnoses([sys.executable], tmp_path_factory.mktemp("diagnoses"), jobs) as launch:
+        yield launch
 
 
 @pytest.mark.parametrize("name", ["healthy", "healthy experts", "healthy unpacked", "healthy adapter"])
-def test_a_healthy_set_up_passes_in_every_mode(reports, name):
-    report = reports[name]
+def test_a_healthy_set_up_passes_in_every_mode(launch, name):
+    report = report_of(launch[name])
     assert report["findings"] == []
     assert len(report["rows"]) == {"healthy experts": 11, "healthy unpacked": 8}.get(name, 10)
     for row in report["rows"]:
@@ -48,23 +49,23 @@ def test_a_healthy_set_up_passes_in_every_mode(reports, name):
 
 
 @pytest.mark.parametrize("fault", EXPECTED)
-def test_a_planted_fault_is_named_alone(reports, fault):
-    (finding,), (cause, words, cure) = reports[fault]["findings"], EXPECTED[fault]
+def test_a_planted_fault_is_named_alone(launch, fault):
+    (finding,), (cause, words, cure) = report_of(launch[fault])["findings"], EXPECTED[fault]
     assert (finding["cause"], finding["is_fault"]) == (cause, True)
     assert words in finding["detail"]
     assert finding["cure"].startswith(cure) if cure else finding["cure"] is None
-    assert any(row["result"] == "FAIL" for row in reports[fault]["rows"]) == ("slightly" not in fault)
+    assert any(row["result"] == "FAIL" for row in report_of(launch[fault])["rows"]) == ("slightly" not in fault)
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8 past the guard"])
-def test_fp8_gets_a_row_of_its_own_and_is_a_fault_only_past_the_guard(reports, name):
-    (finding,) = reports[name]["findings"]
+def test_fp8_gets_a_row_of_its_own_and_is_a_fault_only_past_the_guard(launch, name):
+    (finding,) = report_of(launch[name])["findings"]
     assert (finding["cause"], finding["cure"], finding["is_fault"]) == ("FP8", "vllm.quantization=null", name != "fp8")
-    assert [row["mode"] for row in reports[name]["rows"] if row["result"] != "ok"] == ["FP8 engine"]
+    assert [row["mode"] for row in report_of(launch[name])["rows"] if row["result"] != "ok"] == ["FP8 engine"]
 
 
-def test_faint_embeddings_and_a_context_past_the_models_are_flagged(reports):
-    context, embeddings = reports["flagged"]["findings"]
+def test_faint_embeddings_and_a_context_past_the_models_are_flagged(launch):
+    context, embeddings = report_of(launch["flagged"])["findings"]
     assert context["is_fault"] and "is 256 tokens" in context["detail"]
     assert 150 < int(context["cure"].removeprefix("generation.max_new_tokens=")) < 256
     assert not embeddings["is_fault"]
@@ -73,9 +74,13 @@ def test_faint_embeddings_and_a_context_past_the_models_are_flagged(reports):
 
 def test_two_ranks_diagnose_one_engine_or_two(model, tmp_path):
     llama = [f"model.name={model()}"]
-    jobs = {"two engines": (None, llama), "tensor": ("stale_prefix_cache", [*llama, "vllm.tensor_parallel_size=2"])}
-    jobs["pipeline"] = None, [*llama, "vllm.pipeline_parallel_size=2"]
-    healthy, stale, pipeline = diagnose_each(torchrun(2), tmp_path, jobs).values()
+    jobs = {
+        "two engines": llama,
+        "tensor": with_options([*llama, "vllm.tensor_parallel_size=2"], fault="stale_prefix_cache"),
+        "pipeline": [*llama, "vllm.pipeline_parallel_size=2"],
+    }
+    with diagnoses(torchrun(2), tmp_path, jobs) as launch:
+        healthy, stale, pipeline = (report_of(launch[name]) for name in jobs)
     assert healthy["findings"] == pipeline["findings"] == []
     assert [finding["cause"] for finding in stale["findings"]] == ["stale prefix cache"]
 
@@ -102,7 +107,7 @@ def test_a_tripped_guard_leads_to_the_override_that_cures_it(model, tmp_path):
     assert checked.returncode == 1 and "PASS" in checked.stdout and "stopped the run at step 2" in checked.stdout
 
     command = shlex.split(tripped.stdout.splitlines()[-1])
-    result = execute(*command)
+    result = execute(*command, preloaded=False)  # once with its own imports, as a user runs it
     assert result.returncode == 3, result.stdout
     assert "temperature 1.50, not 0.6" in result.stdout and "Override: vllm.kwargs=null" in result.stdout
     rows = {row["mode"]: row["result"] for row in json.loads((run / "diagnosis/report.json").read_text())["rows"]}

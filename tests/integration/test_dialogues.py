@@ -1,5 +1,6 @@
 """Runs with environments and tools on real vLLM and ZeRO-3, against the oracle."""
 
+import functools
 import itertools
 import json
 from collections import Counter
@@ -7,7 +8,7 @@ from collections import Counter
 import oracle
 import pytest
 from example_environments import add, bad, mul
-from launching import SUPPORT, drive, torchrun
+from launching import SUPPORT, resume_from, torchrun, trainings
 from tiny import END_OF_TURN, STOP_IDS, make_tokenizer, read_jsonl, write_jsonl
 from tool_model import make_tool_model
 
@@ -23,12 +24,28 @@ REWRITING = (
 
 
 @pytest.fixture(scope="module")
-def jobs(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tools")
+def tools(tmp_path_factory):
+    """A function, since training the model takes a while."""
+
+    @functools.cache
+    def overrides():
+        folder = tmp_path_factory.mktemp("tools")
+        chats = [{"prompt": [{"role": "user", "content": f"Try {n}"}]} for n in range(24)]
+        rows = write_jsonl(folder / "rows.jsonl", chats)
+        return [
+            *[f"model.name={make_tool_model(folder / 'model')}", f"data.train={rows}", "optimizer.lr=1e-4"],
+            f"environment.tools=['{EXAMPLES}:add', '{EXAMPLES}:mul', '{EXAMPLES}:bad']",
+            f"rewards={EXAMPLES}:tool_use",
+            *["generation.max_new_tokens=400", "generation.temperature=0.9", "packing.tokens=1000"],
+            *["environment.timeout=2", "environment.max_observation_tokens=70", "grpo.num_prompts_per_step=4"],
+        ]
+
+    return overrides
+
+
+@pytest.fixture(scope="module")
+def jobs(model):
     chat = [f"model.name={model(template=REWRITING)}", f"environment={EXAMPLES}:Chat", *LIMITS]
-    rows = write_jsonl(
-        folder / "rows.jsonl", [{"prompt": [{"role": "user", "content": f"Try {n}"}]} for n in range(24)]
-    )
     return {
         "chat": chat,
         "lora": [*chat, "model.lora=true", "optimizer.lr=1e-2", "loss.reference_policy_kl_penalty=0.5"],
@@ -40,32 +57,31 @@ def jobs(model, tmp_path_factory):
         "faulty": [*chat, f"environment.name={EXAMPLES}:Faulty", "environment.timeout=2", "data.shuffle=false"]
         + ["environment.max_observation_tokens=8", "environment.max_turns=4", "environment.unfinished_reward=-1"]
         + ["grpo.num_prompts_per_step=6", "grpo.max_num_steps=2"],
-        "tools": [f"model.name={make_tool_model(folder / 'model')}", f"data.train={rows}", "optimizer.lr=1e-4"]
-        + [f"environment.tools=['{EXAMPLES}:add', '{EXAMPLES}:mul', '{EXAMPLES}:bad']", f"rewards={EXAMPLES}:tool_use"]
-        + ["generation.max_new_tokens=400", "generation.temperature=0.9", "packing.tokens=1000"]
-        + ["environment.timeout=2", "environment.max_observation_tokens=70", "grpo.num_prompts_per_step=4"],
     }
 
 
 @pytest.fixture(scope="module")
-def one_rank(jobs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one")
-    resumed = [*jobs["carried"], f"checkpoint.resume_from={folder}/carried/checkpoints/step_2"]
+def one_rank(jobs, tools, tmp_path_factory):
     carried_experts = [*jobs["carried"], *jobs["experts"], "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"]
     carried_experts.append("optimizer.lr=1e-9")  # the oracle routes by the newest weights, and a replay by older ones
     kept = [*jobs["carried"], "grpo.carry_over_kv_cache=true", "grpo.num_prompts_per_step=12", "optimizer.lr=3e-4"]
-    return drive(torchrun(1), folder, jobs | {"resumed": resumed, "carried_experts": carried_experts, "kept": kept})
+    extra = {"carried_experts": carried_experts, "kept": kept, "tools": tools}
+    extra["resumed"] = lambda: [*jobs["carried"], resume_from(launch["carried"], 2)]
+    with trainings(torchrun(1), tmp_path_factory.mktemp("one"), jobs | extra) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
-def two_ranks(jobs, tmp_path_factory):
+def two_ranks(jobs, tools, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    chosen = {name: [*jobs[name], TP2] for name in ("chat", "lora", "carried", "patient", "faulty", "tools")}
+    chosen = {name: [*jobs[name], TP2] for name in ("chat", "lora", "carried", "patient", "faulty")}
+    chosen["tools"] = lambda: [*tools(), TP2]
     chosen["chat"].append(f"environment.kwargs.log={folder / 'calls.txt'}")
     chosen["chat@dp2"] = jobs["chat"]
     chosen["chat@pp2"] = [*jobs["chat"], "vllm.pipeline_parallel_size=2"]
     chosen["experts"] = [*jobs["experts"], "model.routing_replay=false", "vllm.expert_parallel_size=2"]
-    return drive(torchrun(2), folder, chosen)
+    with trainings(torchrun(2), folder, chosen) as launch:
+        yield launch
 
 
 @pytest.fixture

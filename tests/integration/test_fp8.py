@@ -4,7 +4,7 @@ import json
 
 import oracle
 import pytest
-from launching import drive, torchrun
+from launching import drive, torchrun, with_options
 from tiny import read_jsonl
 
 FP8 = ["vllm.quantization=fp8", "optimizer.lr=1e-3"]
@@ -13,7 +13,8 @@ FP8 = ["vllm.quantization=fp8", "optimizer.lr=1e-3"]
 @pytest.fixture(scope="module", params=[1, 2], ids=["one-rank", "tensor-parallel"])
 def run(request, model, tmp_path_factory):
     overrides = [f"model.name={model('qwen2')}", *FP8, f"vllm.tensor_parallel_size={request.param}"]
-    return drive(torchrun(request.param), tmp_path_factory.mktemp("fp8"), {"faults": overrides})["faults"]
+    jobs = {"faults": with_options(overrides, faults=True)}
+    return drive(torchrun(request.param), tmp_path_factory.mktemp("fp8"), jobs)["faults"]
 
 
 @pytest.mark.parametrize("run", [1], indirect=True)

@@ -1,13 +1,11 @@
 """Decode bursts and carry-over, on the real vLLM."""
 
-import itertools
 import json
-from unittest.mock import Mock
 
 import oracle
 import pytest
 import torch
-from launching import drive, torchrun
+from launching import resume_from, torchrun, trainings, with_options
 from tiny import make_questions, read_jsonl
 
 import train_grpo
@@ -41,8 +39,8 @@ def one_rank(model, tmp_path_factory):
         "carry-rich": [*rich, "checkpoint.keep_every=2"],
         "carry-dynamic": dynamic,
         "carry-in-waves": [*llama, *CARRY, "grpo.num_prompts_per_step=2", "grpo.max_num_steps=6"],
-        "turns": [*llama, "generation.temperature=1", "grpo.max_num_steps=0"],
-        "carry-faults": [*llama, *CARRY, "grpo.max_num_steps=1"],
+        "turns": with_options([*llama, "generation.temperature=1", "grpo.max_num_steps=0"], turns=True),
+        "carry-faults": with_options([*llama, *CARRY, "grpo.max_num_steps=1"], faults=True),
         "kept": [*llama, *KEPT, "checkpoint.keep_every=2"],
         "kept-rich": [*rich, *KEPT],
         "kept-validated": [*llama, *KEPT, "grpo={val_period: 2, val_at_start: false}", f"data.validation={validation}"],
@@ -51,12 +49,14 @@ def one_rank(model, tmp_path_factory):
         "kept-far-ahead": [*llama, *KEPT, f"model.name={model(vocab_size=6000, max_position_embeddings=1024)}"]
         + ["grpo={num_prompts_per_step: 1, num_generations_per_prompt: 2, max_num_steps: 34, carry_over_steps: 31}"]
         + ["generation={max_new_tokens: 500, temperature: 1}", "vllm.kv_cache_gib=0.005", "seed=5"],
-        "kept-faults": [*llama, *KEPT, "grpo.max_num_steps=1"],
+        "kept-faults": with_options([*llama, *KEPT, "grpo.max_num_steps=1"], faults=True),
+        "carry-resumed": lambda: [*llama, *CARRY, resume_from(launch["carry"], 2)],
+        "carry-hotter": lambda: [*llama, *CARRY, resume_from(launch["carry"], 2), "generation.temperature=1"],
+        "carry-rich-resumed": lambda: [*rich, resume_from(launch["carry-rich"], 2)],
+        "kept-resumed": lambda: [*llama, *KEPT, resume_from(launch["kept"], 2)],
     }
-    for name, overrides in {"carry": llama + CARRY, "carry-rich": rich, "kept": llama + KEPT}.items():
-        jobs[f"{name}-resumed"] = [*overrides, f"checkpoint.resume_from={folder / name}/checkpoints/step_2"]
-    jobs["carry-hotter"] = [*jobs["carry-resumed"], "generation.temperature=1"]
-    return drive(torchrun(1), folder, jobs)
+    with trainings(torchrun(1), folder, jobs) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +69,9 @@ def two_ranks(model, one_rank, tmp_path_factory):
         "experts": [*llama, f"model.name={model('mixtral')}", "vllm.expert_parallel_size=2"],
     }
     jobs |= {f"kept-{name}": overrides + KEPT for name, overrides in jobs.items()}
-    jobs["resumed"] = [*llama, f"checkpoint.resume_from={one_rank['carry']}/checkpoints/step_2"]
-    return drive(torchrun(2), tmp_path_factory.mktemp("two"), jobs)
+    jobs["resumed"] = lambda: [*llama, resume_from(one_rank["carry"], 2)]
+    with trainings(torchrun(2), tmp_path_factory.mktemp("two"), jobs) as launch:
+        yield launch
 
 
 @pytest.fixture
@@ -151,28 +152,6 @@ def test_when_the_cache_is_short_the_guard_judges_every_step_that_draws(one_rank
     drawing = [line for line in lines if line["train/drawn_tokens"]]
     assert len(lines) == steps and len(drawing) >= STEPS
     assert all(line["train/judged_tokens"] and 1 <= line["train/token_mult_prob_error"] < 1.001 for line in drawing)
-
-
-def test_with_nothing_due_the_engine_runs_until_a_fresh_sample_has_a_token():
-    engine = Mock(version=1, CARRY_CHECK_PERIOD=4, layout=Mock(engines=1, data=1))
-    engine.ranks = Mock(stop_reason="", maximum=list)
-    rollout = train_grpo.Rollout(engine, [], train_grpo.Sampling(1.0, 99), 0, ahead=[])
-    for name, version in {"kept": 0, "fresh": 1}.items():
-        rollout.requests[name], rollout.drawn[name], rollout.began_with[name] = Mock(), ([], []), version
-    for number, _ in enumerate(train_grpo.Engine.rounds(engine, {}, owes_evidence=rollout.owes_evidence), 1):
-        rollout.drawn["fresh" if number >= 30 else "kept"][1].append(-1.0)
-        assert number <= 30
-    assert number == 30
-
-
-def test_waiting_for_an_environment_is_no_progress():
-    engine = Mock(
-        STOP_CHECK_PERIOD=16, layout=Mock(engines=1, data=1), ranks=Mock(stop_reason="", maximum=lambda *_: [0])
-    )
-    core = engine.llm.llm_engine.engine_core.engine_core
-    core.batch_queue, core.scheduler.has_requests.return_value = [], False
-    turns = list(itertools.islice(train_grpo.Engine.rounds(engine, awaiting=["an episode"]), 100))
-    assert turns == [False] * 100 and engine.ranks.advance.call_count == 0
 
 
 def test_a_resume_reads_kept_samples_again_and_knows_what_the_guard_must_skip(one_rank):

@@ -8,7 +8,7 @@ import oracle
 import peft
 import pytest
 import torch
-from launching import ROOT, SUPPORT, drive, execute, torchrun
+from launching import ROOT, SUPPORT, execute, resume_from, torchrun, trainings, with_options
 from safetensors.torch import load_file
 from tiny import make_adapter, read_jsonl
 
@@ -33,39 +33,43 @@ def adapter(model, tmp_path_factory):
 def jobs(model):
     plain = [f"model.name={model('qwen2')}", *LORA]
     return {
-        "syncs": [*plain, KL, *KEEP, "model.lora.merge=true"],
-        "bfloat16-syncs": [*plain, "model.dtype=bfloat16"],
+        "plain": plain,
+        "merged": [*plain, KL, *KEEP, "model.lora.merge=true"],
+        "bfloat16": [*plain, "model.dtype=bfloat16"],
         "unshared": [*plain, KL, "packing.share_prompts=false"],
         "several": [*plain, KL, "grpo.train_global_batch_size=5", "optimizer.lr=1e-3", "generation.top_k=20"]
         + ["model.activation_checkpointing=true", "model.lora.use_rslora=true"],
         "offloaded": [*plain, KL, "model.offload=true", "optimizer.offload=true"],
         "experts": [f"model.name={model('qwen3-moe')}", *LORA, ATTENTION, KL, "model.routing_replay=true"],
         "unpacked": [f"model.name={model('gemma2')}", *LORA, "model.lora.target_modules=.*1.*(v|down)_proj"],
-        "faults": plain,
     }
 
 
 @pytest.fixture(scope="module")
 def one_rank(jobs, model, adapter, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one")
     extra = {
-        "resumed": [*jobs["syncs"], f"checkpoint.resume_from={folder}/syncs/checkpoints/step_1"],
+        "syncs": with_options(jobs["merged"], syncs=True),
+        "bfloat16-syncs": with_options(jobs["bfloat16"], syncs=True),
+        "faults": with_options(jobs["plain"], faults=True),
+        "resumed": lambda: [*jobs["merged"], resume_from(launch["syncs"], 1)],
         "continued": [f"model.name={model('qwen2')}", f"model.lora.adapter={adapter}", KL],
     }
-    return drive(torchrun(1), folder, jobs | extra)
+    with trainings(torchrun(1), tmp_path_factory.mktemp("one"), jobs | extra) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
 def two_ranks(jobs, one_rank, tmp_path_factory):
     chosen = {
-        "syncs": [*jobs["syncs"], TP2],
+        "syncs": with_options([*jobs["merged"], TP2], syncs=True),
         "several": [*jobs["several"], *RELEASE_AT_ONCE],
         "offloaded": jobs["offloaded"],
-        "bfloat16-syncs": [*jobs["bfloat16-syncs"], TP2],
+        "bfloat16-syncs": with_options([*jobs["bfloat16"], TP2], syncs=True),
         "experts": [*jobs["experts"], TP2],
-        "resumed": [*jobs["syncs"], f"checkpoint.resume_from={one_rank['syncs']}/checkpoints/step_1"],
+        "resumed": lambda: [*jobs["merged"], resume_from(one_rank["syncs"], 1)],
     }
-    return drive(torchrun(2), tmp_path_factory.mktemp("two"), chosen)
+    with trainings(torchrun(2), tmp_path_factory.mktemp("two"), chosen) as launch:
+        yield launch
 
 
 @pytest.fixture

@@ -4,50 +4,14 @@ import json
 import sys
 
 import pytest
-import torch
-from launching import CPU, ROOT, SUPPORT, execute
-from samples import make_group
-
-import train_grpo
+from launching import SUPPORT, execute
 
 BUCKET = 50_000
 
 
-def norms_with_a_layer_left_out(policy, config):
-    """Of the gradient that the optimizer got for the last layer: in an update that uses it, then in one without."""
-    packs, norms = [train_grpo.Pack.build([make_group(number, 5, [4, 6])], "cpu") for number in range(2)], []
-    totals = policy.zero.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-    for layers in (2, 1):
-        policy.lm.config.num_hidden_layers = layers
-        for pack in packs:
-            policy.accumulate(pack, config.loss, 20)
-        policy.step(0)
-        norms.append(totals[policy.lm.model.layers[1].mlp.down_proj.weight.ds_id].norm().item())
-    return norms
-
-
-def inspect_policy(folder):
-    train_grpo.BUCKET_ELEMENTS = BUCKET
-    config = train_grpo.load_config(None, [f"model.name={folder}", "data.train=unused"])
-    ranks, files, linear = train_grpo.Ranks(), train_grpo.ModelFiles(config.model), torch.nn.functional.linear
-    with torch.device("meta"):
-        outline = train_grpo.build_model(files, torch.bfloat16)
-    plan = train_grpo.plan_memory(config, train_grpo.ModelShape.of(outline, torch.bfloat16), 1, None, 64)
-    policy = train_grpo.Policy(config, files, outline, plan, ranks)
-    facts = {
-        "frequencies": policy.lm.model.rotary_emb.inv_freq.tolist(),
-        "dtypes": sorted({str(tensor.dtype) for _, tensor in policy.weights()}),
-        "gathered": [sum(p.numel() for p in policy.lm.parameters()) for _ in policy.weights()],
-        "linear_is_torchs": torch.nn.functional.linear is linear,
-    }
-    facts["norms"] = norms_with_a_layer_left_out(policy, config)
-    print("FACTS", json.dumps(facts))
-
-
 @pytest.fixture(scope="module")
 def facts(model):
-    program = f"import test_policy; test_policy.inspect_policy({str(model())!r})"
-    result = execute(sys.executable, "-c", program, env=CPU | {"PYTHONPATH": f"{ROOT}:{SUPPORT}"})
+    result = execute(sys.executable, SUPPORT / "policy_alone.py", model(), BUCKET)
     assert result.returncode == 0, result.stdout
     return json.loads(result.stdout.partition("FACTS")[2].splitlines()[0])
 

@@ -6,7 +6,7 @@ import re
 import oracle
 import pytest
 import torch
-from launching import SUPPORT, deepspeed, drive, torchrun, two_nodes
+from launching import SUPPORT, deepspeed, torchrun, trainings, two_nodes, with_options
 from tiny import ARCHITECTURES, STOP_IDS, read_jsonl
 
 KL = ["loss.reference_policy_kl_penalty=0.5"]
@@ -66,9 +66,13 @@ def in_layouts(jobs, names):
 
 @pytest.fixture(scope="module")
 def one_rank(jobs, tmp_path_factory):
-    extra = {"faults": jobs["qwen2"], "other-seed": [*jobs["llama"], "seed=1", "data.shuffle=false"]}
-    extra["unshuffled"] = [*jobs["llama"], "data.shuffle=false"]
-    return drive(torchrun(1), tmp_path_factory.mktemp("one"), jobs | extra)
+    extra = {
+        "faults": with_options(jobs["qwen2"], faults=True),
+        "other-seed": [*jobs["llama"], "seed=1", "data.shuffle=false"],
+        "unshuffled": [*jobs["llama"], "data.shuffle=false"],
+    }
+    with trainings(torchrun(1), tmp_path_factory.mktemp("one"), jobs | extra) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
@@ -76,24 +80,28 @@ def two_ranks(jobs, tmp_path_factory):
     chosen = {name: [*jobs[name], "packing.tokens=100"] for name in ON_TWO_RANKS}
     chosen["one-prompt"] = jobs["one-prompt"]
     chosen["several"] = jobs["several"] + RELEASE_AT_ONCE  # as for a model too large to stay gathered
-    chosen["faults"] = jobs["qwen2"]
-    chosen["tp-faults"] = [*jobs["qwen2"], "vllm.tensor_parallel_size=2"]
-    return drive(torchrun(2), tmp_path_factory.mktemp("two"), chosen | in_layouts(jobs, LAYOUTS_OF_TWO))
+    chosen["faults"] = with_options(jobs["qwen2"], faults=True)
+    chosen["tp-faults"] = with_options([*jobs["qwen2"], "vllm.tensor_parallel_size=2"], faults=True)
+    with trainings(torchrun(2), tmp_path_factory.mktemp("two"), chosen | in_layouts(jobs, LAYOUTS_OF_TWO)) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
 def four_ranks(jobs, tmp_path_factory):
-    return drive(torchrun(4), tmp_path_factory.mktemp("four"), in_layouts(jobs, LAYOUTS_OF_FOUR))
+    with trainings(torchrun(4), tmp_path_factory.mktemp("four"), in_layouts(jobs, LAYOUTS_OF_FOUR)) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
 def on_two_nodes(jobs, tmp_path_factory):
-    return drive(two_nodes(), tmp_path_factory.mktemp("nodes"), {name: jobs[name] for name in ON_TWO_NODES})
+    with trainings(two_nodes(), tmp_path_factory.mktemp("nodes"), jobs) as launch:
+        yield launch
 
 
 @pytest.fixture(scope="module")
 def under_deepspeed(jobs, tmp_path_factory):
-    return drive(deepspeed(2), tmp_path_factory.mktemp("deepspeed"), {name: jobs[name] for name in UNDER_DEEPSPEED})
+    with trainings(deepspeed(2), tmp_path_factory.mktemp("deepspeed"), jobs) as launch:
+        yield launch
 
 
 SHARDED = [("two_ranks", name) for name in [*ON_TWO_RANKS, "several", *LAYOUTS_OF_TWO]]
@@ -101,6 +109,8 @@ SHARDED += [("four_ranks", name) for name in LAYOUTS_OF_FOUR] + [("on_two_nodes"
 SHARDED += [("under_deepspeed", name) for name in UNDER_DEEPSPEED]
 RUNS = [("one_rank", name) for name in [*ARCHITECTURES, *VARIANTS]] + SHARDED
 LEARNING_RUNS = [run for run in RUNS if run[1] != "tied"]
+# The fast tier's one launch: two engines with a reference and several updates a step, and one engine of two ranks.
+SMOKE = [("two_ranks", "several+kl"), ("two_ranks", "llama@tp2")]
 
 
 @pytest.fixture
@@ -109,22 +119,23 @@ def folder(request):
     return request.getfixturevalue(launch)[name]
 
 
-def runs(selection):
-    return pytest.mark.parametrize("folder", selection, indirect=True, ids="-".join)
+def runs(selection, smoke=()):
+    cases = [pytest.param(run, marks=[pytest.mark.smoke] if run in smoke else []) for run in selection]
+    return pytest.mark.parametrize("folder", cases, indirect=True, ids="-".join)
 
 
 def metrics(folder):
     return read_jsonl(folder / "metrics.jsonl")
 
 
-@runs(RUNS)
+@runs(RUNS, SMOKE)
 def test_trainer_and_engine_agree_at_every_step(folder):
     errors = [line["train/token_mult_prob_error"] for line in metrics(folder)]
     assert len(errors) == 3
     assert all(1 <= error < 1.001 for error in errors)
 
 
-@runs(LEARNING_RUNS)
+@runs(LEARNING_RUNS, SMOKE)
 def test_loss_and_gradient_match_the_padded_oracle(folder):
     replayed = list(oracle.replay(folder))
     assert len(replayed) >= 2
@@ -151,7 +162,7 @@ def test_any_layout_gives_the_samples_and_gradient_of_one_rank(folder, one_rank)
         assert oracle.relative_error(ours[0]["gradient"], theirs[0]["gradient"]) < 1e-5
 
 
-@runs(SHARDED)
+@runs(SHARDED, SMOKE)
 def test_each_sample_is_rewarded_once(folder):
     rewarded = [tuple(sample) for file in folder.glob("rewarded_by_*") for sample in json.loads(file.read_text())]
     logged = [sample for file in folder.glob("samples/*") for sample in read_jsonl(file)]

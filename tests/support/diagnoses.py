@@ -1,4 +1,8 @@
-"""What launch/diagnose.py should say of each fault of diagnosing.py."""
+"""Launches of diagnosing.py, and what the diagnosis should say of each of its faults."""
+
+import json
+
+from launching import CPU, SUPPORT, trainings
 
 # For each planted fault: the cause, words of the explanation, and the override.
 EXPECTED = {
@@ -20,3 +24,11 @@ EXPECTED = {
     "stale_prefix_cache": ("stale prefix cache", "prefix cache off", "vllm.kwargs.enable_prefix_caching=false"),
     "broken_prompt_sharing": ("shared prompts", "prompts not shared", "packing.share_prompts=false"),
 }
+
+
+def diagnoses(launcher, folder, jobs, env=CPU):
+    return trainings(launcher, folder, jobs, env, SUPPORT / "diagnosing.py", ["generation.max_new_tokens=200"])
+
+
+def report_of(run):
+    return json.loads((run / "diagnosis/report.json").read_text())

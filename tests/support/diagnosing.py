@@ -1,6 +1,8 @@
-"""Diagnose several set-ups in one launch, each with a planted fault or none: `diagnosing.py JOBS.json`."""
+"""Diagnose several set-ups in one launch: `diagnosing.py QUEUE` (job_queue.py).
 
-import json
+A job's option `fault` names the function below that plants one.
+"""
+
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "launch")]
 import cpu_fp8  # noqa: E402
+import job_queue  # noqa: E402
 from driver import forget_vllm_groups  # noqa: E402
 
 import diagnose  # noqa: E402
@@ -150,11 +153,12 @@ def main(jobs):
     for job in jobs:
         config = train_grpo.load_config(job["config"], job["overrides"])
         (folder := Path(config.output_dir) / "diagnosis").mkdir(parents=True, exist_ok=True)
-        with globals()[job["fault"]]() if job["fault"] else nullcontext(), cpu_fp8.supplied(config.vllm.quantization):
+        planted = globals()[job["fault"]]() if job.get("fault") else nullcontext()
+        with planted, cpu_fp8.supplied(config.vllm.quantization):
             diagnose.diagnose(config, None, 32, folder, ranks, print)
         forget_vllm_groups()
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[-1]).read_text()))
+    main(job_queue.follow(sys.argv[-1]))

@@ -1,12 +1,16 @@
-"""Run several trainings in one launch, and record what the oracle needs: `driver.py JOBS.json`.
+"""Run several trainings in one launch, and record what the oracle needs: `driver.py QUEUE` (job_queue.py).
 
 Each job's folder gets updates.pt, with the weights and the gradient at every optimizer step, and passes.json.
 rewarded_by_R.json lists the samples that rank R scored.
 With carry-over, versions.json says which weights drew each token, and readings.json when vLLM was given a sample.
-routes.json compares the experts that each side used, and in a job with `contrary` the engine chooses unusual ones.
-A job with `host` also notes where the host waits for the GPU, and writes bursts.json.
-A job with `syncs` then syncs 100 times, and writes all of the trainer's weights to held.pt.
-A job with `faults` then has each fault of faults.py planted in turn.
+routes.json compares the experts that each side used.
+
+A job's options, given with launching.with_options():
+    contrary  the engine chooses unusual experts
+    host      note where the host waits for the GPU, and write bursts.json
+    syncs     after training, sync 100 times, and write all of the trainer's weights to held.pt
+    turns     after training, extend finished samples by a second turn, and write turns.json
+    faults    after training, plant each fault of faults.py in turn, and write faults.json
 """
 
 import fractions
@@ -24,6 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import cpu_experts
 import cpu_fp8
 import faults
+import job_queue
 import routing
 import sharing
 
@@ -257,7 +262,7 @@ def main(jobs):
         if job.get("turns"):
             second_turn(trainer, run.folder)
         with cpu_fp8.supplied(config.vllm.quantization):
-            outcomes = faults.plant_each(trainer) if job["faults"] else {}
+            outcomes = faults.plant_each(trainer) if job.get("faults") else {}
         if run.first:
             (run.folder / "faults.json").write_text(json.dumps(outcomes))
         forget_vllm_groups()
@@ -266,4 +271,4 @@ def main(jobs):
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[-1]).read_text()))
+    main(job_queue.follow(sys.argv[-1]))

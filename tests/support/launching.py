@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import json
 import os
 import random
 import shutil
@@ -14,6 +13,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import job_queue
 import preload
 import psutil
 import yaml
@@ -29,7 +29,9 @@ CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 PRELOADED = [
     SCRIPT,
     ROOT / "launch/export.py",
+    ROOT / "launch/diagnose.py",
     *(SUPPORT / f"{name}.py" for name in ("driver", "diagnosing", "saboteur")),
+    *(SUPPORT / f"{name}.py" for name in ("policy_alone", "serve_adapter", "serve_model", "trl_losses")),
 ]
 SERVER_ENVIRONMENT = os.environ | preload.ENVIRONMENT  # before any test changes it
 
@@ -74,12 +76,16 @@ def preload_server():
 
 
 def with_libraries_preloaded(command, env):
-    """For the usual scripts on a CPU, under Python or torchrun. Other launchers and commands import for themselves."""
-    scripts = [place for place, part in enumerate(command) if part in PRELOADED]
-    if not scripts or command[0] != sys.executable or "-X" in command or env.get("CUDA_VISIBLE_DEVICES") != "":
+    """For the usual scripts on a CPU, and for their launcher. Other commands import for themselves."""
+    scripts = [place for place, part in enumerate(command) if Path(str(part)) in PRELOADED]
+    if not scripts or "-X" in command or env.get("CUDA_VISIBLE_DEVICES") != "":
         return command, env
-    command = [*command[: scripts[0]], preload.__file__, *command[scripts[0] :]]
-    return command, env | {preload.ADDRESS: preload_server()}
+    launcher, script = list(command[: scripts[0]]), command[scripts[0] :]
+    if launcher[:2] == [sys.executable, "-m"]:
+        launcher = [sys.executable, preload.__file__, *launcher[1:]]
+    elif Path(launcher[0]).name == "deepspeed":
+        launcher = [sys.executable, preload.__file__, *launcher]
+    return [*launcher, preload.__file__, *script], env | {preload.ADDRESS: preload_server()}
 
 
 class Job:
@@ -123,8 +129,8 @@ class Job:
         return subprocess.CompletedProcess(self.command, self.process.wait(TIMEOUT), self.output)
 
 
-def execute(*command, env=CPU, cwd=None):
-    with Job(*command, env=env, cwd=cwd) as job:
+def execute(*command, env=CPU, cwd=None, preloaded=True):
+    with Job(*command, env=env, cwd=cwd, preloaded=preloaded) as job:
         return job.finish()
 
 
@@ -148,31 +154,84 @@ def base_config(folder):
     return folder / "base.yaml"
 
 
-def diagnose_each(launcher, folder, jobs, env=CPU):
-    """Run diagnosing.py on {name: (fault, overrides)}, and read each report."""
-    config, common = str(base_config(folder)), ["generation.max_new_tokens=200"]
-    listed = [
-        {"config": config, "overrides": [*common, *overrides, f"output_dir={folder / name}"], "fault": fault}
-        for name, (fault, overrides) in jobs.items()
-    ]
-    (folder / "jobs.json").write_text(json.dumps(listed))
-    result = execute(*launcher, SUPPORT / "diagnosing.py", folder / "jobs.json", env=env)
-    assert result.returncode == 0, result.stdout[-6000:]
-    return {name: json.loads((folder / name / "diagnosis/report.json").read_text()) for name in jobs}
+class Launch:
+    """Ranks that serve many jobs. `launch[name]` runs that job at its first use, and returns the path of its results.
+
+    So only the jobs that the selected tests read are run, and the ranks start with the first of them.
+    `describe(name)` gives the job as `script` reads it from job_queue.follow(). It may itself use other jobs.
+    """
+
+    def __init__(self, launcher, script, folder, describe, env=CPU):
+        self.launchers = launcher if isinstance(launcher[0], list) else [launcher]
+        self.script, self.folder, self.describe, self.env = script, folder, describe, env
+        self.nodes, self.queue, self.stack = [], None, ExitStack()
+        self.failures = {}  # by the name of each job that has run: the output if it failed, otherwise None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.stack:
+            if self.nodes:
+                job_queue.put(self.queue, None)
+                for node in self.nodes:
+                    assert node.finish().returncode == 0, node.output[-6000:]
+
+    def __getitem__(self, name):
+        if name not in self.failures:
+            self.failures[name] = self.run(self.describe(name))
+        assert self.failures[name] is None, f"The job {name} failed:\n{self.failures[name]}"
+        return self.folder / name
+
+    def start(self):
+        self.queue = job_queue.create(self.folder)
+        self.nodes = [
+            self.stack.enter_context(Job(*launcher, self.script, self.queue, env=self.env))
+            for launcher in self.launchers
+        ]
+
+    def run(self, job):
+        """A job that fails takes its ranks with it, so the next job gets new ones."""
+        if not self.nodes:
+            self.start()
+        done, deadline = job_queue.put(self.queue, job), time.monotonic() + TIMEOUT
+        while not done.exists():
+            if any(node.process.poll() is not None for node in self.nodes) or time.monotonic() > deadline:
+                output = "\n".join(node.output[-6000:] for node in self.nodes)
+                self.stack.close()
+                self.nodes = []
+                return output
+            time.sleep(0.02)
+        (self.folder / "output.txt").write_text("".join(node.output for node in self.nodes))
+        return None
+
+
+def with_options(overrides, **options):
+    """A job with options for its script. driver.py and diagnosing.py list theirs."""
+    return {"overrides": overrides, **options}
+
+
+def trainings(launcher, folder, jobs, env=CPU, script=SUPPORT / "driver.py", common=()):
+    """A Launch of {name: job}. A job is a list of overrides, a with_options(), or a function that returns either.
+
+    The function is for a job that needs another, or something slow to make: `lambda: [resume_from(launch["a"], 2)]`.
+    """
+    config = str(base_config(folder))
+
+    def describe(name):
+        job = jobs[name]() if callable(jobs[name]) else jobs[name]
+        if isinstance(job, list):
+            job = with_options(job)
+        return job | {"config": config, "overrides": [*common, *job["overrides"], f"output_dir={folder / name}"]}
+
+    return Launch(launcher, script, folder, describe, env)
+
+
+def resume_from(run, step):
+    return f"checkpoint.resume_from={run}/checkpoints/step_{step}"
 
 
 def drive(launcher, folder, jobs, env=CPU):
-    """Run driver.py on {name: overrides}. Options go by the name: ...faults, ...syncs, contrary..., turns, host."""
-    config = str(base_config(folder))
-    listed = [
-        {"config": config, "overrides": [*overrides, f"output_dir={folder / name}"], "faults": name.endswith("faults")}
-        | {"contrary": name.startswith("contrary"), "turns": name == "turns", "host": name == "host"}
-        | {"syncs": name.endswith("syncs")}
-        for name, overrides in jobs.items()
-    ]
-    (folder / "jobs.json").write_text(json.dumps(listed))
-    launchers = launcher if isinstance(launcher[0], list) else [launcher]
-    for result in execute_together(launchers, SUPPORT / "driver.py", folder / "jobs.json", env=env):
-        assert result.returncode == 0, result.stdout[-6000:]
-        (folder / "output.txt").write_text(result.stdout)
-    return {name: folder / name for name in jobs}
+    """Run all of `jobs` now, and end the ranks."""
+    with trainings(launcher, folder, jobs, env) as launch:
+        return {name: launch[name] for name in jobs}

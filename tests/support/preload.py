@@ -1,12 +1,13 @@
 """Spares a test's ranks the import of the libraries, which takes longer than most of their jobs.
 
     preload.py --serve SOCKET     import them once, and fork a process for each request
-    preload.py SCRIPT [ARGS ...]  have that server run the script, as if this process did
+    preload.py SCRIPT [ARGS ...]  have that server run the script (or -m MODULE), as if this process did
 
 The second stands in for the script towards its launcher: it passes on signals, and ends as the script does. The
 trainer itself is never imported ahead.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -16,6 +17,8 @@ import select
 import signal
 import socket
 import sys
+import threading
+import traceback
 from contextlib import suppress
 
 ADDRESS = "TRAIN_GRPO_TEST_SERVER"
@@ -24,8 +27,29 @@ ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "TORCHDYNAMO
 LIBRARIES = [
     *["torch", "torch.utils.tensorboard", "datasets", "deepspeed", "peft"],
     *["transformers.models.llama.modeling_llama", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"],
-    "vllm.model_executor.models.llama",
+    *["vllm.model_executor.models.llama", "torch.distributed.run", "transformers.trainer_callback"],
 ]
+
+
+def load_libraries():
+    for library in LIBRARIES:
+        importlib.import_module(library)
+    from deepspeed.ops.op_builder.builder import _cpu_info
+    from vllm.model_executor.models import registry
+
+    _cpu_info()  # cached; it takes over a second, which every rank would pay
+    # vLLM inspects each new architecture in a fresh interpreter, only to keep CUDA uninitialised.
+    registry._run_in_subprocess = lambda function: function()
+
+
+def kill_with_descendants(pid):
+    """A launcher's ranks are its children, and no longer descendants of the process that the test started."""
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def serve(address):
@@ -35,8 +59,7 @@ def serve(address):
     server.listen(64)
     os.rename(f"{address}.new", address)  # whoever sees it can connect
     gc.disable()
-    for library in LIBRARIES:
-        importlib.import_module(library)
+    load_libraries()
     gc.freeze()
     gc.enable()
     clients = {}  # by the process that runs their script
@@ -44,7 +67,7 @@ def serve(address):
         readable = select.select([sys.stdin, server, *clients.values()], [], [], 0.05)[0]
         for pid, client in list(clients.items()):
             if client in readable or sys.stdin in readable:  # it was killed, or the tests are over
-                os.kill(pid, signal.SIGKILL)
+                kill_with_descendants(pid)
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 with clients.pop(pid), suppress(OSError):
@@ -79,6 +102,8 @@ def become(request, streams):
 
 
 def ask(address, arguments):
+    if arguments[0].startswith("--local_rank="):  # the deepspeed launcher puts it right after this script's name
+        arguments = [arguments[1], arguments[0], *arguments[2:]]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         server.connect(address)
         request = {"arguments": arguments, "cwd": os.getcwd(), "env": dict(os.environ)}
@@ -100,13 +125,37 @@ def ask(address, arguments):
 
 
 def run(arguments):
-    sys.argv = arguments
-    sys.path[0] = os.path.dirname(os.path.abspath(arguments[0]))
-    runpy.run_path(arguments[0], run_name="__main__")
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        sys.path[0] = os.path.dirname(os.path.abspath(arguments[0]))
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+def run_and_exit(arguments):
+    """End as Python does, but without taking the libraries' modules apart, which is slow in a forked process."""
+    try:
+        run(arguments)
+        code = 0
+    except SystemExit as request:
+        code = request.code or 0
+        if not isinstance(code, int):
+            print(code, file=sys.stderr)
+            code = 1
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--serve":
-        run(serve(sys.argv[2]))
+        run_and_exit(serve(sys.argv[2]))
     else:
         ask(os.environ[ADDRESS], sys.argv[1:])

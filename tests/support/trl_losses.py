@@ -1,11 +1,13 @@
-"""TRL's own loss and gradient for each update of recorded runs: `trl_losses.py FOLDER ...`, named after presets.
+"""TRL's own loss and gradient for each update of recorded runs: `trl_losses.py QUEUE` (job_queue.py).
 
-Each folder gets trl.pt. TRL's settings are typed in from its documentation, not translated from ours.
+A job gives the folder of a `run`, named after its preset, and an `output` file.
+TRL's settings are typed in from its documentation, not translated from ours.
 """
 
 import sys
 from pathlib import Path
 
+import job_queue
 import oracle
 import torch
 import yaml
@@ -63,5 +65,5 @@ def losses_of(folder):
 
 
 if __name__ == "__main__":
-    for run in map(Path, sys.argv[1:]):
-        torch.save(list(losses_of(run)), run / "trl.pt")
+    for job in job_queue.follow(sys.argv[1]):
+        torch.save(list(losses_of(Path(job["run"]))), job["output"])
