@@ -744,7 +744,9 @@ class EnvironmentConfig(Section):
     max_turn_tokens: PositiveInt | None = setting(None, "Tokens per turn. max_new_tokens limits the whole episode.")
     max_observation_tokens: PositiveInt = setting(1024, "Longer observations (tool or environment replies) are cut.")
     timeout: Seconds = setting(60, "Seconds allowed for one call of a tool or the environment.")
-    concurrency: PositiveInt | None = setting(None, "Episodes being replied to at once, per engine. null: all.")
+    concurrency: PositiveInt | None = setting(
+        None, "The most episodes that run your code at once, per engine. null: all."
+    )
     unfinished_reward: float = setting(0.0, "The environment's reward if a turn or token limit ends the episode.")
     max_failure_rate: float = setting(0.9, "Stop if a larger share of episodes fails 3 rollouts in a row.", ge=0, le=1)
 
@@ -763,7 +765,7 @@ class EnvironmentConfig(Section):
 class RewardShapingConfig(Section):
     overlong_buffer_length: float = setting(
         0,
-        "DAPO's length penalty grows over this many tokens before max_new_tokens. Below 1: a share of it. 0 is off.",
+        "DAPO's length penalty grows over the last so many of max_new_tokens. Below 1, it is a fraction. 0 is off.",
         ge=0,
     )
     overlong_buffer_penalty: float = setting(1.0, "Subtracted from the reward at max_new_tokens.", ge=0)
@@ -791,7 +793,9 @@ class GrpoConfig(Section):
     use_dynamic_sampling: bool = setting(False, "Keep sampling until num_prompts_per_step groups vary in reward.")
     dynamic_sampling_reward: str | None = setting(None, "The reward that must vary in a group. null: the weighted sum.")
     dynamic_sampling_max_gen_batches: PositiveInt = setting(10, "The most sampling rounds before a step trains.")
-    batch_multiplier: float = setting(1.0, "Prompts per sampling round / num_prompts_per_step.", ge=1, le=100)
+    batch_multiplier: float = setting(
+        1.0, "With dynamic sampling: a round takes this many times num_prompts_per_step.", ge=1, le=100
+    )
     reward_shaping: RewardShapingConfig = setting({}, "")
     overlong_filtering: bool = setting(False, "Samples cut off at max_new_tokens count in the baseline, not the loss.")
 
@@ -831,8 +835,8 @@ class LossConfig(Section):
         False, "Use one policy ratio per sample. true: the geometric mean of its token ratios. product: their product."
     )
     force_on_policy_ratio: bool = setting(False, "Fix the ratio at 1 and skip the previous-policy pass.")
-    ratio_clip_min: float = setting(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
-    ratio_clip_max: float = setting(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
+    ratio_clip_min: float = setting(0.2, "The ratio is clipped below at 1 minus this (TRL's epsilon).", ge=0, le=1)
+    ratio_clip_max: float = setting(0.2, "The ratio is clipped above at 1 plus this (TRL's epsilon_high).", ge=0)
     ratio_clip_c: float | None = setting(None, "Dual clipping: caps the ratio where the advantage is negative.", gt=1)
     use_cispo: bool = setting(False, "CISPO: weight the logprob by the clipped ratio, so every token keeps a gradient.")
     reference_policy_kl_penalty: float = setting(0.0, "The KL coefficient. At 0 no reference model is loaded.", ge=0)
@@ -912,7 +916,7 @@ class VllmConfig(Section):
 
 class GuardConfig(Section):
     max_token_mult_prob_error: float = setting(
-        1.25, "Stop if the mismatch, mean exp(min(|logprob gap|, 5)), exceeds this overall or on one engine.", gt=1
+        1.25, "Stop if mean exp(min(|logprob gap|, 5)) exceeds this + 5 / tokens, overall or on one engine.", gt=1
     )
     warn_grad_norm_ratio: float | None = setting(
         10.0, "Warn when the gradient norm reaches this times its recent median. null: never.", gt=1
@@ -1711,7 +1715,16 @@ class ModelFamily:
                 family = load_function(f"{file}:describe")(family)
                 if not isinstance(family, ModelFamily):
                     raise ConfigError(f"{file}: describe must return the family, not {excerpt(family, 60)}.")
+                family._check_router(file)
         return family
+
+    def _check_router(self, file: Path) -> None:
+        orders = list(itertools.permutations(["logits", "weights", "experts"]))
+        if self.router and self.router not in list(itertools.product(["softmax", "sigmoid"], orders)):
+            raise ConfigError(
+                f"{file}: router must be a tuple of 'softmax' or 'sigmoid', and a tuple of 'logits', 'weights' and "
+                f"'experts' in the order of its results. It is {excerpt(self.router)}."
+            )
 
     @classmethod
     def _read(cls, config: PreTrainedConfig) -> ModelFamily:
@@ -2374,22 +2387,19 @@ class Sample:
         """Append tokens. `chosen` is their loss mask. Routes repeat their last entry, and other streams get zeros."""
         count = len(token_ids)
         self.token_ids = np.append(self.token_ids, np.array(token_ids, np.int32))
-        known = {"loss_mask": [chosen] * count, "logprobs": logprobs, "versions": [version] * count}
+        given = {"loss_mask": chosen, "logprobs": logprobs, "versions": version}
         for name, values in self.streams.items():
-            if name in known:
-                added = np.array(known[name], values.dtype)
-            elif name == "routes":
-                added = values[-1:].repeat(count, axis=0)
-            else:
-                added = np.zeros((count, *values.shape[1:]), values.dtype)
+            added = np.empty((count, *values.shape[1:]), values.dtype)
+            added[:] = values[-1] if name == "routes" else given.get(name, 0)
             self.streams[name] = np.concatenate([values, added])
 
     def _copy(self, **streams: np.ndarray) -> Sample:
         """A copy that can be extended and scored on its own, with some streams replaced."""
-        return replace(self, streams=self.streams | streams, outcome=replace(self.outcome))
+        outcome = _Outcome(*map(copy.copy, vars(self.outcome).values()))
+        return replace(self, streams=self.streams | streams, outcome=outcome)
 
     def owed_to(self, version: int) -> np.ndarray:
-        """A mask of the tokens that these weights sampled on their own KV cache, and so must agree on."""
+        """The tokens that the mismatch check can compare: sampled by this version, on a KV cache that it computed."""
         is_current = self.loss_mask & (self.versions == version)
         if "stale_cache" in self.streams:
             is_current &= ~self.streams["stale_cache"]
@@ -4378,17 +4388,19 @@ class _LossInputs:
 
     logprobs: Tensor  # the policy's, with their gradient, after temperature, top-p and top-k
     advantages: Tensor
-    sampled: Tensor  # the engine's logprobs
-    previous: Tensor | None = None  # the policy's before this step's first update. None means the same as `logprobs`.
-    reference: Tensor | None = None  # the reference model's, if there is a KL penalty
+    engine_logprobs: Tensor  # with which the tokens were sampled
+    previous: Tensor  # the policy's logprobs before this step's first update, without a gradient
+    reference: Tensor | None = None  # the reference model's logprobs. Only a KL penalty loads that model.
     sequences: Tensor | None = None  # numbers each token's sample from 0
     entropies: Tensor | None = None  # the policy's, for a term that sets `uses_entropies`
     untruncated: Tensor | None = None  # with top-p or top-k: the policy's logprobs without them
     streams: Mapping[str, Tensor] = field(default_factory=dict)
 
     def stream(self, name: str) -> Tensor:
-        """A further stream of the samples, such as a teacher's logprobs. It is 0 in samples that lack it."""
-        return self.streams.get(name, torch.zeros_like(self.sampled))
+        """A stream that was added to the samples, such as a teacher's logprobs. It is 0 in samples that lack it."""
+        if name in _BUILT_IN_STREAMS:
+            raise ConfigError(f"The stream {name!r} is built in. A loss term gets only those that were added.")
+        return self.streams.get(name, torch.zeros_like(self.engine_logprobs))
 
 
 def bounded(log_ratio: Tensor) -> Tensor:
@@ -4443,9 +4455,8 @@ def engine_weights(gap: Tensor, sequences: Tensor | None, config: LossConfig) ->
 def _token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
     """Each token's loss, and per-token statistics whose means become metrics."""
     logprobs, sequences = inputs.logprobs, inputs.sequences
-    previous = logprobs.detach() if inputs.previous is None else inputs.previous
-    change = logprobs - previous  # log(policy / previous policy)
-    gap = previous - inputs.sampled  # log(previous policy / engine)
+    change = logprobs - inputs.previous  # log(policy / previous policy)
+    gap = inputs.previous - inputs.engine_logprobs  # log(previous policy / engine)
 
     # The clipped policy gradient
     ratio = bounded(over_sequences(change, sequences, config.sequence_level_importance_ratios)).exp()
@@ -4472,12 +4483,12 @@ def _token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict
 
     # Further terms, which are defined below
     for term in _active_terms(config):
-        if term.uses_entropies and inputs.entropies is None:
+        if term.uses_entropies and inputs.entropies is None:  # a caller of Pack.losses may have none
             continue
-        values = term.function(inputs)
+        values = term.values(inputs)
         losses = losses + getattr(config, term.key) * values
-        if term.metric:
-            statistics[term.metric] = values.detach()
+        if term.is_logged:
+            statistics[f"loss_terms/{term.key}"] = values.detach()
 
     if config.seq_logprob_error_threshold:
         left_out = over_sequences(bounded(gap.abs()).exp(), sequences, True) > config.seq_logprob_error_threshold
@@ -4493,21 +4504,39 @@ def _token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict
 class _LossTerm:
     function: Callable[[_LossInputs], Tensor]
     key: str
-    metric: str
+    is_logged: bool
     uses_entropies: bool
     whole_sequences: bool
+
+    def values(self, inputs: _LossInputs) -> Tensor:
+        try:
+            values = self.function(inputs)
+        except (TypeError, AttributeError) as error:
+            if "NoneType" not in str(error):
+                raise
+            raise ConfigError(
+                f"The loss term {self.key!r} used an input that is None ({error}). inputs.entropies needs "
+                "uses_entropies=True, and inputs.reference needs loss.reference_policy_kl_penalty."
+            ) from error
+        if not isinstance(values, Tensor) or values.shape != inputs.logprobs.shape:  # another would broadcast
+            found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else excerpt(values, 60)
+            raise ConfigError(
+                f"The loss term {self.key!r} must return a value for each token, in the shape "
+                f"{list(inputs.logprobs.shape)}. It returned {found}."
+            )
+        return values
 
 
 _LOSS_TERMS: list[_LossTerm] = []
 
 
 def _loss_term(
-    key: str, description: str = "", *, metric: str = "", uses_entropies: bool = False, whole_sequences: bool = False
+    key: str, description: str = "", *, uses_entropies: bool = False, whole_sequences: bool = False
 ) -> Callable[[Callable[[_LossInputs], Tensor]], Callable[[_LossInputs], Tensor]]:
     """Add a function's per-token values to the loss, weighted by the setting loss.KEY.
 
-    `description` declares that setting, with a default of 0, and is its text in --help.
-    `metric` logs the mean of the values as train/METRIC.
+    `description` declares that setting, with a default of 0 and this text in --help, and the metric
+    train/loss_terms/KEY. Leave it out only for a key that LossConfig has.
     `uses_entropies` gives the function `inputs.entropies`, with their gradient.
     `whole_sequences` is for a function that combines tokens. Without it, it may be given part of a sample.
     """
@@ -4517,7 +4546,7 @@ def _loss_term(
             raise ValueError(f"The loss term {key!r} needs a description if, and only if, it is a new setting.")
         if description:  # pydantic builds the schema at its first use, which is still to come
             LossConfig.model_fields[key] = FieldInfo.from_annotated_attribute(float, setting(0.0, description, ge=0))
-        _LOSS_TERMS.append(_LossTerm(function, key, metric, uses_entropies, whole_sequences))
+        _LOSS_TERMS.append(_LossTerm(function, key, bool(description), uses_entropies, whole_sequences))
         return function
 
     return register
@@ -4636,8 +4665,8 @@ def learning_rate(config: OptimizerConfig, step: int, last_step: int) -> float:
 def _check_routing_replay(config: ModelConfig, family: ModelFamily) -> None:
     if config.routing_replay and not family.router:
         raise ConfigError(
-            f"model.routing_replay: is for the mixtures of experts {', '.join(ROUTERS)}, and those whose router a file "
-            f"in configs/models/ describes, not {family.model_type}."
+            f"model.routing_replay: is for the mixtures of experts {', '.join(ROUTERS)} and those in configs/models/, "
+            f"not {family.model_type}. docs/contributing.md shows how to describe another family's router."
         )
 
 
@@ -4779,7 +4808,10 @@ def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[l
 
 
 def bundle_tokens(bundle: Sequence[Sample]) -> int:
-    """What a bundle costs in a pack. Each further copy of the prompt's keys and values counts as an eighth of it."""
+    """What a bundle costs in a pack, in tokens.
+
+    Each further sample needs only a copy of the prompt's keys and values, estimated at an eighth of a whole token.
+    """
     shared = len(bundle[0].prompt.token_ids) - 1
     unshared_cost = sum(len(sample.token_ids) - 1 for sample in bundle)
     return unshared_cost - (len(bundle) - 1) * (shared - shared // 8)
@@ -4866,7 +4898,7 @@ class Pack:
     query_bounds: Tensor  # [segments + 1], as FlashAttention's cu_seqlens_q
     key_bounds: Tensor  # [segments + 1], into key_tokens
     key_tokens: Tensor  # [keys]: places in the pack
-    rows: Tensor  # from here to `lengths`: [tokens in the loss mask]
+    rows: Tensor  # `rows` to `lengths` each have an entry for every token in the loss mask
     targets: Tensor
     advantages: Tensor
     sampled: Tensor  # the engine's logprobs
@@ -4876,7 +4908,7 @@ class Pack:
     lengths: Tensor | None = None  # of a token's sample
     samples: Sequence[Sample] = ()
     experts: Tensor | None = None  # the routes to replay, on the host: [tokens, layers, choices]
-    _streams: dict[str, Tensor] = field(default_factory=dict)  # the samples' further ones, as `sampled`
+    _streams: dict[str, Tensor] = field(default_factory=dict)  # the samples' added streams, within the loss mask
 
     @classmethod
     def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
@@ -4927,8 +4959,8 @@ class Pack:
         inputs = _LossInputs(
             logprobs=logprobs,
             advantages=self.advantages[span],
-            sampled=self.sampled[span],
-            previous=part(self.previous),
+            engine_logprobs=self.sampled[span],
+            previous=logprobs.detach() if self.previous is None else self.previous[span],
             reference=part(self.reference),
             sequences=part(self.sequences),
             streams={name: values[span] for name, values in self._streams.items()},
@@ -6035,7 +6067,7 @@ class Policy:
         return Scores(*scores)
 
     def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> Scores:
-        """A forward and a backward pass: add the gradient of the pack's summed losses, divided by `batch_tokens`."""
+        """A forward and a backward pass: add the gradient of the pack's summed losses, divided by `Batch.tokens`."""
         self.ranks.trainers_turn()
         scale = self.ranks.size / batch_tokens  # DeepSpeed averages over ranks, where a sum is wanted
 
@@ -6044,6 +6076,7 @@ class Policy:
             return losses.sum() * scale
 
         whole_sequences = config.needs_whole_sequences or any(term.whole_sequences for term in _active_terms(config))
+        # The head computes the loss and its gradient. `carrier` is a scalar whose backward pass passes that on.
         carrier, *scores = self._zero.forward(pack, loss, whole_sequences)
         self._zero.backward(carrier)
         return Scores(*scores)
@@ -7519,7 +7552,9 @@ class Engine:
 
     def sync(self, weights: _NamedTensors, version: int) -> None:
         """Take in the trainer's weights, and prove that every value arrived."""
-        self._deferred_sync = None
+        if self._deferred_sync:
+            self._deferred_sync = None
+            self.sleep()  # for the room of the KV cache
         sent: dict[str, tuple[int, Tensor]] = {}
 
         def recorded() -> Iterator[tuple[str, Tensor]]:
@@ -7537,6 +7572,14 @@ class Engine:
         self.clear_prefix_cache()
         self.version = version
         self.asleep = False
+
+    def _defer(self, sync: Callable[[], None]) -> None:
+        """Run `sync` only if the engine is used again."""
+        self._deferred_sync = sync
+        if self.asleep:  # a process that exits with vLLM asleep unmaps its memory a second time
+            self._vllm.wake_up("weights")
+            self._vllm.wake_up("kv_cache")
+            self.asleep = False
 
     def _catch_up(self) -> None:
         if self._deferred_sync:
@@ -7741,7 +7784,7 @@ class _Rollout:
         self.in_flight = engine._requests
         self.groups = groups
         self.due = dict(enumerate(groups))  # those that have not been yielded yet
-        self.homes = {id(sample): number for number, group in enumerate(groups) for sample in group}
+        self.homes = {id(sample): number for number, group in enumerate(groups) for sample in group}  # keys of `due`
         self.waiting: deque[Sample] = deque()
         self.awaiting: list[Sample] = []
         self.enqueue(groups)
@@ -8833,7 +8876,7 @@ def _check_machine(config: Config, ranks: Ranks) -> None:
         check_fp8_support(ranks.gpu)
 
 
-class Inputs(abc.ABC):  # noqa: B024 (it is one only so that a Trainer can still count as an instance)
+class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
     """The model's files, the prompts and the rewards: all that can be wrong before any weight is loaded."""
 
     def __init__(
@@ -9111,7 +9154,7 @@ class _PromptStream:
         return draw_prompt(self.prompts, draw, self.config.seed, self.config.data.shuffle)
 
     def draws(self, step: int) -> range:
-        """The draws that the next step begins with, or that the last one ended with."""
+        """The places of a step's prompts. Dynamic sampling may take more, after which these are its last ones."""
         stop = self.offset + step * self.per_step
         return range(stop - self.per_step, stop)
 
@@ -9138,7 +9181,7 @@ class _Collector:
     def __init__(
         self, inputs: Inputs, engine: Engine, progress: _Progress, monitor: _Monitor, start: Checkpoint | None
     ) -> None:
-        self.config, self.scorer, self.sampling = inputs.config, inputs.scorer, inputs.sampling
+        self.config, self.inputs = inputs.config, inputs
         self.engine, self.progress, self.monitor = engine, progress, monitor
         self.run = monitor.run
         self.stream = _PromptStream(inputs.config, inputs.prompts, start)
@@ -9167,11 +9210,11 @@ class _Collector:
             for group in by_group(self.sample(range(start, start + round_size), step)):
                 if kept == needed:
                     break
-                if has_signal(group, grpo.dynamic_sampling_reward):
+                is_kept = has_signal(group, grpo.dynamic_sampling_reward)
+                if is_kept:
                     kept += 1
-                else:
-                    for outcome in _outcomes(group):
-                        outcome.dropped = True
+                for outcome in _outcomes(group):
+                    outcome.dropped = not is_kept
                 samples += group
         if kept < needed:
             self.run.say(
@@ -9185,7 +9228,7 @@ class _Collector:
     def sample(self, draws: range, step: int) -> list[Sample]:
         prompts = {draw: self.stream.prompt(draw) for draw in draws}
         size = self.config.grpo.num_generations_per_prompt
-        return self.roll_out(prompts, size, self.sampling, self.config.seed, step - 1)
+        return self.roll_out(prompts, size, self.inputs.sampling, self.config.seed, step - 1)
 
     def roll_out(
         self, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
@@ -9199,23 +9242,23 @@ class _Collector:
     def generate_and_score(self, rollout: _Rollout, steps_done: int) -> list[Sample]:
         from transformers import TrainerState
 
-        engine, ranks = self.engine, self.engine.ranks
+        engine, ranks, scorer = self.engine, self.engine.ranks, self.inputs.scorer
         last_step = self.config.grpo.max_num_steps
         state = TrainerState(global_step=steps_done, max_steps=last_step, epoch=self.stream.epochs(steps_done))
         with self.monitor.timed("generate"):
             for group in rollout.run():
                 if engine.leads:
-                    self.scorer.submit(_first_parts(group), state)  # it is scored while the engine goes on
+                    scorer.submit(_first_parts(group), state)  # it is scored while the engine goes on
         ranks._stop_if_asked()  # a rollout can take longer than a job scheduler waits, so a stop abandons it
         own = list(itertools.chain(*rollout.groups)) if engine.leads else []
         with self.monitor.timed("reward"):
-            self.scorer.finish(_first_parts(own), ranks.advance)
+            scorer.finish(_first_parts(own), ranks.advance)
             ranks._stop_if_asked()
             everyone = ranks._gather_lists(own)
         samples = list(itertools.chain(*by_group(everyone)))
         if engine.dialogues:
             self.warn(engine.dialogues.check_failures(samples))
-        self.warn(self.scorer.check_failures(_first_parts(samples)))
+        self.warn(scorer.check_failures(_first_parts(samples)))
         return samples
 
     def warn(self, warnings: Iterable[str]) -> None:
@@ -9238,7 +9281,11 @@ class _Collector:
         return all((sample.versions[sample.loss_mask] == version).all() for sample in samples)
 
     def evidence(self, samples: Sequence[Sample], trained: Sequence[Sample], version: int) -> _Evidence:
-        """A broken engine gives tied rewards, and so is not trained on. Each engine must be checked all the same."""
+        """Choose the samples for the mismatch check.
+
+        Samples without an advantage skip training, and a broken engine's often all have the same reward. So each
+        engine without a trained sample is probed.
+        """
         covered = {sample.engine for sample in trained}
         return _Evidence(trained, _few_of_each_engine(samples, leaving_out=covered))
 
@@ -9260,7 +9307,7 @@ class _Validator:
         return bool(self.inputs.validation_sets and (is_periodic or is_last))
 
     def is_missing(self, steps_done: int) -> bool:
-        """On the first rank: whether a launch begins with a validation, as a new run or after one was cut short."""
+        """Whether to validate before this launch's first step. Only the first rank knows."""
         if line := self.run.history.get(steps_done):
             return self.is_due(steps_done) and "time/validation" not in line
         return bool(self.inputs.validation_sets and self.inputs.config.grpo.val_at_start)
@@ -9300,6 +9347,7 @@ class _CarryingRollout(_Rollout):
         ahead: Sequence[list[Sample]],
     ) -> None:
         super().__init__(engine, groups, sampling, seed)
+        self.ahead = ahead
         self.enqueue(ahead)
         self.took_evidence = False  # whether a sample has got a token that the guard can check
 
@@ -9457,7 +9505,7 @@ class CarryOver:
         config, engine = self.config, self.engine
         stored = _read_carried(start)
         window = self.window(start.facts["draws"], start.step)
-        if stored and not engine.dialogues and _decisive(start.settings) == _decisive(config.model_dump()):
+        if stored and not engine.dialogues and _carry_settings(start.settings) == _carry_settings(config.model_dump()):
             engine.stops = StopStrings(config.generation.stop_strings, engine.files.tokenizer)
             for sample in itertools.chain(*self.groups(window)):
                 fields = stored.get((sample.group, sample.index))
@@ -9471,7 +9519,7 @@ class CarryOver:
         self.settle(window)
 
 
-def _decisive(settings: Mapping[str, Any]) -> tuple[GenerationConfig, int, int]:
+def _carry_settings(settings: Mapping[str, Any]) -> tuple[GenerationConfig, int, int]:
     """The settings that decide how carried samples are generated, and how stale they get."""
     grpo = GrpoConfig.model_validate(settings["grpo"])
     return GenerationConfig.model_validate(settings["generation"]), grpo.num_prompts_per_step, grpo.carry_over_steps
@@ -9540,7 +9588,7 @@ class _CarryingCollector(_Collector):
     def sample(self, draws: range, step: int) -> list[Sample]:
         due = self.carry.groups(draws)
         ahead = self.carry.groups(self.carry.window(draws.stop, step))
-        rollout = _CarryingRollout(self.engine, due, self.sampling, self.config.seed, ahead)
+        rollout = _CarryingRollout(self.engine, due, self.inputs.sampling, self.config.seed, ahead)
         return self.generate_and_score(rollout, step - 1)
 
     def accept(self, step: int, samples: Sequence[Sample]) -> Metrics:
@@ -9815,7 +9863,7 @@ class Batch:
 
     samples: list[Sample]  # of all ranks, without those that have no gradient
     packs: list[Pack]  # of this rank
-    tokens: int  # the loss is divided by this. It depends on loss.normalization, and counts samples without a gradient.
+    tokens: int  # the loss's denominator: tokens or samples, by loss.normalization. Those without a gradient count.
 
 
 class _Updater:
@@ -9874,8 +9922,7 @@ class _Updater:
             loss = self.accumulate(batch, statistics, agreement if is_first else None)
             if is_first and evidence.trained:
                 metrics |= self.guard.check(agreement, evidence.trained)
-            if not math.isfinite(loss):
-                raise GuardError("The policy's or the reference's logprobs are NaN. The update was not applied.")
+            self.check_loss(loss)
             norm, ratio = self.apply_gradient(batch, lr)
             losses.append(loss)
             norms.append(norm)
@@ -9891,8 +9938,8 @@ class _Updater:
         metrics |= statistics.reduce(self.ranks)
         if metrics.get("importance_weight", 1) < 0.5 or metrics.get("logprob_error_masked_fraction", 0) > 0.5:
             self.run.say(
-                "Warning: the correction for the engine's logprobs takes away most of the loss. Widen its bounds or "
-                "loss.seq_logprob_error_threshold, and use no loss.sequence_level_correction=product on long samples."
+                "Warning: the importance sampling weights remove most of the loss. Widen their bounds or "
+                "loss.seq_logprob_error_threshold, and avoid loss.sequence_level_correction=product on long samples."
             )
         return metrics
 
@@ -9927,6 +9974,11 @@ class _Updater:
                 if not config.force_on_policy_ratio:
                     pack.previous = scores.logprobs  # for later epochs
         return sum(self.ranks.gather(loss.item()))
+
+    def check_loss(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            terms = "".join(f", or the values of loss.{term.key}" for term in _active_terms(self.config.loss))
+            raise GuardError(f"The policy's or the reference's logprobs are NaN{terms}. The update was not applied.")
 
     def apply_gradient(self, batch: Batch, lr: float) -> tuple[float, float]:
         """Returns the gradient's norm, and that over the recent median."""
@@ -10056,10 +10108,10 @@ class Trainer:
         self._setup = setup = _ModelSetup(config, inputs.files, layout, ranks.gpu, trains)
         for line in setup.describe():
             run.say(line)
-        plan = _plan_memory(setup.budget, ranks, inputs.max_length)
+        plan = self.plan_memory(setup.budget)
         _check_machine(config, ranks)
-        identity = ranks.from_first(lambda: identify_model(inputs.files))
-        start = _check_start(run, ranks, setup, identity)
+        self.identity = ranks.from_first(lambda: identify_model(inputs.files))
+        start = self.check_start()
         run.rewind()
         run.save_settings(plan)
 
@@ -10075,7 +10127,13 @@ class Trainer:
         self._validator = _Validator(inputs, self._collector, run)
         self._guard = _Guard(inputs, run, ranks, self._progress)
         self._updater = _Updater(config, self.policy, reference, self._guard, self._progress, start)
-        self._saver = _Saver(run, setup, identity, self._collector, self._updater)
+        self._saver = _Saver(run, setup, self.identity, self._collector, self._updater)
+
+    def plan_memory(self, budget: MemoryBudget) -> MemoryPlan:
+        return _plan_memory(budget, self.ranks, self._inputs.max_length)
+
+    def check_start(self) -> Checkpoint | None:
+        return _check_start(self.run, self.ranks, self._setup, self.identity)
 
     # ---- One step
 
@@ -10143,7 +10201,7 @@ class Trainer:
                 raise ResourceError(failure) from stop
             raise Stopped(stop.reason, f"The same command resumes after step {progress.steps_done}.") from None
         except Exception as error:
-            # An error of one rank among several must first reach the others, so there end_with saves.
+            # With several ranks, end_with saves, once all of them have heard of the error.
             if ranks.size == 1 or isinstance(error, Disagreement):
                 ranks._save_after_error()
             raise
@@ -10209,7 +10267,7 @@ class Trainer:
             raise ResourceError(f"{error}\n{advice}") from error
         self.run.say(report)
         if self.engine.version != self.policy.version:
-            self.engine._deferred_sync = self.sync  # for a program that goes on to generate
+            self.engine._defer(self.sync)  # for a program that goes on to generate
 
 
 def _report_finished_run(run: Run) -> None:
@@ -10269,8 +10327,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 # ============================================================ Released names
-# Programs written against earlier releases use these, and the script itself does not. Each hands on to the code above.
+# Programs written against earlier releases use these. Each hands on to the code above, which needs none of them.
 # tests/stored/interface.txt lists all that was released.
+
+
+_DELEGATES: dict[tuple[type, str], Callable[..., Any]] = {}  # the methods below, by their class and name
 
 
 def _extends(owner: type) -> Callable[[type], type]:
@@ -10280,6 +10341,8 @@ def _extends(owner: type) -> Callable[[type], type]:
         for name, member in vars(members).items():
             if inspect.isfunction(member) or not name.startswith("__"):
                 setattr(owner, name, member)
+            if inspect.isroutine(member) and not name.startswith("_"):
+                _DELEGATES[owner, name] = getattr(owner, name)
         return members
 
     return attach
@@ -10316,8 +10379,18 @@ def token_losses(
     config: LossConfig, sequences: Tensor | None = None, entropies: Tensor | None = None,
     untruncated: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
+    previous = logprobs.detach() if previous is None else previous
     inputs = _LossInputs(logprobs, advantages, sampled, previous, reference, sequences, entropies, untruncated)
-    return _token_losses(inputs, config)
+    return _built_in_token_losses(inputs, config)
+
+
+_built_in_token_losses, _released_token_losses = _token_losses, token_losses
+
+
+def _through_token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
+    """Stands in for `_token_losses` once a program has replaced `token_losses`."""
+    arguments = inputs.logprobs, inputs.advantages, inputs.engine_logprobs, inputs.previous, inputs.reference, config
+    return token_losses(*arguments, inputs.sequences, entropies=inputs.entropies, untruncated=inputs.untruncated)
 
 
 def plan_memory(config: Config, shape: ModelShape, ranks: int, free_bytes: int | None, max_length: int) -> MemoryPlan:
@@ -10365,7 +10438,9 @@ class _ReleasedSample:
             if given[name] is not _UNSET:
                 setattr(self, name, given[name])
 
-    __copy__ = Sample._copy
+    def __copy__(self: Any) -> Sample:
+        return replace(self)
+
     chosen = _as_stream("loss_mask")
     logprobs = _as_stream("logprobs")
     versions = _as_stream("versions")
@@ -10481,7 +10556,10 @@ class _ReleasedEngine:
         self: Any, groups: Sequence[list[Sample]], sampling: Sampling, seed: int,
         ahead: Sequence[list[Sample]] | None = None,
     ) -> Iterator[list[Sample]]:  # fmt: skip
-        yield from _released_rollout(self, groups, sampling, seed, ahead).run()
+        if ahead is None:
+            for sample in itertools.chain(*groups):
+                sample.finish_reason = ""  # that of an earlier call
+        yield from Rollout(self, groups, sampling, seed, ahead).run()
 
     def rounds(
         self: Any, due: Collection[int] | None = None, awaiting: Collection[Sample] = (),
@@ -10498,16 +10576,6 @@ class _ReleasedEngine:
             requests.running[name] = replace(known, token_ids=token_ids, logprobs=logprobs)
         for request in requests.step():
             yield request.name, *drawn.pop(request.name), request.finish_reason
-
-
-def _released_rollout(
-    engine: Engine, groups: Sequence[list[Sample]], sampling: Sampling, seed: int, ahead: Sequence[list[Sample]] | None
-) -> _Rollout:
-    if ahead is not None:
-        return _CarryingRollout(engine, groups, sampling, seed, ahead)
-    for sample in itertools.chain(*groups):
-        sample.finish_reason = ""  # that of an earlier call
-    return _Rollout(engine, groups, sampling, seed)
 
 
 class Rollout(_CarryingRollout):
@@ -10580,8 +10648,21 @@ class _ReleasedRun:
 Inputs.register(Trainer)
 
 
+_init_trainer, _load_source = Trainer.__init__, Inputs.load_source
+
+
 @_extends(Trainer)
 class _ReleasedTrainer:
+    """These call the method of a part's class, since `_follow_overrides` may point the part's own one back here."""
+
+    def __init__(self: Any, config: Config, run: Run, ranks: Ranks | None = None) -> None:
+        def load_source(inputs: Inputs, *arguments: Any) -> list[Prompt]:
+            self._inputs = inputs
+            return self.load_source(*arguments)
+
+        with _patched(Inputs, "load_source", load_source) if _is_overridden(self, "load_source") else nullcontext():
+            _init_trainer(self, config, run, ranks)
+
     layout = _moved("_inputs.layout")
     say = _moved("_inputs.say")
     files = _moved("_inputs.files")
@@ -10590,8 +10671,8 @@ class _ReleasedTrainer:
     max_length = _moved("_inputs.max_length")
     dtype = _moved("_setup.dtype")
     shapes = _moved("_setup.shapes")
-    scorer = _moved("_collector.scorer")
-    sampling = _moved("_collector.sampling")
+    scorer = _moved("_inputs.scorer")
+    sampling = _moved("_inputs.sampling")
     prompts = _moved("_collector.stream.prompts")
     reference = _moved("_updater.reference")
     times = _moved("_monitor.times")
@@ -10599,7 +10680,6 @@ class _ReleasedTrainer:
     first_step = _moved("_progress.first_step")
     steps_done = _moved("_progress.steps_done")
     steps_saved = _moved("_progress.steps_saved")
-    identity = _moved("_saver.identity")
     save_seconds = _moved("_saver.seconds")
 
     @property
@@ -10628,60 +10708,113 @@ class _ReleasedTrainer:
         self._collector.stream.offset += count - self.extra_draws
 
     def load_source(self: Any, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
-        return self._inputs.load_source(title, source, sampling)
-
-    def plan_memory(self: Any, budget: MemoryBudget) -> MemoryPlan:
-        return _plan_memory(budget, self.ranks, self.max_length)
-
-    def check_start(self: Any) -> Checkpoint | None:
-        return _check_start(self.run, self.ranks, self._setup, self.identity)
+        return _load_source(self._inputs, title, source, sampling)
 
     def is_validated(self: Any, step: int) -> bool:
-        return self._validator.is_due(step)
+        return _Validator.is_due(self._validator, step)
 
     def lacks_validation(self: Any) -> bool:
-        return self._validator.is_missing(self.steps_done)
+        return _Validator.is_missing(self._validator, self.steps_done)
 
     def draws(self: Any, step: int) -> range:
-        return self._collector.stream.draws(step)
+        return _PromptStream.draws(self._collector.stream, step)
 
     def timed(self: Any, phase: str) -> AbstractContextManager[None]:
-        return self._monitor.timed(phase)
+        return _Monitor.timed(self._monitor, phase)
 
     def memory_metrics(self: Any) -> Metrics:
-        return self._monitor.memory_metrics()
+        return _Monitor.memory_metrics(self._monitor)
 
     def roll_out(
         self: Any, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
     ) -> list[Sample]:
-        return self._collector.roll_out(prompts, size, sampling, seed, steps_done)
+        return _Collector.roll_out(self._collector, prompts, size, sampling, seed, steps_done)
 
     def complete(
         self: Any, groups: list[list[Sample]], sampling: Sampling, seed: int, steps_done: int,
         ahead: list[list[Sample]] | None = None,
     ) -> list[Sample]:  # fmt: skip
-        rollout = _released_rollout(self.engine, groups, sampling, seed, ahead)
-        return self._collector.generate_and_score(rollout, steps_done)
+        rollout: Any = SimpleNamespace(groups=groups, run=lambda: self.engine.generate(groups, sampling, seed, ahead))
+        return _Collector.generate_and_score(self._collector, rollout, steps_done)
 
     def make_batches(self: Any, samples: Sequence[Sample]) -> list[Batch]:
-        return self._updater.make_batches(samples)
+        return _Updater.make_batches(self._updater, samples)
 
     def score_ahead(self: Any, batches: Sequence[Batch], agreement: Agreement) -> None:
-        self._updater.score_ahead(batches, agreement)
+        _Updater.score_ahead(self._updater, batches, agreement)
 
     def optimise(self: Any, batches: list[Batch], compared: Sequence[Sample], lr: float) -> Metrics:
         evidence = _Evidence(compared, [], self.policy.version if self.carry else None)
-        return self._updater.optimise(batches, evidence, lr)
+        return _Updater.optimise(self._updater, batches, evidence, lr)
 
     def probe(self: Any, samples: Sequence[Sample], covered_engines: set[int]) -> Metrics:
-        return self._guard.probe(self.policy, _few_of_each_engine(samples, covered_engines))
+        return _Guard.probe(self._guard, self.policy, _few_of_each_engine(samples, covered_engines))
 
     def check_agreement(self: Any, agreement: TokenStatistics, compared: Iterable[Sample]) -> Metrics:
-        return self._guard.check(agreement, compared)
+        return _Guard.check(self._guard, agreement, compared)
 
     def save_worst(self: Any, agreement: TokenStatistics, batch_error: float | None) -> str:
-        return self._guard.save_worst(agreement, batch_error)
+        return _Guard.save_worst(self._guard, agreement, batch_error)
 
+
+def _is_overridden(instance: object, name: str) -> bool:
+    """Whether a program has replaced a delegate: in a subclass, in the class itself, or on this instance."""
+    method = getattr(instance, name)
+    return getattr(method, "__func__", method) not in _DELEGATES.values()
+
+
+def _follow_overrides(trainer: Any) -> None:
+    """The parts call no delegate. Where a program has overridden one, have them call it, or else warn."""
+
+    def complete(rollout: _Rollout, steps_done: int) -> list[Sample]:
+        ahead = getattr(rollout, "ahead", None)
+        return trainer.complete(rollout.groups, rollout.sampling, rollout.seed, steps_done, ahead)
+
+    collector, updater, guard, validator = trainer._collector, trainer._updater, trainer._guard, trainer._validator
+    hooks = {
+        "is_validated": (validator, "is_due", lambda step: trainer.is_validated(step)),
+        "lacks_validation": (validator, "is_missing", lambda _: trainer.lacks_validation()),
+        "draws": (collector.stream, "draws", lambda step: trainer.draws(step)),
+        "timed": (trainer._monitor, "timed", lambda phase: trainer.timed(phase)),
+        "memory_metrics": (trainer._monitor, "memory_metrics", lambda: trainer.memory_metrics()),
+        "roll_out": (collector, "roll_out", lambda *arguments: trainer.roll_out(*arguments)),
+        "complete": (collector, "generate_and_score", complete),
+        "generate": (collector, "generate_and_score", complete),  # the engine's, which `complete` calls
+        "make_batches": (updater, "make_batches", lambda samples: trainer.make_batches(samples)),
+        "score_ahead": (updater, "score_ahead", lambda *arguments: trainer.score_ahead(*arguments)),
+        "optimise": (
+            updater,
+            "optimise",
+            lambda batches, evidence, lr: trainer.optimise(batches, evidence.trained, lr),
+        ),
+        "probe": (guard, "probe", lambda _, samples: trainer.probe(samples, set())),
+        "check_agreement": (guard, "check", lambda *arguments: trainer.check_agreement(*arguments)),
+        "save_worst": (guard, "save_worst", lambda *arguments: trainer.save_worst(*arguments)),
+    }
+    instances = {Trainer: trainer, Engine: trainer.engine, Policy: trainer.policy, Run: trainer.run}
+    handled = vars(trainer).setdefault("_handled_overrides", {"load_source"})
+    for owner, name in _DELEGATES:
+        if name not in handled and _is_overridden(instances.get(owner, owner), name):
+            handled.add(name)
+            if name in hooks:
+                setattr(*hooks[name])
+            else:
+                trainer.run.say(f"Warning: the program replaces {owner.__name__}.{name}, which no longer is called.")
+    if token_losses is not _released_token_losses:
+        globals()["_token_losses"] = _through_token_losses
+
+
+def _following_overrides(method: Callable[..., T]) -> Callable[..., T]:
+    @functools.wraps(method)
+    def call(self: Trainer, *arguments: Any, **keywords: Any) -> T:
+        _follow_overrides(self)
+        return method(self, *arguments, **keywords)
+
+    return call
+
+
+for _name in ("train", "step", "fill_batch", "update", "validate"):
+    setattr(Trainer, _name, _following_overrides(getattr(Trainer, _name)))
 
 # `from train_grpo import *` has always given every name without an underscore.
 __all__ += [name for name in globals() if not name.startswith("_") and name not in __all__]

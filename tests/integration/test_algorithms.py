@@ -48,7 +48,7 @@ AXES = {
     "penalty": [*DYNAMIC, "grpo.reward_shaping={overlong_buffer_length: 22, overlong_buffer_penalty: 0.5}"],
 }
 JOBS = LIKE_TRL | AXES
-FAMILIES = {"qwen3-moe": 4, "mixtral": 4, "granite-moe": 4, "deepseek-v3": 8}  # and their experts
+FAMILIES = {"qwen3-moe": 4, "mixtral": 4, "granite-moe": 4, "deepseek-v3": 8, "olmoe": 4}  # and their experts
 REWARDS = SUPPORT / "example_rewards.py"
 ON_TWO_RANKS = [*PRESETS, "all-at-once", "sequence-mask", "stop-strings", "dynamic"]
 REPLAY = ["model.routing_replay=true", "model.activation_checkpointing=true"]

@@ -1,4 +1,4 @@
-"""What docs/contributing.md says can be added in one place, on real vLLM and ZeRO-3."""
+"""Programs and additions that extend the script, as docs/contributing.md describes them, on real vLLM and ZeRO-3."""
 
 import json
 import re
@@ -24,8 +24,8 @@ def results(model, tmp_path_factory):
 
 def test_the_example_term_has_its_gradient_its_setting_and_its_metric(results):
     assert results["example"]["gap"] < 1e-4
-    assert results["example"]["metrics"]["train/positive_nll"] > 0
-    assert "train/positive_nll" not in results["tied"]["metrics"]
+    assert results["example"]["metrics"]["train/loss_terms/positive_nll"] > 0
+    assert "train/loss_terms/positive_nll" not in results["tied"]["metrics"]
     assert "loss.positive_nll = 0.0" in results["help"]
 
 
@@ -44,3 +44,11 @@ def test_an_episode_in_two_sequences_has_the_gradient_and_the_metrics_of_one(res
 def test_untested_library_versions_lose_the_speed_patches_and_keep_the_gradient(results):
     assert results["example"]["multi-step"] and not results["untested"]["multi-step"]
     assert results["untested"]["gap"] < 1e-4
+
+
+def test_the_sync_after_the_export_waits_until_a_program_generates(results):
+    assert results["lazy"]["syncs"] == [2, 3, 3] and not results["lazy"]["asleep"]
+
+
+def test_a_replaced_method_that_is_no_longer_called_is_named_once(results):
+    assert re.findall(r"the program replaces (\S+),", results["lazy"]["said"]) == ["Run.export"]

@@ -7,6 +7,7 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -92,6 +93,22 @@ def run(name, *overrides, splits=False):
     return facts
 
 
+def after_the_export():
+    """The syncs of a sleeping engine after training, and after it has been used again. Also what the run said."""
+    settings = [f"model.name={MODEL}", f"output_dir={FOLDER / 'lazy'}", "logger.verbose=true", "vllm.sleep=true"]
+    config = train_grpo.load_config(FOLDER / "base.yaml", [*settings, "grpo.max_num_steps=1"])
+    trainer = train_grpo.Trainer(config, train_grpo.Run(config))
+    trainer.run.export = print
+    with patch.object(trainer.engine, "sync", wraps=trainer.engine.sync) as sync:
+        trainer.train()
+        facts = {"syncs": [sync.call_count], "asleep": trainer.engine.asleep}
+        for _ in range(2):
+            trainer.roll_out({0: trainer.prompts[0]}, 2, trainer.sampling, 0, 1)
+            facts["syncs"].append(sync.call_count)
+    forget_vllm_groups()
+    return facts | {"said": (FOLDER / "lazy/logs/console.log").read_text()}
+
+
 def main():
     assert Path(train_grpo.__file__).parent == FOLDER
     train_grpo.HEAD_CHUNK_LOGITS = 300 * 16 * 20  # so that chunks cut through samples
@@ -100,6 +117,7 @@ def main():
         "example": run("example", "loss.positive_nll=0.7"),
         "tied": run("tied", tied, "loss.weighted_by_stream=0.5", "loss.squared_sum=0.1"),
         "split": run("split", "loss.weighted_by_stream=0.5", splits=True),
+        "lazy": after_the_export(),
     }
     train_grpo._installed_versions = lambda: {"vllm": "9.0", "deepspeed": "9.0"}
     results["untested"] = run("untested")

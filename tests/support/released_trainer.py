@@ -228,3 +228,35 @@ def check_subclasses_and_generating_after_training(folder, model):
     (group,) = trainer.engine.generate([tg.start_group(trainer.prompts[0], 0, 4)], trainer.sampling, 1)
     assert is_drawn_from(plain, group) and trainer.engine.version == 2
     assert is_drawn_from(plain, trainer.roll_out({0: trainer.prompts[0]}, 4, trainer.sampling, 1, 2))
+
+
+OVERRIDDEN = """
+    load_source plan_memory check_start is_validated lacks_validation draws timed memory_metrics roll_out complete
+    make_batches score_ahead optimise probe check_agreement
+""".split()  # noqa: SIM905
+
+
+def check_the_loop_calls_what_a_program_overrides(folder, model):
+    called = set()
+
+    def noting(name):
+        return lambda self, *args, **kwargs: called.add(name) or getattr(tg.Trainer, name)(self, *args, **kwargs)
+
+    def doubled_losses(*args, **kwargs):
+        losses, statistics = token_losses(*args, **kwargs)
+        return 2 * losses, statistics
+
+    def colder(groups, sampling, *rest):
+        return generate(groups, dataclasses.replace(sampling, temperature=0.05), *rest)
+
+    config, token_losses = validated_config(folder, model, "grpo.max_num_steps=1"), tg.token_losses
+    trainer = type("MyTrainer", (tg.Trainer,), {name: noting(name) for name in OVERRIDDEN})(config, tg.Run(config))
+    trainer.train()
+    assert sorted(called) == sorted(OVERRIDDEN)
+    with patch.object(tg, "learning_rate", lambda *_: 0.0):
+        usual = trainer.step(2)["train/grad_norm"]
+        with patch.object(tg, "token_losses", doubled_losses):
+            close(trainer.step(2)["train/grad_norm"], 2 * usual)
+    generate, trainer.engine.generate = trainer.engine.generate, colder
+    with patch.object(trainer, "save_worst", lambda *_: " Mine."), raises(tg.Disagreement, "not applied. Mine."):
+        trainer.step(2)

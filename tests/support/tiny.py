@@ -47,6 +47,7 @@ ARCHITECTURES = {
     "phi": {"model_type": "phi", "num_key_value_heads": 4, "intermediate_size": 512},  # its head has a bias
     "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "granite-moe": {"model_type": "granitemoe", "tie_word_embeddings": True, **EXPERTS},
+    "olmoe": {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
     "mixtral": {"model_type": "mixtral", **EXPERTS},
     "deepseek-v3": {"model_type": "deepseek_v3", **LATENT, **GROUPED_EXPERTS},
 }

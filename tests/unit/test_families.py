@@ -1,5 +1,7 @@
 """A model family's record, and the files that correct it."""
 
+import re
+
 import pytest
 import torch
 from shapes import model_config
@@ -56,6 +58,22 @@ def test_a_file_that_returns_no_family_is_named(describe_llama):
     describe_llama("replace(family, heads=3)")
     with pytest.raises(ConfigError, match=r"llama\.py: describe must return the family, not None"):
         tiny_family("llama")
+
+
+@pytest.mark.parametrize(
+    "router", ['("Softmax", ("logits", "weights", "experts"))', '("softmax", ("logits",))', '"softmax"']
+)
+def test_a_misspelt_router_is_refused(describe_llama, router):
+    describe_llama(f"return replace(family, router={router})")
+    with pytest.raises(ConfigError, match=r"llama\.py: router must be"):
+        tiny_family("llama")
+
+
+def test_the_docs_example_is_the_shipped_description_of_olmoe():
+    page = (train_grpo._shipped_files() / "docs/contributing.md").read_text()
+    exec(re.search(r"(?s)```python\n(from dataclasses.*?)```", page)[1], example := {})
+    config = AutoConfig.for_model("olmoe")
+    assert example["describe"](ModelFamily._read(config)) == ModelFamily.of(config)
 
 
 def test_each_shipped_file_is_named_for_a_model_type_and_changes_something():

@@ -41,7 +41,7 @@ def test_a_rank_plans_with_its_share_of_the_hosts_memory(monkeypatch, variable, 
     monkeypatch.setattr(psutil, "virtual_memory", lambda: Mock(available=800 * GIB))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80 * GIB, 80 * GIB))
     monkeypatch.setattr(train_grpo, "_cgroup_room", lambda: cgroup_gib * GIB, raising=False)
-    trainer, budget = Mock(ranks=Mock(gather=lambda value: [value]), max_length=512), Mock()
+    trainer, budget = Mock(ranks=Mock(gather=lambda value: [value]), _inputs=Mock(max_length=512)), Mock()
     train_grpo.Trainer.plan_memory(trainer, budget)
     budget.plan.assert_called_once_with(80 * GIB, 512, share_gib * GIB)
 

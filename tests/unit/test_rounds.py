@@ -1,4 +1,4 @@
-"""When the engine's loop goes on, and what counts as progress, on a stand-in engine."""
+"""When the engine's loop goes on, and what counts as progress, on a stand-in for vLLM."""
 
 import itertools
 from unittest.mock import Mock
@@ -6,23 +6,29 @@ from unittest.mock import Mock
 import train_grpo
 
 
+def stand_in_engine(poll):
+    engine = train_grpo.Engine.__new__(train_grpo.Engine)
+    engine.version, engine.layout, engine.model_group = 1, train_grpo.Layout(1), None
+    engine.ranks = Mock(stop_reason="", maximum=lambda values, *_: values)
+    engine._vllm = Mock(poll=poll)
+    engine._requests = train_grpo._Requests(engine)
+    return engine
+
+
 def test_with_nothing_due_the_engine_runs_until_a_fresh_sample_has_a_token():
-    engine = Mock(version=1, CARRY_CHECK_PERIOD=4, layout=Mock(engines=1, data=1))
-    engine.ranks = Mock(stop_reason="", maximum=list)
-    rollout = train_grpo.Rollout(engine, [], train_grpo.Sampling(1.0, 99), 0, ahead=[])
+    engine = stand_in_engine(poll=lambda awaits_replies: (True, awaits_replies))
+    running = engine._requests.running
     for name, version in {"kept": 0, "fresh": 1}.items():
-        rollout.requests[name], rollout.drawn[name], rollout.began_with[name] = Mock(), ([], []), version
-    for number, _ in enumerate(train_grpo.Engine.rounds(engine, {}, owes_evidence=rollout.owes_evidence), 1):
-        rollout.drawn["fresh" if number >= 30 else "kept"][1].append(-1.0)
+        running[name] = train_grpo._Request(name, Mock(), version, [])
+    rollout = train_grpo._CarryingRollout(engine, [], train_grpo.Sampling(1.0, 99), 0, ahead=[])
+    for number, _ in enumerate(rollout.rounds(), 1):
+        running["fresh" if number >= 30 else "kept"].logprobs.append(-1.0)
         assert number <= 30
     assert number == 30
 
 
 def test_waiting_for_an_environment_is_no_progress():
-    engine = Mock(
-        STOP_CHECK_PERIOD=16, layout=Mock(engines=1, data=1), ranks=Mock(stop_reason="", maximum=lambda *_: [0])
-    )
-    core = engine.llm.llm_engine.engine_core.engine_core
-    core.batch_queue, core.scheduler.has_requests.return_value = [], False
-    turns = list(itertools.islice(train_grpo.Engine.rounds(engine, awaiting=["an episode"]), 100))
+    idle = Mock(layout=train_grpo.Layout(1), core=Mock(batch_queue=[], scheduler=Mock(has_requests=lambda: False)))
+    engine = stand_in_engine(poll=lambda awaits_replies: train_grpo._Vllm.poll(idle, awaits_replies))
+    turns = list(itertools.islice(engine._until_idle(awaiting=["an episode"]), 100))
     assert turns == [False] * 100 and engine.ranks.advance.call_count == 0

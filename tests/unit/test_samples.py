@@ -6,7 +6,6 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import make_group
@@ -84,9 +83,3 @@ def test_an_episodes_sequences_stay_in_one_update_and_share_no_prompt(group):
     batches = train_grpo._Updater(config, Mock(), None, Mock(), Mock(), None).make_batches(group)
     assert [(len(batch.samples), batch.tokens) for batch in batches] == [(4, 14), (1, 6)]
     assert [len(bundle) for bundle in train_grpo.bundle_samples(group, 1000)] == [2, 1, 1, 1]
-
-
-def test_a_loss_term_that_clashes_with_a_setting_or_lacks_one_is_refused():
-    for arguments in [("ratio_clip_max", "Taken already."), ("undeclared",)]:
-        with pytest.raises(ValueError, match="needs a description if, and only if"):
-            train_grpo._loss_term(*arguments)(lambda inputs: torch.zeros(0))
