@@ -8,7 +8,7 @@ import lzma
 
 import pytest
 from datasets import Dataset, DatasetDict
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tiny import write_jsonl
 from tool_model import TEMPLATE as TOOL_TEMPLATE
@@ -195,13 +195,21 @@ CELLS = st.text('ab ,;"\t\n', max_size=6).map("Q{}".format) | st.text('ab ,;"', 
     st.sampled_from(",;\t"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
+@example(texts=["Q\t\n"], separator="\t", quoting=csv.QUOTE_MINIMAL)
 def test_any_table_that_python_writes_reads_back(tmp_path_factory, texts, separator, quoting):
     with (path := tmp_path_factory.getbasetemp() / "table.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=separator, quoting=quoting).writerows(
             [("prompt", "answer"), *((t, 1) for t in texts)]
         )
     source = train_grpo.SourceConfig(path=str(path), prompt_key="prompt", answer_key="answer")
-    assert [row["prompt"] for row in train_grpo.read_rows(source)] == texts
+    lines = [line for line in path.read_text().splitlines() if line.strip()]
+    is_bare_tsv = (separator, quoting) == ("\t", csv.QUOTE_MINIMAL)
+    if is_bare_tsv and "\n" in "".join(texts) and all(line.count("\t") == 1 for line in lines):
+        # Each line would also do as a row of a TSV without quoting.
+        with pytest.raises(train_grpo.ConfigError, match="may be text, or begin a field of several lines"):
+            list(train_grpo.read_rows(source))
+    else:
+        assert [row["prompt"] for row in train_grpo.read_rows(source)] == texts
 
 
 def call(name, **arguments):
