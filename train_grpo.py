@@ -10168,7 +10168,7 @@ class Trainer:
     def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
         """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
         if not self._collector.is_on_policy(samples, self.policy.version):
-            raise GuardError("The rollout was drawn from other weights than the trainer's: a sync was missed.")
+            raise GuardError("The rollout was sampled with other weights than the trainer's: a sync was missed.")
         self.engine.sleep()
         batches = self._updater.make_batches(samples)
         evidence = self._collector.evidence(samples, self._updater.seen_before_update(batches), self.policy.version)
@@ -10349,9 +10349,9 @@ def _extends(owner: type) -> Callable[[type], type]:
 
 
 def _moved(path: str) -> property:
-    """An attribute or a method that now lives at this dotted path."""
+    """An attribute that now lives at this dotted path."""
     parent, _, name = path.rpartition(".")
-    holder = operator.attrgetter(parent) if parent else lambda self: self
+    holder = operator.attrgetter(parent)
     return property(
         lambda self: getattr(holder(self), name),
         lambda self, value: setattr(holder(self), name, value),
