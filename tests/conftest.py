@@ -45,6 +45,13 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
+def folder(request):
+    """The results of a job. Parametrise it indirectly, with the name of a launch's fixture and that of the job."""
+    launch, name = request.param
+    return request.getfixturevalue(launch)[name]
+
+
+@pytest.fixture
 def load(model):
     """The prompts of a source, and the line that counts them."""
     import train_grpo

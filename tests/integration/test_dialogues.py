@@ -84,12 +84,6 @@ def two_ranks(jobs, tools, tmp_path_factory):
         yield launch
 
 
-@pytest.fixture
-def folder(request):
-    launch, name = request.param
-    return request.getfixturevalue(launch)[name]
-
-
 def runs(*names, one=(), two=()):
     selection = [("one_rank", name) for name in (*names, *one)] + [("two_ranks", name) for name in (*names, *two)]
     return pytest.mark.parametrize("folder", selection, indirect=True, ids="-".join)

@@ -74,12 +74,6 @@ def two_ranks(model, one_rank, tmp_path_factory):
         yield launch
 
 
-@pytest.fixture
-def run(request):
-    launch, name = request.param
-    return request.getfixturevalue(launch)[name]
-
-
 LAYOUTS = ("engines", "tensor", "pipeline", "experts")
 KEEPING = [("one_rank", "kept")] + [("two_ranks", f"kept-{name}") for name in LAYOUTS]
 CARRYING = [("one_rank", "carry"), *(("two_ranks", name) for name in LAYOUTS), *KEEPING]
@@ -107,35 +101,35 @@ def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
 
 
 @pytest.mark.parametrize(
-    "run", [*CARRYING, ("one_rank", "kept-validated"), ("one_rank", "kept-cramped")], indirect=True, ids="-".join
+    "folder", [*CARRYING, ("one_rank", "kept-validated"), ("one_rank", "kept-cramped")], indirect=True, ids="-".join
 )
-def test_carried_tokens_are_corrected_for_the_weights_that_drew_them(run):
-    errors = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(run)]
+def test_carried_tokens_are_corrected_for_the_weights_that_drew_them(folder):
+    errors = [oracle.relative_error(seen["gradient"], expected.gradient) for expected, seen in oracle.replay(folder)]
     assert len(errors) == STEPS and max(errors) < 2e-4
-    lines = read_jsonl(run / "metrics.jsonl")
+    lines = read_jsonl(folder / "metrics.jsonl")
     assert any(abs(line["train/importance_weight"] - 1) > 1e-3 for line in lines)
-    assert any(len(set(tokens)) > 1 for tokens in recorded(run, "versions").values()), "some must span a sync"
+    assert any(len(set(tokens)) > 1 for tokens in recorded(folder, "versions").values()), "some must span a sync"
     assert max(line["train/token_mult_prob_error"] for line in lines[: STEPS - BOUND]) < 1.001
     assert all(line.get("train/token_mult_prob_error", 1) < 1.001 for line in lines)
 
 
-@pytest.mark.parametrize("run", CARRYING, indirect=True, ids="-".join)
-def test_every_prompt_is_trained_on_once_in_its_own_step_and_within_the_bound(run):
-    versions = recorded(run, "versions")
-    for step, line in enumerate(read_jsonl(run / "metrics.jsonl")):
+@pytest.mark.parametrize("folder", CARRYING, indirect=True, ids="-".join)
+def test_every_prompt_is_trained_on_once_in_its_own_step_and_within_the_bound(folder):
+    versions = recorded(folder, "versions")
+    for step, line in enumerate(read_jsonl(folder / "metrics.jsonl")):
         draws = range(step * PROMPTS, (step + 1) * PROMPTS)
-        assert [sample["group"] for sample in samples(run, step + 1)] == [draw for draw in draws for _ in range(4)]
+        assert [sample["group"] for sample in samples(folder, step + 1)] == [draw for draw in draws for _ in range(4)]
         ages = [step - version for draw in draws for index in range(4) for version in versions[f"{draw}.{index}"]]
         assert line["train/max_staleness"] == max(ages) <= BOUND
         assert line["train/staleness"] == pytest.approx(sum(ages) / len(ages))
         assert line.get("train/judged_tokens", 0) <= line["train/drawn_tokens"]
-    rewarded = [tuple(sample) for file in run.glob("rewarded_by_*") for sample in json.loads(file.read_text())]
+    rewarded = [tuple(sample) for file in folder.glob("rewarded_by_*") for sample in json.loads(file.read_text())]
     assert len(rewarded) == len(set(rewarded)) == STEPS * PROMPTS * 4
 
 
-@pytest.mark.parametrize("run", [*KEEPING, ("one_rank", "kept-rich")], indirect=True, ids="-".join)
-def test_paused_samples_keep_their_cache_but_for_a_few(run):
-    readings, spanning = recorded(run, "readings"), recorded(run, "versions").items()
+@pytest.mark.parametrize("folder", [*KEEPING, ("one_rank", "kept-rich")], indirect=True, ids="-".join)
+def test_paused_samples_keep_their_cache_but_for_a_few(folder):
+    readings, spanning = recorded(folder, "readings"), recorded(folder, "versions").items()
     read_again = [len(readings[name]) > 1 for name, versions in spanning if len(set(versions)) > 1]
     assert read_again.count(False) >= 5 and any(read_again)
 

@@ -72,12 +72,6 @@ def two_ranks(jobs, one_rank, tmp_path_factory):
         yield launch
 
 
-@pytest.fixture
-def folder(request):
-    launch, name = request.param
-    return request.getfixturevalue(launch)[name]
-
-
 def runs(one, two=()):
     selection = [("one_rank", name) for name in one] + [("two_ranks", name) for name in two]
     return pytest.mark.parametrize("folder", selection, indirect=True, ids="-".join)

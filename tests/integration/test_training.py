@@ -113,12 +113,6 @@ LEARNING_RUNS = [run for run in RUNS if run[1] != "tied"]
 SMOKE = [("two_ranks", "several+kl"), ("two_ranks", "llama@tp2")]
 
 
-@pytest.fixture
-def folder(request):
-    launch, name = request.param
-    return request.getfixturevalue(launch)[name]
-
-
 def runs(selection, smoke=()):
     cases = [pytest.param(run, marks=[pytest.mark.smoke] if run in smoke else []) for run in selection]
     return pytest.mark.parametrize("folder", cases, indirect=True, ids="-".join)
