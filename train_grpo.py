@@ -158,6 +158,7 @@ T = TypeVar("T")
 Metrics = dict[str, float]
 Message = dict[str, Any]  # of a chat
 _NamedTensors = Iterable[tuple[str, Tensor]]
+_Decode = Callable[[Sequence[int]], str]
 GIB = 1 << 30
 
 
@@ -613,6 +614,9 @@ class LoraConfig(Section):
     target_modules: Annotated[str | list[str] | None, BeforeValidator(read_modules)] = setting(
         None, "Names of linear layers, or a regular expression. null: the adapter's, or all-linear."
     )
+    target_parameters: Annotated[list[str], BeforeValidator(_split_at_commas)] | None = setting(
+        None, "Experts to adapt as well: [experts.gate_up_proj, experts.down_proj]. null: the adapter's, or none."
+    )
     use_rslora: bool | None = setting(None, "Scale by lora_alpha / sqrt(r). null: the adapter's, or false.")
     lora_dropout: Annotated[float, only(0, "The engine has no dropout, so it")] = setting(0, "Must be 0.")
     adapter: Location | None = setting(None, "Folder or hub id of a peft adapter to start from.")
@@ -620,7 +624,7 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    name: Location = setting(..., "Hub id or folder of a causal language model in safetensors.")
+    name: Location = setting(..., "Hub id or folder of a model in safetensors. docs/models.md lists the families.")
     dtype: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, float32 on a CPU.")
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
     offload: bool | Auto = setting("auto", "Offload the weight shards of policy and reference to CPU memory.")
@@ -1644,8 +1648,8 @@ ROUTERS = {
     "deepseek_v3": ("sigmoid", ("logits", "weights", "experts")),
 }
 _BUILT_IN_FAMILIES: dict[str, dict[str, Any]] = {
-    "deepseek_v3": {"packs_latent_attention": True},
-    "nemotron": {"passes_pack_bounds": False},
+    "deepseek_v3": {"packs": True},  # it expands the latent vectors before it calls the attention function
+    "nemotron": {"packs": False},  # its layers do not hand a pack's bounds on to that function
 }
 
 
@@ -1653,7 +1657,7 @@ def config_value(model_config: PreTrainedConfig, *names: str) -> int:
     """The first of these keys that is set, or 0. Model families call the same size by different names."""
     for name in names:
         if value := getattr(model_config, name, None):
-            return value
+            return max(value) if isinstance(value, list) else value  # some list a size for each layer
     return 0
 
 
@@ -1663,14 +1667,20 @@ def _undo_transformers_renaming(model: PreTrainedModel, tensors: dict[str, Tenso
     return revert_weight_conversion(model, tensors)
 
 
+def _same_tensor(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    return {name: tensor}
+
+
 @dataclass(frozen=True)
 class ModelFamily:
-    """All that the trainer knows of a model's architecture. A size that the model does not have is 0.
+    """All that the trainer knows of a language model's architecture. A size that the model does not have is 0.
 
     Most of it is read from the transformers config. Where that is wrong or not enough, configs/models/MODEL_TYPE.py
     defines `describe(family)`, which returns the record with its corrections.
     """
 
+    config: PreTrainedConfig = field(compare=False, repr=False)  # of a multimodal model, its text config
+    is_multimodal: bool
     model_type: str
     vocabulary: int
     context: int  # the most tokens in a sequence
@@ -1691,18 +1701,38 @@ class ModelFamily:
     has_dense_layers: bool
     experts: int
     experts_per_token: int
-    shared_experts: int
+    shared_experts: int  # their width, in that of a routed expert
     expert_width: int
     # Output head
     logit_scale: float
     logit_cap: float
+    # Recurrent layers, which keep a state in place of keys and values. Both sizes are for the memory plan.
+    recurrent_state: int = 0  # the float32 values that one such layer keeps of a sequence
+    recurrent_width: int = 0  # the values that training it needs for each token
     # Packing
-    passes_pack_bounds: bool = True  # its layers hand unknown keyword arguments on to the attention function
-    packs_latent_attention: bool = False  # it expands the latent vectors before it calls the attention function
+    packs: bool | None = None  # whether several samples can share a pass. None goes by what transformers declares.
+    prompt_copies_per_token: int = 8  # so many copies of a shared prompt's token cost as much memory as one token
+    prepare: Callable[[PreTrainedModel], None] | None = None  # changes a model that has just been built
+    pack_inputs: Callable[[Pack], dict[str, Any]] | None = None  # further arguments of its forward pass
+    lora_targets: tuple[str, ...] = ()  # what all-linear means, if not the usual
     # For routing replay: "softmax" or "sigmoid", and the order in which the router returns its three results.
     router: tuple[str, tuple[str, ...]] | None = None
     # From the model and some of its tensors by name, those tensors as its checkpoints and vLLM name and split them.
     to_checkpoint_names: Callable[[PreTrainedModel, dict[str, Tensor]], dict[str, Tensor]] = _undo_transformers_renaming
+    # vLLM
+    needs_gpu: bool = False  # vLLM's CPU back end lacks its kernels
+    engine_needs_multimodal: bool = False  # vLLM has its language model only as a part of the multimodal one
+    tensor_parallel_sizes: Mapping[str, int] = field(default_factory=dict)  # further ones that TP must divide, by name
+    engine_arguments: Mapping[str, Any] = field(default_factory=dict)  # of vllm.LLM
+    adapt_engine_config: Callable[[PreTrainedConfig], None] | None = None  # changes the text config that vLLM has read
+    to_engine: Callable[[str, Tensor], dict[str, Tensor]] = _same_tensor  # from a checkpoint's tensor to what is sent
+    in_engine: Callable[[str, Tensor], dict[str, Tensor]] = _same_tensor  # from that to what vLLM must then hold
+    engine_loads_in_place: bool = False  # vLLM's layer-wise reload fails on it, or loses what it is sent
+    # For a model that marks its thoughts in a way of its own: from its tokenizer, the tokens of a turn and a function
+    # that decodes some of them, that turn with <think> tags.
+    turn_text: Callable[[PreTrainedTokenizerBase, Sequence[int], _Decode], str] | None = None
+    # From the run's settings and its number of ranks, why the model cannot be trained so, or None.
+    refusal: Callable[[Config, int], str | None] | None = None
 
     @classmethod
     def of(cls, config: PreTrainedConfig | ModelFamily) -> ModelFamily:
@@ -1728,11 +1758,18 @@ class ModelFamily:
 
     @classmethod
     def _read(cls, config: PreTrainedConfig) -> ModelFamily:
-        read = functools.partial(config_value, config)
-        model_type = getattr(config, "model_type", "")
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        first_layer = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
+        read = functools.partial(config_value, first_layer)
+        model_type = getattr(text, "model_type", "")
         heads = read("num_attention_heads")
         experts = read(*EXPERT_COUNT_KEYS)
+        expert_width = read("moe_intermediate_size", "intermediate_size")
+        shared_width = read("shared_expert_intermediate_size", "shared_intermediate_size") if experts else 0
+        layer_types = tuple(getattr(text, "layer_types", None) or ())
         return cls(
+            config=text,
+            is_multimodal=text is not config,
             model_type=model_type,
             vocabulary=read("vocab_size"),
             context=read("max_position_embeddings"),
@@ -1744,19 +1781,39 @@ class ModelFamily:
             has_wider_values=read("v_head_dim") > read("qk_head_dim"),
             latent_rank=read("kv_lora_rank"),
             latent_rotary_size=read("qk_rope_head_dim"),
-            layer_types=tuple(getattr(config, "layer_types", None) or ()),
+            layer_types=layer_types,
             sliding_window=read("sliding_window"),
             attention_logit_cap=read("attn_logit_softcapping"),
             dense_width=read("intermediate_size"),
             has_dense_layers=not experts or bool(read("first_k_dense_replace", "mlp_only_layers")),
             experts=experts,
-            experts_per_token=read("num_experts_per_tok"),
-            shared_experts=read("n_shared_experts"),
-            expert_width=read("moe_intermediate_size", "intermediate_size"),
+            experts_per_token=read("num_experts_per_tok", "top_k_experts"),
+            shared_experts=read("n_shared_experts") or math.ceil(shared_width / max(expert_width, 1)),
+            expert_width=expert_width,
             logit_scale=(read("logit_scale") or 1) / (read("logits_scaling") or 1),
             logit_cap=read("final_logit_softcapping"),
             router=ROUTERS.get(model_type),
+            needs_gpu="linear_attention" in layer_types,
         )
+
+    @property
+    def attention_layers(self) -> int:
+        """Those with a KV cache."""
+        return self.layers - sum(kind in ("linear_attention", "conv", "mlp", "moe") for kind in self.layer_types)
+
+
+def _bare_model(config: PreTrainedConfig, trust_remote_code: bool, **options: Any) -> PreTrainedModel:
+    """A language model as transformers builds it, with weights that are not filled."""
+    from transformers import AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **options)
+    model.tie_weights()
+    for name, buffer in model.named_buffers():  # such as a router's bias, which from_config would round
+        if any(part in name for part in model._keep_in_fp32_modules_strict or []):
+            buffer.data = buffer.data.float()
+    return model
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -1768,6 +1825,12 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
 EXPORT_SHARD_BYTES = 4 * GIB  # the most that a rank holds in host memory while it writes, or one tensor
+# Where multimodal checkpoints keep their language model: the prefixes that stand for those of a text model.
+_LANGUAGE_MODEL_PREFIXES = (
+    {"model.": "model.language_model."},
+    {"model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
+    {"model.": "model.text_model."},
+)
 
 
 def fetch_folder(name: str, *patterns: str) -> Path:
@@ -1801,8 +1864,8 @@ class StoredFile:
             return file.get_tensor(key) if whole else file.get_slice(key)[rows]
 
 
-def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
-    """For each tensor's name, the safetensors file that holds it."""
+def _published_files(files: ModelFiles) -> dict[str, StoredFile]:
+    """For each name in the checkpoint, the safetensors file that holds it."""
     from safetensors import SafetensorError
 
     try:
@@ -1815,10 +1878,84 @@ def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
         raise _loading_error(message, error) from error
 
 
+@dataclass(frozen=True)
+class _StoredWeight(StoredFile):
+    """A weight that is stored under another name than it is asked for, or in a quantised form."""
+
+    name: str
+    dequantised: Callable[[], Tensor] | None = None
+
+    def get_tensor(self, key: str, rows: slice | None = None) -> Tensor:
+        if self.dequantised:
+            return self.dequantised()[rows or slice(None)]
+        return super().get_tensor(self.name, rows)
+
+
+def _from_fp8(values: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
+    """`scales` has an entry for each block of the last two dimensions, or else broadcasts. Edge blocks may be cut."""
+    if scales.dtype == torch.uint8:  # powers of two, by their exponents
+        scales = scales.view(torch.float8_e8m0fnu)
+    scales = scales.float()
+    if block and scales.ndim >= 2:
+        scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+        scales = scales[..., : values.shape[-2], : values.shape[-1]]
+    return values.float().mul_(scales)
+
+
+def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """From [experts, outputs, groups, 16 bytes] and a scale for each group to [experts, inputs, outputs]."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks, scales)  # in bfloat16, which holds every such value exactly
+
+
+def _dequantising(published: Mapping[str, StoredFile], settings: Mapping[str, Any]) -> dict[str, _StoredWeight]:
+    """A checkpoint's weights without their scales. A quantised one is dequantised when it is read."""
+
+    def reader(convert: Callable[..., Tensor], *names: str) -> Callable[[], Tensor]:
+        return lambda: convert(*(published[name].get_tensor(name) for name in names))
+
+    from_fp8 = functools.partial(_from_fp8, block=settings.get("weight_block_size"))
+    weights = {name: _StoredWeight(file.path, name) for name, file in published.items()}
+    for key, file in published.items():
+        if key.endswith("_scale_inv"):
+            name = key.removesuffix("_scale_inv")
+            weights[name] = _StoredWeight(file.path, name, reader(from_fp8, name, key))
+            del weights[key]
+        elif key.endswith("_scales") and settings.get("quant_method") == "mxfp4":
+            name = key.removesuffix("_scales")
+            weights[name] = _StoredWeight(file.path, name, reader(_from_mxfp4, f"{name}_blocks", key))
+            del weights[key], weights[f"{name}_blocks"]
+        elif key.endswith("activation_scale"):
+            del weights[key]
+    return weights
+
+
+def _language_model_prefixes(names: Collection[str]) -> dict[str, str]:
+    for prefixes in _LANGUAGE_MODEL_PREFIXES:
+        if any(name.startswith(prefixes["model."]) for name in names):
+            return prefixes
+    return {}
+
+
+def _change_prefix(name: str, changes: Iterable[tuple[str, str]]) -> str:
+    for old, new in changes:
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
+def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
+    """What to read each tensor from, by the name that it would have in an unquantised text model's checkpoint."""
+    weights = _dequantising(_published_files(files), files._quantisation)
+    changes = [(stored, plain) for plain, stored in _language_model_prefixes(weights).items()]
+    return {_change_prefix(name, changes): weight for name, weight in weights.items()}
+
+
 def identify_model(files: ModelFiles) -> str:
     """A hash of the vocabulary and of the first row of each stored tensor. It survives moving and resharding."""
     digest = xxhash.xxh3_128(json.dumps(files.tokenizer.get_vocab(), sort_keys=True).encode())
-    for key, file in sorted(open_checkpoint(files).items()):
+    for key, file in sorted(_published_files(files).items()):
         first_row = file.get_tensor(key, slice(0, 1))
         digest.update(key.encode() + first_row.float().numpy().tobytes())
     return digest.hexdigest()
@@ -1854,6 +1991,8 @@ def fill_tensor(
         value = stored[key].get_tensor(key) if key in stored else None
         if value is None or value.shape != shape:
             raise ConfigError(f"model.name: {files.name} has no tensor {key} of shape {list(shape)}")
+        if value.is_floating_point() and value.itemsize == 1:
+            raise ConfigError(f"model.name: {files.name} has {key} in FP8, but no {key}_scale_inv with its scales.")
         return value.to(tensor)
 
     if name in stored:
@@ -1865,7 +2004,10 @@ def fill_tensor(
     units = tensor.flatten(0, 1) if by_row else tensor.view(-1)
     indices = torch.arange(len(units), device=tensor.device)
     indices = indices.view(*tensor.shape[:2], 1).expand(-1, -1, 2) if by_row else indices.view(tensor.shape)
-    for key, places in files._family.to_checkpoint_names(model, {name: indices}).items():
+    parts = files._family.to_checkpoint_names(model, {name: indices})
+    if name in parts:  # a family whose experts are published fused may also have been saved with them apart
+        parts = _undo_transformers_renaming(model, {name: indices})
+    for key, places in parts.items():
         if by_row:
             places = places[..., 0]
         units[places] = read(key, torch.Size([*places.shape, *units.shape[1:]]))
@@ -1934,13 +2076,53 @@ def write_tensors(
     return homes
 
 
+def _with_dtype(settings: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The content of a config.json, for the same model unquantised in `dtype`."""
+    changed: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key in ("dtype", "torch_dtype"):
+            changed[key] = dtype
+        elif key != "quantization_config":
+            changed[key] = _with_dtype(value, dtype) if isinstance(value, dict) else value
+    return changed
+
+
 def save_model_files(files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
     """Write all files of a Hugging Face folder but the weights."""
-    files.config.dtype = dtype
-    files.config.save_pretrained(folder)
+    # The original's keys are kept. transformers would write newer ones, which vLLM and older releases do not know.
+    settings = files._config_json | {"dtype": None}
+    if files._family.is_multimodal:
+        settings["tie_word_embeddings"] = files.config.tie_word_embeddings
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = _with_dtype(settings, str(dtype).removeprefix("torch."))
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
     files.tokenizer.save_pretrained(folder)
-    for extra in [*files.folder.glob("generation_config.json"), *files.folder.glob("*.py")]:
-        shutil.copyfile(extra, folder / extra.name)
+    for pattern in ("generation_config.json", "*processor_config.json", "chat_template.json", "*.py"):
+        for extra in files.folder.glob(pattern):
+            shutil.copyfile(extra, folder / extra.name)
+
+
+class _Original:
+    """What an export takes from the checkpoint that a run began with: its names, and the parts that are not trained."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        stored = cast(dict[str, _StoredWeight], open_checkpoint(files))
+        self.prefixes = _language_model_prefixes([weight.name for weight in stored.values()])
+        with torch.device("meta"):
+            model = _bare_model(files._family.config, files.trust_remote_code)
+        trained = set(model.state_dict())
+        for convert in {files._family.to_checkpoint_names, _undo_transformers_renaming}:  # as in fill_tensor
+            trained.update(convert(model, model.state_dict()))
+        trained |= {name.removeprefix(f"{model.base_model_prefix}.") for name in trained}
+        # Such as a vision tower, or a multi-token prediction head.
+        self.untrained = [stored[name] for name in sorted(stored.keys() - trained)]
+
+    def complete(self, weights: _NamedTensors, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            yield _change_prefix(name, self.prefixes.items()), tensor
+        for weight in self.untrained:
+            tensor = weight.get_tensor(weight.name)
+            yield weight.name, tensor.to(dtype) if weight.dequantised else tensor
 
 
 def export_model(weights: _NamedTensors, files: ModelFiles, dtype: torch.dtype, folder: Path) -> None:
@@ -1968,7 +2150,7 @@ def _drain(*streams: _NamedTensors) -> None:
 def _export_weights(weights: _NamedTensors, files: ModelFiles, dtype: torch.dtype, folder: Path, writes: bool) -> str:
     """Collective. Returns what to tell the user."""
     if writes:
-        export_model(weights, files, dtype, folder)
+        export_model(files._original.complete(weights, dtype), files, dtype, folder)
     _drain(weights)
     return f"Saved the model to {folder}"
 
@@ -2010,17 +2192,40 @@ def round_without_bias(matrix: Tensor, seed: int) -> Tensor:
     return bits.bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
 
 
-def merge_adapter(tensors: Mapping[str, Tensor], scales: Mapping[str, float]) -> dict[str, Tensor]:
+def _adapted_experts(model: nn.Module) -> dict[str, tuple[str, bool]]:
+    """By the name of each LoRA layer on fused experts: its parameter, and whether that is [experts, in, out]."""
+    return {
+        name: (layer.parameter_name, getattr(layer.get_base_layer(), "is_transposed", False))
+        for name, layer in lora_layers(model).items()
+        if hasattr(layer, "parameter_name")
+    }
+
+
+def _without_lora(name: str) -> str:
+    """peft moves a layer to `base_layer`, and fused experts once for each of their adapted parameters."""
+    return name.replace(".base_layer", "")
+
+
+def merge_adapter(
+    tensors: Mapping[str, Tensor], scales: Mapping[str, float], experts: Mapping[str, tuple[str, bool]] | None = None
+) -> dict[str, Tensor]:
     """The tensors of the same model without LoRA. They are new ones, as unmerging in place would leave rounding."""
-    merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items() if not is_adapter(name)}
+    merged = {_without_lora(name): tensor for name, tensor in tensors.items() if not is_adapter(name)}
     for layer, scale in scales.items():
-        name = f"{layer}.weight"
+        parameter, is_transposed = (experts or {}).get(layer, ("weight", False))
+        name = _without_lora(f"{layer}.{parameter}")
         if name not in merged:
             continue
         base = merged[name]
-        down, up = tensors[f"{layer}.lora_A.default.weight"], tensors[f"{layer}.lora_B.default.weight"]
-        total = torch.addmm(base.float(), up.float(), down.float(), alpha=scale)
-        merged[name] = round_without_bias(total, stable_hash(layer)) if base.dtype == torch.bfloat16 else total
+        down, up = (tensors[f"{layer}.lora_{side}.default.weight"].float() for side in "AB")
+        if base.ndim == 2:
+            total = torch.addmm(base.float(), up, down, alpha=scale)
+        else:  # peft's factors are [experts x rank, in] and [out, rank x experts]
+            up, down = up.unflatten(1, (-1, len(base))).permute(2, 0, 1), down.unflatten(0, (len(base), -1))
+            total = torch.baddbmm(base.float(), *((down.mT, up.mT) if is_transposed else (up, down)), alpha=scale)
+        if base.dtype == torch.bfloat16:
+            total = round_without_bias(total.flatten(0, -2), stable_hash(layer)).view_as(base)
+        merged[name] = total
     return merged
 
 
@@ -2034,6 +2239,27 @@ def write_adapter(
     tokenizer.save_pretrained(folder)
 
 
+def _write_adapter_for(files: ModelFiles, weights: _NamedTensors, settings: peft.LoraConfig, folder: Path) -> None:
+    """An adapter of a multimodal model gets the names of the whole model, and leaves its vision tower alone."""
+    if files._family.is_multimodal:
+        from transformers import AutoModelForImageTextToText
+
+        with torch.device("meta"):
+            whole = AutoModelForImageTextToText.from_config(copy.deepcopy(files.config))
+        (embeddings, *_) = (name for name, module in whole.named_modules() if module is whole.get_input_embeddings())
+        prefixes = [(peft_name("model"), peft_name(embeddings.rpartition(".")[0]))]
+        renamed = {_change_prefix(name, prefixes): tensor.to("cpu", copy=True) for name, tensor in weights}
+        weights, settings = renamed.items(), copy.copy(settings)
+        settings.target_modules, settings.task_type = _linear_targets(renamed), None
+    write_adapter(weights, settings, files.tokenizer, folder)
+
+
+def _linear_targets(adapter_names: Iterable[str]) -> set[str]:
+    """The full names of the linear layers that an adapter's file adapts."""
+    layers = {name.removeprefix(peft_name("")).partition(".lora_")[0] for name in adapter_names if is_adapter(name)}
+    return {layer for layer in layers if not _without_lora(layer).endswith(".experts")}
+
+
 class Adapter:
     """A run's LoRA settings as peft takes them, and the weights to begin from."""
 
@@ -2042,7 +2268,7 @@ class Adapter:
 
         self.source = config.adapter
         self.stored: dict[str, Tensor] = {}
-        asked = config.model_dump(include={"r", "lora_alpha", "target_modules", "use_rslora"}, exclude_none=True)
+        asked = config.model_dump(exclude={"lora_dropout", "adapter", "merge"}, exclude_none=True)
         settings = peft.LoraConfig(**{"target_modules": "all-linear"} | asked)
         self.settings = self.read(self.source) if self.source else settings
         for key in asked:
@@ -2077,35 +2303,59 @@ class Adapter:
                 f"model.lora.adapter: {source} was begun with {settings.init_lora_weights}, which changes the base "
                 "weights. Have peft convert it to plain LoRA."
             )
+        if prefixes := _language_model_prefixes([name.removeprefix(peft_name("")) for name in self.stored]):
+            changes = [(peft_name(prefixes["model."]), peft_name("model."))]  # it is for a whole multimodal model
+            self.stored = {_change_prefix(name, changes): tensor for name, tensor in self.stored.items()}
+            settings.target_modules = _linear_targets(self.stored)
         return settings
 
     def inject(self, model: PreTrainedModel) -> None:
-        """Wrap the model's linear layers. Only the adapter is left to be trained."""
+        """Wrap the model's linear layers, and its experts if asked. Only the adapter is left to be trained."""
         import peft
 
         linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        if self.settings.target_modules == "all-linear" and ModelFamily.of(model.config).experts_per_token:
-            self.settings.target_modules = {name.rpartition(".")[2] for name in linear if ".self_attn." in name}
         in_layers = [name.rpartition(".")[2] for name in linear if re.search(r"\.\d+\.", name)]
         choices = ", ".join(dict.fromkeys(in_layers))
-        if not isinstance(self.settings.target_modules, str) and not self.source:
-            for target in sorted(self.settings.target_modules):  # peft lets a misspelling pass
-                if not any(f".{name}".endswith(f".{target}") for name in linear):
-                    raise ConfigError(f"model.lora.target_modules: {target!r} is none of the linear layers {choices}.")
+        self._settle_targets(model, linear, choices)
+        may_adapt_experts = bool(self.settings.target_parameters or self.source)  # peft may add them unasked
         try:
             peft.inject_adapter_in_model(self.settings, model)
         except (ValueError, re.error) as error:
             raise ConfigError(f"model.lora: {str(error)[:300]}\nThe linear layers are {choices}.") from error
-        supported = set()
+        supported, experts = set(), _adapted_experts(model)
         for name, layer in lora_layers(model).items():
             is_plain = name in linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
-            if is_plain and layer is not model.get_output_embeddings():
+            is_experts = name in experts and may_adapt_experts and _without_lora(name).endswith(".experts")
+            if is_experts:  # peft makes a new class in each pass, which would compile again
+                layer.forward = torch.compiler.disable(layer.forward)
+            if is_experts or (is_plain and layer is not model.get_output_embeddings()):
                 supported |= {f"{name}.lora_A.default.weight", f"{name}.lora_B.default.weight"}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and name not in supported:
                 raise ConfigError(
-                    f"model.lora: would train {name}. Only plain LoRA on the linear layers {choices} is supported: "
-                    "no embeddings, head, routers, experts, biases, DoRA or modules_to_save."
+                    f"model.lora: would train {name}. Only plain LoRA on the linear layers {choices}, and on experts "
+                    "by target_parameters, is supported: no embeddings, head, routers, biases, DoRA or modules_to_save."
+                )
+
+    def _settle_targets(self, model: PreTrainedModel, linear: list[str], choices: str) -> None:
+        """Say what all-linear means for this model, and refuse a misspelling, which peft lets pass."""
+        family, settings = ModelFamily.of(model.config), self.settings
+        if settings.target_modules == "all-linear" and family.lora_targets:
+            settings.target_modules = {name.rpartition(".")[2] for name in linear} & set(family.lora_targets)
+        elif settings.target_modules == "all-linear" and family.experts_per_token:
+            settings.target_modules = {name.rpartition(".")[2] for name in linear if ".self_attn." in name}
+        if self.source:
+            return
+        if not isinstance(settings.target_modules, str):
+            for target in sorted(settings.target_modules):
+                if not any(f".{name}".endswith(f".{target}") for name in linear):
+                    raise ConfigError(f"model.lora.target_modules: {target!r} is none of the linear layers {choices}.")
+        experts = [name for name, _ in model.named_parameters() if re.search(r"\.experts\.\w+_proj$", name)]
+        for target in sorted(settings.target_parameters or ()):
+            if not any(f".{name}".endswith(f".{target}") for name in experts):
+                known = ", ".join(dict.fromkeys(name[name.index(".experts.") + 1 :] for name in experts))
+                raise ConfigError(
+                    f"model.lora.target_parameters: {target!r} is none of its experts: {known or 'none'}."
                 )
 
     def describe(self, outline: nn.Module) -> str:
@@ -2225,25 +2475,25 @@ class _LoraTuning(_FullTuning):
         embeddings.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
 
     def may_begin_bucket(self, name: str) -> bool:
-        """A layer's weight is merged with the parameters that follow it."""
-        return not (is_adapter(name) or ".base_layer.bias" in name)
+        """A layer's first weight is merged with the parameters that follow it."""
+        return not is_adapter(name) and (".base_layer." not in name or name.endswith((".weight", "up_proj")))
 
     def fill(self, policy: Policy, name: str, tensor: Tensor, stored: Mapping[str, StoredFile]) -> None:
         if is_adapter(name):
             tensor.copy_(self.adapter.initial(name, tensor.shape, policy.seed))
         else:
-            super().fill(policy, name.replace(".base_layer.", "."), tensor, stored)
+            super().fill(policy, _without_lora(name), tensor, stored)
 
     def merged(self, model: PreTrainedModel, buckets: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-        scales = lora_scales(model)
+        scales, experts = lora_scales(model), _adapted_experts(model)
         for bucket in buckets:
-            yield merge_adapter(bucket, scales)
+            yield merge_adapter(bucket, scales, experts)
 
     def reference_within(self, policy: Policy) -> LogprobSource:
         return AdapterOff(policy)
 
     def checkpoint_facts(self, outline: PreTrainedModel) -> dict[str, Any]:
-        return {"lora_scales": lora_scales(outline)}
+        return {"lora_scales": lora_scales(outline), "lora_experts": _adapted_experts(outline)}
 
     def save_settings(self, checkpoint_folder: Path) -> None:
         self.adapter.settings.save_pretrained(checkpoint_folder / "adapter")
@@ -2266,9 +2516,9 @@ def _export_adapter(policy: Policy, settings: peft.LoraConfig, merged_dtype: tor
     merged = policy.weights() if merged_dtype else iter(())
     if policy.ranks.first:
         with appearing_whole(folder) as partial:
-            write_adapter(adapter, settings, policy.files.tokenizer, partial)
+            _write_adapter_for(policy.files, adapter, settings, partial)
             if merged_dtype:
-                export_model(merged, policy.files, merged_dtype, partial / "merged")
+                _export_weights(merged, policy.files, merged_dtype, partial / "merged", writes=True)
     _drain(adapter, merged)
     if merged_dtype:
         return f"Saved the adapter to {folder}, and the model to merged/ in it"
@@ -2494,7 +2744,44 @@ class InvalidRow(ValueError):
     """The message completes the sentence "FILE, row N: ..."."""
 
 
-# ---- The tokenizer and its chat template
+# ---- The model's config, its tokenizer and its chat template
+
+
+def _take_quantisation(model_config: PreTrainedConfig, name: str) -> dict[str, Any]:
+    """Remove and return the quantization_config, since the weights are dequantised as they load."""
+    settings: dict[str, Any] = {}
+    for part in (model_config, model_config.get_text_config()):
+        settings |= vars(part).pop("quantization_config", None) or {}
+    if settings and settings.get("quant_method") not in ("fp8", "mxfp4"):
+        raise ConfigError(
+            f"model.name: {name} is quantised with {excerpt(settings.get('quant_method'), 40)}, which is not "
+            "supported. Only fp8 and mxfp4 are dequantised as they load. Use the model's unquantised checkpoint."
+        )
+    return settings
+
+
+def _settle_tying(multimodal: PreTrainedConfig, written: Mapping[str, Any]) -> None:
+    """Give both levels of the config the same tie_word_embeddings. The outer one's default is wrong for Mistral 3."""
+    text = multimodal.get_text_config()
+    default = getattr(text, "tie_word_embeddings", getattr(multimodal, "tie_word_embeddings", False))
+    multimodal.tie_word_embeddings = text.tie_word_embeddings = written.get("tie_word_embeddings", default)
+
+
+def _check_language_model(model_config: PreTrainedConfig, config: ModelConfig) -> None:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    text = model_config.get_text_config()
+    table = _shipped_files() / "configs" / "models" / "refused.yaml"
+    reasons = yaml.safe_load(table.read_bytes()) if table.exists() else {}  # the script may have been copied alone
+    if reason := reasons.get(model_config.model_type) or reasons.get(text.model_type):
+        raise ConfigError(f"model.name: {config.name} is not supported, since {reason}")
+    has_own_code = config.trust_remote_code and "AutoModelForCausalLM" in getattr(model_config, "auto_map", {})
+    is_known = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING or (has_own_code and text is model_config)
+    if not is_known or getattr(text, "vision_config", None) or getattr(model_config, "is_encoder_decoder", False):
+        raise ConfigError(
+            f"model.name: {config.name} is not supported, since transformers cannot build its language model alone, "
+            "as a causal one. docs/models.md lists the families that train."
+        )
 
 
 class ModelFiles:
@@ -2510,14 +2797,18 @@ class ModelFiles:
             if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
                 raise ValueError("it holds an adapter. Give it as model.lora.adapter, and its base model here.")
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
-            self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
-        except (OSError, ValueError) as error:
+            self._config_json = json.loads((self.folder / "config.json").read_bytes())
+            self.tokenizer = AutoTokenizer.from_pretrained(  # Mistral's own format has no chat template
+                self.folder, trust_remote_code=config.trust_remote_code, mistral_format=False
+            )
+        except Exception as error:  # a config's class may raise anything at its values
             message = f"model.name: {config.name!r} is no model folder or reachable hub id: {error}"
             raise _loading_error(message, error) from error
-        for key, kind in {"vision_config": "Vision models", "quantization_config": "Quantised checkpoints"}.items():
-            if getattr(self.config, key, None):
-                raise ConfigError(f"model.name: {config.name} has a {key}. {kind} are not supported.")
+        self._quantisation = _take_quantisation(self.config, config.name)
         self._family = ModelFamily.of(self.config)
+        if self._family.is_multimodal:
+            _settle_tying(self.config, self._config_json)
+        _check_language_model(self.config, config)
         self.context = self._family.context or 1 << 20
         self._embeddings = self._family.vocabulary or len(self.tokenizer)
         self.stop_ids = self._read_stop_ids()
@@ -2536,11 +2827,16 @@ class ModelFiles:
     def fetch(self, *patterns: str) -> Path:
         return fetch_folder(self.name, *patterns)
 
+    @functools.cached_property
+    def _original(self) -> _Original:
+        """The one thing here that needs the weights."""
+        return _Original(self)
+
     def _read_stop_ids(self) -> list[int]:
         """The tokenizer, the config and the generation config may each name one EOS token or several."""
         from transformers import GenerationConfig as CheckpointGenerationConfig
 
-        ends = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
+        ends = [getattr(source, "eos_token_id", None) for source in (self.tokenizer, self.config, self._family.config)]
         if (self.folder / "generation_config.json").exists():
             ends.append(CheckpointGenerationConfig.from_pretrained(self.folder).eos_token_id)
         return sorted({int(token) for end in ends if end is not None for token in np.ravel(end)})
@@ -2612,6 +2908,14 @@ class ModelFiles:
         """The text without special tokens, except the think tags that rewards look for."""
         visible = [token for token in token_ids if token not in self.hidden_ids]
         return self.tokenizer.decode(visible, clean_up_tokenization_spaces=False)
+
+    def _decode_turn(self, token_ids: Sequence[int], special_tokens: bool = False) -> str:
+        """A turn of the model, as rewards get it or, with the special tokens, as a tool call parser does."""
+        decode: _Decode = self.decode
+        if special_tokens:
+            decode = functools.partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        turn_text = self._family.turn_text
+        return turn_text(self.tokenizer, token_ids, decode) if turn_text else decode(token_ids)
 
 
 # ---- Reading files
@@ -3660,8 +3964,8 @@ def completion_text(completion: _Text, after_think: bool = False) -> str:
     text = completion if isinstance(completion, str) else completion[-1]["content"]
     if not after_think:
         return text
-    _, closed, conclusion = text.rpartition("</think>")
-    return conclusion if closed else ""
+    *thoughts, conclusion = re.split(r"</think>|\[/THINK\]", text)  # the second is Mistral's
+    return conclusion if thoughts else ""
 
 
 def math_reward(
@@ -4807,14 +5111,14 @@ def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[l
     return plan
 
 
-def bundle_tokens(bundle: Sequence[Sample]) -> int:
+def bundle_tokens(bundle: Sequence[Sample], copies_per_token: int = 8) -> int:
     """What a bundle costs in a pack, in tokens.
 
-    Each further sample needs only a copy of the prompt's keys and values, estimated at an eighth of a whole token.
+    Each further sample needs only a copy of the prompt's keys and values, which costs a fraction of a whole token.
     """
     shared = len(bundle[0].prompt.token_ids) - 1
     unshared_cost = sum(len(sample.token_ids) - 1 for sample in bundle)
-    return unshared_cost - (len(bundle) - 1) * (shared - shared // 8)
+    return unshared_cost - (len(bundle) - 1) * (shared - shared // copies_per_token)
 
 
 def share_a_prompt(one: Sample, other: Sample) -> bool:
@@ -4824,11 +5128,12 @@ def share_a_prompt(one: Sample, other: Sample) -> bool:
     return _are_routed_alike(one, other, len(one.prompt.token_ids) - 1)
 
 
-def bundle_samples(samples: Sequence[Sample], limit: int) -> list[list[Sample]]:
+def bundle_samples(samples: Sequence[Sample], limit: int, copies_per_token: int = 8) -> list[list[Sample]]:
     """Cut each group into bundles of at most `limit` tokens, or of one sample."""
     bundles: list[list[Sample]] = []
     for sample in samples:
-        if bundles and share_a_prompt(bundles[-1][0], sample) and bundle_tokens([*bundles[-1], sample]) <= limit:
+        shares = bundles and share_a_prompt(bundles[-1][0], sample)
+        if shares and bundle_tokens([*bundles[-1], sample], copies_per_token) <= limit:
             bundles[-1].append(sample)
         else:
             bundles.append([sample])
@@ -5019,7 +5324,7 @@ class Layout:
             widths["feed-forward width"] = family.dense_width
         if family.experts and self.expert == 1:
             widths["width of an expert"] = family.expert_width
-        for what, width in widths.items():
+        for what, width in [*widths.items(), *family.tensor_parallel_sizes.items()]:
             if width % self.tensor:
                 return f"TP {self.tensor} does not divide the model's {what} ({width})"
         kv_heads = family.kv_heads
@@ -5120,6 +5425,10 @@ class ModelShape:
     expert_parameters: int = 0
     experts_per_token: int = 0
     adapter_parameters: int = 0  # with LoRA, the only ones that are trained
+    adapts_experts: bool = False  # with LoRA
+    layers_without_cache: int = 0  # that keep no keys and values
+    recurrent_state: int = 0  # in float32 values, of one layer and one sequence
+    recurrent_width: int = 0  # what training such a layer needs for each token
 
     @classmethod
     def of(cls, model: PreTrainedModel, dtype: torch.dtype) -> ModelShape:
@@ -5144,6 +5453,10 @@ class ModelShape:
             expert_parameters=sum(size for name, size in sizes.items() if ".experts." in name),
             experts_per_token=family.experts_per_token,
             adapter_parameters=sum(size for name, size in sizes.items() if is_adapter(name)),
+            adapts_experts=bool(_adapted_experts(model)),
+            layers_without_cache=family.layers - family.attention_layers,
+            recurrent_state=family.recurrent_state,
+            recurrent_width=family.recurrent_width,
         )
 
     @property
@@ -5161,8 +5474,12 @@ class ModelShape:
 
     def cache_bytes(self, layout: Layout) -> int:
         """The KV cache of one token, on a rank of the largest pipeline stage."""
-        width = self.latent or 2 * self.kv // min(layout.tensor, self.kv_heads)
-        return math.ceil(self.layers / layout.pipeline) * width * self.bytes_per_value
+        width = self.latent or 2 * self.kv // min(layout.tensor, self.kv_heads or 1)
+        return math.ceil((self.layers - self.layers_without_cache) / layout.pipeline) * width * self.bytes_per_value
+
+    def _state_bytes(self, layout: Layout) -> int:
+        """The recurrent state of one sequence. vLLM makes attention's blocks as large, so every layer counts."""
+        return math.ceil(self.layers / layout.pipeline) * 4 * self.recurrent_state // layout.tensor
 
     @property
     def expert_workspace_bytes(self) -> int:
@@ -5175,6 +5492,7 @@ class ModelShape:
     def activation_bytes(self, checkpointing: bool, compiled: bool) -> float:
         """What training needs for each token of a pack."""
         widths = (4 + 2 * self.experts_per_token) * self.hidden + 2 * (self.attention + self.kv) + 3 * self.feed_forward
+        widths += self.recurrent_width
         whole_layer = widths if compiled else 1.6 * widths
         kept_per_layer = self.hidden if checkpointing else whole_layer
         return self.bytes_per_value * (self.layers * kept_per_layer + 2 * whole_layer)
@@ -5264,6 +5582,10 @@ class MemoryBudget:
         largest = max(shape.largest_tensor, BUCKET_ELEMENTS)
         # A layer, its gradient, and what ZeRO-3 fetches ahead, which is at most 1e9 parameters.
         in_flight = 0 if plan.keep_gathered else size * (2 * shape.largest_layer + min(shape.parameters, 10**9))
+        if shape.adapts_experts:  # a pass merges them into a copy, keeps that, and takes its gradient
+            in_flight += size * (
+                2 * shape.largest_layer + (0 if plan.activation_checkpointing else shape.expert_parameters)
+            )
         head_gradient = 0 if shape.adapter_parameters else max(shape.vocabulary * shape.hidden, BUCKET_ELEMENTS)
         head = 3 * size * HEAD_CHUNK_LOGITS + (4 + 2 * size) * head_gradient
         if config.model.float32_head:
@@ -5287,6 +5609,7 @@ class MemoryBudget:
         """Settle every `auto`. `free_bytes` is None on a CPU, and `host_bytes` is one rank's share."""
         config = self.config
         per_sequence = self.shape.cache_bytes(self.layout) * (max_length + 256)  # with slack for part-filled blocks
+        per_sequence += self.shape._state_bytes(self.layout)
         asked_cache = None if config.vllm.kv_cache_gib == "auto" else int(config.vllm.kv_cache_gib * GIB)
         groups = math.ceil(config.grpo.num_prompts_per_step / self.layout.engines)
         sequences = min(max(groups * config.grpo.num_generations_per_prompt, 256), 1024) if free_bytes else 64
@@ -5374,6 +5697,8 @@ class MemoryBudget:
         if self.trains and not plan.sleep and not is_roomy:
             room /= 3  # the rest is for packs
         plan = replace(plan, kv_cache_bytes=int(max(min(plan.kv_cache_bytes, room), least_cache)))
+        if state := shape._state_bytes(self.layout):  # vLLM refuses more sequences than it has states for
+            plan = replace(plan, max_sequences=max(min(plan.max_sequences, plan.kv_cache_bytes // state), 1))
         fullest = min(self.phases(plan), key=spare)
         if spare(fullest) < 0:
             parts = ", ".join(f"{name} {size / GIB:.0f}" for name, size in self.phases(plan)[fullest].items() if size)
@@ -5416,6 +5741,110 @@ PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
 
 # ---- Attention within a pack
 
+_WIDEST_FLASH_HEAD = 256
+
+
+class _FlashAttentionWithSinks(torch.autograd.Function):
+    """A sink is one more logit in each head's softmax, with no value. The flash kernels know nothing of it.
+
+    It only enlarges the softmax's denominator. Given that denominator and the output under it, the usual backward
+    kernel is exact for queries, keys and values.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor,
+        query_bounds: Tensor,
+        key_bounds: Tensor,
+        longest: int,
+        scale: float | None,
+        window: tuple[int, int],
+    ) -> Tensor:
+        ctx.sizes = longest, longest, window == (-1, 0)
+        ctx.options = scale, list(window)
+        inputs = query, key, value
+        output, without_sink, rng = torch.ops.torch_attn._varlen_attn(
+            *inputs, query_bounds, key_bounds, *ctx.sizes, *ctx.options
+        )
+        log_total = torch.logaddexp(without_sink, sinks.float()[:, None])  # [heads, tokens]
+        output = (output * (without_sink - log_total).exp().T[..., None]).to(output.dtype)
+        ctx.save_for_backward(*inputs, output, log_total, query_bounds, key_bounds, rng, sinks)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = gradients[0].contiguous()
+        *inputs, output, log_total, query_bounds, key_bounds, rng, sinks = ctx.saved_tensors
+        of_inputs = torch.ops.torch_attn._varlen_attn_backward(
+            gradient, *inputs, output, log_total, query_bounds, key_bounds, *ctx.sizes, rng, *ctx.options
+        )
+        sink_probabilities = (sinks.float()[:, None] - log_total).exp()
+        of_sinks = -(sink_probabilities * (gradient.float() * output).sum(2).T).sum(1)
+        return *of_inputs, of_sinks.to(sinks.dtype), None, None, None, None, None
+
+
+def _flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    bounds: tuple[Tensor, Tensor],
+    longest: int,
+    scale: float | None,
+    sliding_window: int | None,
+) -> Tensor:
+    """All are [tokens or keys, heads, size]."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    width = value.shape[2]
+    if width < key.shape[2]:  # latent attention has narrower values, which the flash kernel does not take
+        value = F.pad(value, (0, key.shape[2] - width))
+    window = (sliding_window - 1 if sliding_window else -1, 0)
+    output: Any
+    if sinks is None:
+        output = varlen_attn(query, key, value, *bounds, longest, longest, scale=scale, window_size=window)
+    else:
+        output = _FlashAttentionWithSinks.apply(query, key, value, sinks, *bounds, longest, scale, window)
+    return output[..., :width]
+
+
+def _segment_attention(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float | None, sliding_window: int | None
+) -> Tensor:
+    """For one segment. All are [1, heads, tokens or keys, size]."""
+    queries, keys = query.shape[2], key.shape[2]
+    if query.shape[3] > _WIDEST_FLASH_HEAD and not sliding_window and sinks is None:
+        from torch.nn.attention.bias import causal_lower_right
+
+        # A mask tensor would take quadratic memory, and so would the only kernel that takes such heads in groups.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        return F.scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=scale)
+    mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    if sliding_window:
+        mask = mask.triu(keys - queries - sliding_window + 1)
+    if sinks is not None:  # as one more key and value of zeros, whose logit comes from the mask
+        key, value = (F.pad(x, (0, 0, 0, 1)) for x in (key, value))
+        logits = torch.where(mask, 0.0, -math.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([logits, sinks[:, None, None].expand(-1, queries, 1)], 2).to(query.dtype)
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
+@torch._disable_dynamo  # its loop depends on the pack's bounds. The public decorator would slow down --help.
+def _attention_by_segment(
+    query: Tensor, key: Tensor, value: Tensor, bounds: tuple[Tensor, Tensor], **options: Any
+) -> Tensor:
+    """Takes and gives what `_flash_attention` does."""
+    queries, keys = (part.diff().tolist() for part in bounds)
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    segments = zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True)
+    return (
+        torch.cat([_segment_attention(*segment, **options) for segment in segments], 2)[0].transpose(0, 1).contiguous()
+    )
+
 
 def packed_attention(
     module: nn.Module,
@@ -5430,52 +5859,36 @@ def packed_attention(
     longest: int,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size].
 
-    A segment's queries line up with the last of its keys.
+    A segment's queries line up with the last of its keys. `s_aux` is transformers' name for attention sinks.
     """
     sliding_window = getattr(module, "packed_window", sliding_window)
     # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
     key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
-    if query.is_cuda and query.dtype != torch.float32:
-        from torch.nn.attention.varlen import varlen_attn
-
-        query = query[0].transpose(0, 1)
-        width = value.shape[2]
-        if width < key.shape[2]:  # latent attention has narrower values, which the flash kernel does not take
-            value = F.pad(value, (0, key.shape[2] - width))
-        window = (sliding_window - 1 if sliding_window else -1, 0)
-        output: Any = varlen_attn(
-            query, key, value, query_bounds, key_bounds, longest, longest, scale=scaling, window_size=window
-        )
-        return output[None, ..., :width], None
-    # Without the flash kernel, one segment at a time.
-    outputs = []
-    key, value = (x.transpose(0, 1)[None] for x in (key, value))
-    queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
-    for q, k, v in zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True):
-        offset = k.shape[2] - q.shape[2]
-        mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(offset)
-        if sliding_window:
-            mask = mask.triu(offset - sliding_window + 1)
-        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True))
-    return torch.cat(outputs, 2).transpose(1, 2), None
+    query, bounds = query[0].transpose(0, 1), (query_bounds, key_bounds)
+    if query.is_cuda and query.dtype != torch.float32 and query.shape[2] <= _WIDEST_FLASH_HEAD:
+        return _flash_attention(query, key, value, s_aux, bounds, longest, scaling, sliding_window)[None], None
+    output = _attention_by_segment(query, key, value, bounds, sinks=s_aux, scale=scaling, sliding_window=sliding_window)
+    return output[None], None
 
 
 def can_pack(model: PreTrainedModel) -> bool:
-    """Whether tokens meet only in attention that `packed_attention` can compute. If not, a pack is one sample."""
+    """Whether tokens meet only where a pack's bounds keep samples apart. If not, a pack is one sample."""
     family = ModelFamily.of(model.config)
+    if family.attention_logit_cap or family.has_wider_values:
+        return False
+    if family.packs is False or (family.packs and not model.is_custom_code()):  # a file describes transformers' code
+        return family.packs
     return bool(
         model._supports_attention_backend
-        and model._supports_sdpa  # models with attention sinks do not
+        and model._supports_sdpa
         and not model._is_stateful
-        and family.passes_pack_bounds
         and set(family.layer_types) <= {"full_attention", "sliding_attention"}
-        and not family.attention_logit_cap
-        and (family.packs_latent_attention or not family.latent_rank)
-        and not family.has_wider_values
+        and not family.latent_rank
     )
 
 
@@ -5690,6 +6103,7 @@ class PackedModel(nn.Module):
         self.packed = packed
         self.longest = longest  # a bound on the length of a sequence, for the attention kernel
         self.routers = make_routers_replay(lm) if replays_routing else {}
+        self._family = ModelFamily.of(lm.config)
 
     def forward(self, pack: Pack, loss: ChunkLoss | None, whole_sequences: bool = False) -> tuple[Tensor, ...]:
         _replay_routes(self.routers, pack)
@@ -5697,7 +6111,10 @@ class PackedModel(nn.Module):
         if self.packed:  # transformers hands these on to packed_attention
             inputs |= {"query_bounds": pack.query_bounds, "key_bounds": pack.key_bounds}
             inputs |= {"key_tokens": pack.key_tokens, "longest": self.longest}
-        hidden = self.lm.base_model(**inputs).last_hidden_state[0]
+            if self._family.pack_inputs:
+                inputs |= self._family.pack_inputs(pack)
+        body = self.lm.model if self.lm.base_model is self.lm else self.lm.base_model  # Llama 4 misnames it
+        hidden = body(**inputs).last_hidden_state[0]
         head = self.lm.get_output_embeddings()
         return head(hidden[pack.rows], pack.targets, loss, whole_sequences)
 
@@ -5707,22 +6124,14 @@ class PackedModel(nn.Module):
 
 def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = None) -> PreTrainedModel:
     """The architecture, with weights that are not yet filled."""
-    from transformers import AttentionInterface, AutoModelForCausalLM
-    from transformers.initialization import no_init_weights
+    from transformers import AttentionInterface
 
     AttentionInterface.register("packed", packed_attention)
-    with no_init_weights():
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(files.config),
-            dtype=dtype,
-            attn_implementation=attention,
-            trust_remote_code=files.trust_remote_code,
-        )
-    model.tie_weights()
+    family = files._family
+    model = _bare_model(family.config, files.trust_remote_code, dtype=dtype, attn_implementation=attention)
+    if family.prepare and not model.is_custom_code():
+        family.prepare(model)
     mark_sliding_windows(model)
-    for name, buffer in model.named_buffers():  # such as a router's bias, which from_config would round
-        if any(part in name for part in model._keep_in_fp32_modules_strict or []):
-            buffer.data = buffer.data.float()
     files._tuning.wrap(model)
     return model
 
@@ -5730,8 +6139,13 @@ def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = N
 def build_outline(config: ModelConfig, files: ModelFiles, gpu: bool) -> PreTrainedModel:
     """The outline is the model on the meta device, in the run's dtype: names and shapes, and no memory."""
     dtype = getattr(torch, chosen(config.dtype, "bfloat16" if gpu else "float32"))
-    with torch.device("meta"):
-        outline = build_model(files, dtype)
+    try:
+        with torch.device("meta"):
+            outline = build_model(files, dtype)
+    except RunError:
+        raise
+    except Exception as error:  # a model's code may raise anything at its config
+        raise ConfigError(f"model.name: transformers cannot build {files.name}: {excerpt(error, 400)}") from error
     files._tuning.check(outline)
     return outline
 
@@ -6054,8 +6468,9 @@ class Policy:
         ranks = self.ranks
         capacity = self.plan.pack_tokens if self.packed else 0
         balanced = sum(len(sample.token_ids) for sample in samples) // (4 * ranks.size)  # several bundles a rank
-        bundles = bundle_samples(samples, min(capacity, balanced) if self.share_prompts else 0)
-        plan = plan_packs([bundle_tokens(bundle) for bundle in bundles], capacity, ranks.size)
+        copies = self.files._family.prompt_copies_per_token
+        bundles = bundle_samples(samples, min(capacity, balanced) if self.share_prompts else 0, copies)
+        plan = plan_packs([bundle_tokens(bundle, copies) for bundle in bundles], capacity, ranks.size)
         multiple = PACK_MULTIPLE if self.packed and ranks.gpu else 1
         return [Pack.build([bundles[item] for item in items], ranks.device, multiple) for items in plan[ranks.rank]]
 
@@ -6219,6 +6634,12 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return total
 
 
+def _layer_number(name: str) -> str:
+    """Empty for a tensor outside the layers."""
+    found = re.search(r"\.(\d+)\.", name)
+    return found[1] if found else ""
+
+
 def find_stale(sent: Mapping[str, _Summary], held: Mapping[str, _Summary]) -> list[str]:
     """Compare the trainer's tensors with the engine's, and describe each difference.
 
@@ -6242,6 +6663,17 @@ def find_stale(sent: Mapping[str, _Summary], held: Mapping[str, _Summary]) -> li
         for name in names:
             home = name if name in sent and name in held else max(shared & modules(name), key=len, default="")
             groups[home, name.endswith("bias")][side].append(name)
+
+    def agree(sources: list[str], targets: list[str]) -> bool:
+        return total(sent[name] for name in sources) == total(held[name] for name in targets)
+
+    one_sided = defaultdict(list)  # by layer: tensors that vLLM has moved to another of its modules, or that are lost
+    for key, sides in groups.items():
+        if not all(sides):
+            one_sided[_layer_number(key[0] + ".")].append(key)
+    for keys in one_sided.values():
+        if agree(*([name for key in keys for name in groups[key][side]] for side in (0, 1))):
+            groups = {key: sides for key, sides in groups.items() if key not in keys}
     problems = []
     for sources, targets in groups.values():
         count, value = total(sent[name] for name in sources)
@@ -6300,11 +6732,37 @@ def check_fp8_support(gpu: bool) -> None:
         raise ConfigError("vllm.quantization: fp8 needs a GPU of compute capability 8.9 or more, such as an H100.")
 
 
+def _engine_architectures(files: ModelFiles) -> list[str]:
+    """vLLM runs a multimodal checkpoint's language model alone, where it can."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    family = files._family
+    if family.is_multimodal and not family.engine_needs_multimodal:
+        return [MODEL_FOR_CAUSAL_LM_MAPPING[type(family.config)].__name__]
+    return files.config.architectures or []
+
+
+def _check_vllm_knows(files: ModelFiles, outline: PreTrainedModel, kwargs: Mapping[str, Any]) -> None:
+    """vLLM needs an implementation of its own, or else one in transformers that takes its attention."""
+    if outline.is_backend_compatible() and not outline._is_stateful:  # most are, and importing vLLM takes seconds
+        return
+    from vllm import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    given = kwargs.get("hf_overrides", {}).get("architectures") or _engine_architectures(files)
+    if given and not set(given) & set(ModelRegistry.get_supported_archs()):
+        raise ConfigError(
+            f"model.name: vLLM {_installed_version('vllm')} cannot run {excerpt(given[0], 80)}, the architecture of "
+            f"{files.name}. docs/models.md lists the families that train."
+        )
+
+
 def engine_arguments(
     config: Config, plan: MemoryPlan, gpu: bool, model_config: PreTrainedConfig | ModelFamily | None = None
 ) -> dict[str, Any]:
     """The arguments of vllm.LLM."""
-    layout = Layout.of(config.vllm, ranks=0)
+    layout, family = Layout.of(config.vllm, ranks=0), ModelFamily.of(model_config)
     arguments: dict[str, Any] = {
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": layout.tensor,
@@ -6314,6 +6772,8 @@ def engine_arguments(
         "load_format": "dummy",  # the first sync brings the weights
         "logprobs_mode": "processed_logprobs",  # after temperature, top-p and top-k
         "generation_config": "vllm",  # not the checkpoint's sampling defaults
+        "config_format": "hf",  # the trainer's files, not those in Mistral's own format beside them
+        "tokenizer_mode": "hf",
         "trust_remote_code": config.model.trust_remote_code,
         "seed": 0,  # every request brings its own
         "max_model_len": plan.max_length,
@@ -6321,7 +6781,10 @@ def engine_arguments(
         "kv_cache_memory_bytes": plan.kv_cache_bytes,
         "gpu_memory_utilization": 0.01,  # now only checked against free memory, much of which the trainer holds
     }
-    arguments |= _gpu_arguments(config, plan, ModelFamily.of(model_config)) if gpu else _cpu_arguments(plan)
+    arguments |= _gpu_arguments(config, plan, family) if gpu else _cpu_arguments(plan)
+    arguments = merge(arguments, dict(family.engine_arguments))
+    if family.engine_needs_multimodal:
+        arguments["language_model_only"] = True
     if config.vllm.quantization:
         arguments["quantization"] = config.vllm.quantization
     if config.model.float32_head:
@@ -6372,6 +6835,36 @@ def _cpu_arguments(plan: MemoryPlan) -> dict[str, Any]:
         # The CPU's rotary kernel takes no strided heads, which latent attention gives it.
         "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},
     }
+
+
+def _config_overrides(files: ModelFiles, given: dict[str, Any]) -> Any:
+    """vLLM's hf_overrides, with which it reads the model's config as the trainer does."""
+    family = files._family
+    if not (files._quantisation or family.is_multimodal or family.adapt_engine_config):
+        return given
+
+    def update(model_config: PreTrainedConfig, changes: dict[str, Any]) -> None:
+        for key, value in changes.items():
+            if key in model_config.sub_configs:
+                update(getattr(model_config, key), value)
+            else:
+                setattr(model_config, key, value)
+
+    def override(model_config: PreTrainedConfig) -> PreTrainedConfig:
+        if model_config.model_type.startswith("dummy_"):  # vLLM first asks only for the model type
+            return model_config
+        _take_quantisation(model_config, files.name)
+        if family.is_multimodal:
+            _settle_tying(model_config, files._config_json)
+            if not family.engine_needs_multimodal:
+                model_config = model_config.get_text_config()
+            model_config.architectures = _engine_architectures(files)
+        if family.adapt_engine_config:
+            family.adapt_engine_config(model_config.get_text_config())
+        update(model_config, given)
+        return model_config
+
+    return override
 
 
 def _set_vllm_environment(layout: Layout, gpu: bool) -> None:
@@ -6452,6 +6945,38 @@ def widen_logprob_kernel() -> None:
 
     wide = {"BLOCK_SIZE": 16384, "num_warps": 16}
     _patch(kernel, "run", lambda *args, **kwargs: type(kernel).run(kernel, *args, **kwargs | wide))
+
+
+@contextmanager
+def _keeping_transformers_configs() -> Iterator[None]:
+    """vLLM registers config classes of its own with AutoConfig, from which transformers then cannot build a model.
+
+    The patch can go when vLLM uses transformers' classes wherever there are some.
+    """
+    from transformers import CONFIG_MAPPING
+
+    registered = dict(CONFIG_MAPPING._extra_content)
+    try:
+        yield
+    finally:
+        CONFIG_MAPPING._extra_content = registered
+
+
+def _keeping_transformers_classes() -> AbstractContextManager[None]:
+    """Where vLLM runs transformers' own code, it rewrites the model's class to compile it, which breaks the trainer's.
+
+    Such an engine is left uncompiled. The patch can go when vLLM compiles a subclass.
+    """
+    from vllm.model_executor.models.transformers.base import Base
+
+    return _patched(Base, "_decorate_for_torch_compile", lambda *_, **__: None)
+
+
+def _cpu_experts_unpacked() -> AbstractContextManager[None]:
+    """Weights that are loaded in place need a kernel that takes them as they come. It can go with that loading."""
+    from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+
+    return _patched(CPUFusedMOE, "check_grouped_gemm", lambda *_: (False, "none"))
 
 
 def keep_cpu_weights_unpacked() -> None:
@@ -6689,11 +7214,17 @@ def estimate_whole(model: nn.Module, name: str, tensor: Tensor, sent_elements: i
     The mean of this over the ranks that hold the tensor is that of the whole, whether it is split or replicated.
     """
     from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     owner, _, kind = name.rpartition(".")
     module: Any = model.get_submodule(owner)
-    if isinstance(module, QKVParallelLinear):  # with more ranks than key-value heads, those are replicated
+    parent: Any = model.get_submodule(owner.rpartition(".")[0])
+    if isinstance(parent, MambaMixer2) and type(module) is ColumnParallelLinear:  # its one group is replicated
+        start = parent.tped_intermediate_size * (2 if module is parent.in_proj else 1)
+        end = start + 2 * parent.ssm_state_size
+        parts = [(tensor[:start], module.tp_size), (tensor[start:end], 1), (tensor[end:], module.tp_size)]
+    elif isinstance(module, QKVParallelLinear):  # with more ranks than key-value heads, those are replicated
         queries = module.num_heads * module.head_size
         parts = [(tensor[:queries], module.tp_size), (tensor[queries:], module.tp_size // module.num_kv_head_replicas)]
     elif isinstance(module, ColumnParallelLinear | VocabParallelEmbedding):
@@ -6701,7 +7232,10 @@ def estimate_whole(model: nn.Module, name: str, tensor: Tensor, sent_elements: i
     elif isinstance(module, RowParallelLinear):
         parts = [(tensor, 1 if kind == "bias" else module.tp_size)]
     elif kind.startswith(("w13_", "w2_")):  # experts
-        parts = [(tensor, module.moe_config.ep_size * (1 if kind == "w2_bias" else module.moe_config.tp_size))]
+        count = module.moe_config.ep_size * module.moe_config.tp_size
+        if kind == "w2_bias" and module.moe_config.tp_rank:  # the first rank adds it, and the others hold zeros
+            return 0, int(fingerprint(tensor)) * count
+        parts = [(tensor, count)]
     else:
         parts = [(tensor, max((sent_elements or 0) // max(tensor.numel(), 1), 1))]
     elements = sum(part.numel() * count for part, count in parts)
@@ -6784,8 +7318,17 @@ class _Vllm:
 
         _patch_vllm(config, ranks.gpu)
         torch.cuda.empty_cache()
-        with private_cpu_shared_memory(ranks), lasting_compile_caches():
-            self.llm = LLM(str(files.folder), dtype=dtype, **engine_arguments(config, plan, ranks.gpu, files._family))
+        self.family = files._family
+        arguments = engine_arguments(config, plan, ranks.gpu, self.family)
+        arguments["hf_overrides"] = _config_overrides(files, arguments.get("hf_overrides", {}))
+        with (
+            private_cpu_shared_memory(ranks),
+            lasting_compile_caches(),
+            _keeping_transformers_configs(),
+            _keeping_transformers_classes(),
+            _cpu_experts_unpacked() if self.family.engine_loads_in_place and not ranks.gpu else nullcontext(),
+        ):
+            self.llm = LLM(str(files.folder), dtype=dtype, **arguments)
         self.frontend = self.llm.llm_engine
         self.core: EngineCore = self.frontend.engine_core.engine_core
         self.multi_step: DecodeBursts | None = None
@@ -6794,11 +7337,17 @@ class _Vllm:
         self.reports_routing = config.model.routing_replay
         if self.reports_routing:
             self.connect_routers()
-        self.requantised = Requantised(self.model)
+        model = self.model
+        self.requantised = Requantised(model)
+        mapper = getattr(model, "hf_to_vllm_mapper", None)
+        self.name_mapper = mapper and mapper.get_unstacked_mapper()
+        self.holds_decay_rates = any(name.endswith(".A") for name, _ in model.named_parameters())  # as Mamba does
 
     @property
     def model(self) -> Any:
-        return self.llm.apply_model(lambda model: model)[0]
+        """The language model. Within a multimodal one, it takes a text model's checkpoint."""
+        (model,) = self.llm.apply_model(lambda model: model)
+        return model.get_language_model() if self.family.engine_needs_multimodal else model
 
     def connect_routers(self) -> None:
         """A monolithic kernel picks its experts itself, past the router that would report them."""
@@ -6848,15 +7397,23 @@ class _Vllm:
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-        def layer_of(item: tuple[str, Tensor]) -> list[str]:
-            return re.findall(r"\.\d+\.", item[0])[:1]
-
         settings, model = self.frontend.vllm_config, self.model
         with set_current_vllm_config(settings), torch.no_grad():
+            if self.family.engine_loads_in_place:
+                model.load_weights(weights)
+                return
             initialize_layerwise_reload(model)
-            for _, layer in itertools.groupby(weights, layer_of):
+            for _, layer in itertools.groupby(weights, lambda weight: _layer_number(weight[0])):
                 model.load_weights(layer)
             finalize_layerwise_reload(model, settings.model_config)
+
+    def expected(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """What vLLM must hold of a tensor that it is sent, by its own names."""
+        for held_name, held in self.family.in_engine(name, tensor).items():
+            if held_name.endswith(".A_log") and self.holds_decay_rates:
+                held_name, held = held_name.removesuffix("_log"), -held.float().exp()
+            renamed = self.name_mapper.apply_list([held_name]) if self.name_mapper else []
+            yield renamed[0] if renamed else held_name, held  # what vLLM would drop is then missed
 
     def tensors(self, buffers: Container[str]) -> dict[str, Tensor]:
         """What this rank computes with: all parameters, without the vocabulary's padding, and the named buffers."""
@@ -7057,6 +7614,8 @@ class TurnTemplate:
         if results:
             names = [result.get("name", "tool") for result in results]
             turn["tool_calls"] = [tool_call(number, name, {"mark": self.mark}) for number, name in enumerate(names)]
+            if self.mark in self.render(turn | {"content": ""}, *observations):
+                turn["content"] = ""  # which Gemma 4's template would put after the results
         _, marked, text = self.render(turn, *observations).rpartition(self.mark)
         end = self.end.search(text)
         if not marked or (results and not end):
@@ -7101,30 +7660,35 @@ class ToolCalls:
         tools = [schema["function"] for schema in files.tool_schemas]
         trial_arguments = dict.fromkeys(list(tools[0]["parameters"]["properties"])[:1], "1")
         written = template.written_call(tool_call(0, tools[0]["name"], trial_arguments))
+        if files._family.turn_text:
+            written = files._decode_turn(files.encode(written), special_tokens=True)
         # A text with one of these and no call has a malformed call. Llama's calls have no tag.
         tags = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written)
         self.opening = tags or [f'{{"name": "{tool["name"]}"' for tool in tools]
-        self.begins_in_thought = template.render().rstrip().endswith("<think>")
+        is_mistrals = "[THINK]" in files.tokenizer.get_added_vocab()
+        self._think_tags = ("[THINK]", "[/THINK]") if is_mistrals else ("<think>", "</think>")
+        self.begins_in_thought = template.render().rstrip().endswith(self._think_tags[0])
         self.takes_several = template.takes_several_results()
         for candidate in TOOL_PARSERS if name == "auto" else [name]:
             with suppress(Exception):
-                self._parser = _ToolParser(candidate, files)
-                _, (call,) = self.read(f"</think>{written}")
+                self._parser, self.name = _ToolParser(candidate, files), candidate
+                if name != "auto" and not written:  # there is nothing to try it on, as with LFM2's first template
+                    return
+                _, (call,) = self.read(self._think_tags[1] + written)
                 function = call["function"]
                 if function["name"] == tools[0]["name"] and function["arguments"].keys() == trial_arguments.keys():
-                    self.name = candidate
                     return
-        raise ConfigError(
-            f"environment.tool_parser: {name} cannot read a call as the chat template writes it, {excerpt(written)}. "
-            f"vLLM has {', '.join(known)}."
-        )
+        problem = f"{name} cannot read a call as the chat template writes it, {excerpt(written)}"
+        if name == "auto" and not written:
+            problem = "the chat template does not show how a call is written, so name the model's parser"
+        raise ConfigError(f"environment.tool_parser: {problem}. vLLM has {', '.join(known)}.")
 
     def read(self, text: str) -> tuple[str, list[dict[str, Any]]]:
         """The text beside the calls, and the calls. A call within think tags does not count. A malformed one raises."""
-        thought, closed, conclusion = text.rpartition("</think>")
+        thought, closed, conclusion = text.rpartition(self._think_tags[1])
         if self.begins_in_thought and not closed:
             return text, []
-        conclusion, opened, unfinished = conclusion.partition("<think>")
+        conclusion, opened, unfinished = conclusion.partition(self._think_tags[0])
         with self.lock:
             content, found = self._parser.read(conclusion)
         if not found and any(tag in conclusion for tag in self.opening):
@@ -7377,8 +7941,7 @@ class Episode:
             return []
         written = [token for token in sample.turn_ids if token not in files.stop_ids]  # a call's tags may be special
         try:
-            text = files.tokenizer.decode(written, clean_up_tokenization_spaces=False)
-            content, calls = self.dialogues.calls.read(text)
+            content, calls = self.dialogues.calls.read(files._decode_turn(written, special_tokens=True))
         except Exception:  # a parser may raise anything at a model's text
             return [tool_call(0, "unknown", None)]
         if calls:
@@ -7558,9 +8121,11 @@ class Engine:
         sent: dict[str, tuple[int, Tensor]] = {}
 
         def recorded() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in weights:
-                sent[name] = tensor.numel(), fingerprint(tensor)
-                yield name, tensor
+            for weight in weights:
+                for name, tensor in self.files._family.to_engine(*weight).items():
+                    for held_name, held in self._vllm.expected(name, tensor):
+                        sent[held_name] = held.numel(), fingerprint(held)
+                    yield name, tensor
 
         if self.asleep:
             self._vllm.wake_up("weights")
@@ -7627,7 +8192,7 @@ class Engine:
         """Decode and check a sample whose request has ended."""
         sample.engine = self.number
         sample.finish_reason = reason
-        sample.completion = self.stops.cut(self.files.decode(sample.turn_ids))
+        sample.completion = self.stops.cut(self.files._decode_turn(sample.turn_ids))
         _check_routes(sample)
         if reason not in ("stop", "length"):
             raise GuardError(f"The engine ended a request with {reason!r}: {sample.place}")
@@ -8859,6 +9424,13 @@ def check_architecture(config: Config, layout: Layout, model_config: PreTrainedC
     if config.vllm.quantization and family.latent_rank:
         raise ConfigError("vllm.quantization: the sync check cannot follow latent attention's weights through FP8.")
     _check_routing_replay(config.model, family)
+    if family.engine_loads_in_place and (config.vllm.quantization or config.vllm.moe_backend != "triton"):
+        raise ConfigError(
+            f"vllm.quantization and vllm.moe_backend: leave both at their defaults for {family.model_type}. vLLM loads "
+            "its weights in place, and so cannot convert them for other kernels."
+        )
+    if family.refusal and (reason := family.refusal(config, layout.ranks)):
+        raise ConfigError(f"model.name: {config.model.name} cannot be trained: {reason}")
 
 
 def _open_model(config: Config, layout: Layout, say: Callable[[str], None]) -> ModelFiles:
@@ -8870,8 +9442,15 @@ def _open_model(config: Config, layout: Layout, say: Callable[[str], None]) -> M
     return files
 
 
-def _check_machine(config: Config, ranks: Ranks) -> None:
+def _check_cpu_kernels(family: ModelFamily) -> None:
+    if family.needs_gpu:
+        raise ConfigError(f"model.name: {family.model_type} needs a GPU, since vLLM's CPU back end lacks its kernels.")
+
+
+def _check_machine(config: Config, family: ModelFamily, ranks: Ranks) -> None:
     check_vllm_build(ranks.gpu)
+    if not ranks.gpu:
+        _check_cpu_kernels(family)
     if config.vllm.quantization:
         check_fp8_support(ranks.gpu)
 
@@ -8958,6 +9537,7 @@ class _ModelSetup:
     def __init__(self, config: Config, files: ModelFiles, layout: Layout, gpu: bool, trains: bool = True) -> None:
         self.config, self.files, self.trains = config, files, trains
         self.outline = build_outline(config.model, files, gpu)
+        _check_vllm_knows(files, self.outline, config.vllm.kwargs)
         self.dtype: torch.dtype = self.outline.dtype
         self.shapes = saved_shapes(self.outline)
         self.budget = MemoryBudget(config, ModelShape.of(self.outline, self.dtype), layout, trains)
@@ -9018,6 +9598,7 @@ def _changes_since(start: Checkpoint, config: Config, ranks: int) -> Iterator[st
 
 def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     """Print what a run would do on GPUs. It writes nothing, and needs neither GPUs nor the weights."""
+    _set_default_environment(VLLM_LOGGING_LEVEL="ERROR")
     cards = torch.cuda.device_count()
     smallest = Layout.of(config.vllm, 0)
     ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or smallest.engine_ranks * smallest.data
@@ -10007,6 +10588,7 @@ class _Saver:
         self.run, self.setup, self.identity = run, setup, identity
         self.collector, self.updater = collector, updater
         self.policy, self.progress, self.ranks = updater.policy, updater.progress, updater.ranks
+        self.has_untrained_parts = self.ranks.from_first(lambda: bool(setup.files._original.untrained))
         self.seconds = 0.0  # that the latest save took
         self.unlogged: Metrics = {}  # of the last whole step, while it is being validated
 
@@ -10027,6 +10609,7 @@ class _Saver:
             "model": self.identity,
             "dtype": str(setup.dtype).removeprefix("torch."),
             "shapes": setup.shapes,
+            "has_untrained_parts": self.has_untrained_parts,
             "resumed_from": origin and origin_of(origin, self.run.folder),
             "grad_norms": list(self.updater.gradient_norms.recent),
             **setup.files._tuning.checkpoint_facts(setup.outline),
@@ -10109,7 +10692,7 @@ class Trainer:
         for line in setup.describe():
             run.say(line)
         plan = self.plan_memory(setup.budget)
-        _check_machine(config, ranks)
+        _check_machine(config, inputs.files._family, ranks)
         self.identity = ranks.from_first(lambda: identify_model(inputs.files))
         start = self.check_start()
         run.rewind()

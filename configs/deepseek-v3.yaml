@@ -2,13 +2,12 @@
 # Hardware: 32 nodes of 8 x 141 GB (H200)
 # Check it: launch/run.sh --config configs/deepseek-v3.yaml --dry-run --ranks 256 --gpu-gib 140
 # Status: not run. It passes the dry run, and a tiny model of this architecture is tested.
-# The published weights are FP8. Convert them to bfloat16, remove quantization_config from config.json, and give
-# that folder as model.name.
+# The published weights are FP8. They are dequantised as they load, and final/ is in bfloat16.
 # With the installed package, train-grpo takes the place of launch/run.sh.
 defaults: base/math.yaml
 output_dir: runs/deepseek-v3
 model:
-  name: models/DeepSeek-V3-bf16
+  name: deepseek-ai/DeepSeek-V3
 generation:
   max_new_tokens: 4096
 vllm:

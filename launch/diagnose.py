@@ -79,7 +79,9 @@ def export_initial(config: Config, folder: Path, gpu: bool) -> None:
     wrapped, outline = train_grpo.build_outline(config.model, files, gpu), train_grpo.build_outline(plain, base, gpu)
     empty = train_grpo.saved_tensors(wrapped)
     adapter = {name: files.adapter.initial(name, tensor.shape, config.seed) for name, tensor in empty.items()}
-    weights = merged_weights(base, outline, adapter, train_grpo.lora_scales(wrapped))
+    weights = merged_weights(
+        base, outline, adapter, train_grpo.lora_scales(wrapped), train_grpo._adapted_experts(wrapped)
+    )
     train_grpo.export_model(weights, base, outline.dtype, folder)
 
 
@@ -107,7 +109,7 @@ def diagnose(
 ) -> list[Finding]:
     """Collective. Only the first rank's findings are complete."""
     files = train_grpo._open_model(config, train_grpo.Layout.of(config.vllm, ranks.size), say)
-    train_grpo._check_machine(config, ranks)
+    train_grpo._check_machine(config, files._family, ranks)
     start = ranks.from_first(lambda: train_grpo.find_start(config, folder.parent, evaluating=True))
     say(f"Diagnosing {start.folder if start else config.model.name} on {ranks.size} rank(s)")
     if saved and any(not 0 <= token < files._family.vocabulary for s in saved.engine for token in s.token_ids):

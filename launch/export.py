@@ -22,6 +22,7 @@ from train_grpo import (
     ModelFamily,
     ModelFiles,
     RunError,
+    _write_adapter_for,
     appearing_whole,
     build_outline,
     end_with,
@@ -32,7 +33,6 @@ from train_grpo import (
     open_checkpoint,
     peft_name,
     saved_tensors,
-    write_adapter,
 )
 
 
@@ -48,7 +48,11 @@ def weights(checkpoint: Checkpoint, outline: Any) -> Iterator[tuple[str, torch.T
 
 
 def merged_weights(
-    base: ModelFiles, outline: Any, adapter: Mapping[str, torch.Tensor], scales: Mapping[str, float]
+    base: ModelFiles,
+    outline: Any,
+    adapter: Mapping[str, torch.Tensor],
+    scales: Mapping[str, float],
+    experts: Mapping[str, tuple[str, bool]] | None = None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """`outline` is that of the base model, without LoRA."""
     stored = open_checkpoint(base)
@@ -56,7 +60,8 @@ def merged_weights(
     for name, empty in saved_tensors(outline).items():
         tensor = torch.empty_like(empty, device="cpu")
         fill_tensor(tensor, name, outline, base, stored)
-        yield from base._family.to_checkpoint_names(outline, merge_adapter({name: tensor, **adapter}, scales)).items()
+        merged = merge_adapter({name: tensor, **adapter}, scales, experts)
+        yield from base._family.to_checkpoint_names(outline, merged).items()
 
 
 def export_adapter(checkpoint: Checkpoint, model: ModelConfig, target: Path) -> None:
@@ -66,19 +71,40 @@ def export_adapter(checkpoint: Checkpoint, model: ModelConfig, target: Path) -> 
     dtype = getattr(torch, model.dtype)
     tensors = ((peft_name(name), read_weight(checkpoint, name, dtype)) for name in checkpoint.facts["shapes"])
     with appearing_whole(target) as partial:
-        write_adapter(tensors, settings, ModelFiles(model).tokenizer, partial)
+        _write_adapter_for(ModelFiles(model), tensors, settings, partial)
 
 
-def export_merged(checkpoint: Checkpoint, base: ModelConfig, target: Path) -> None:
+def _open_base(checkpoint: Checkpoint, base: ModelConfig, need: str) -> ModelFiles:
     try:
         files = ModelFiles(base)
         if identify_model(files) != checkpoint.facts["model"]:
             raise ConfigError(f"{base.name} is not the model that {checkpoint.folder} began from.")
     except ConfigError as error:
-        raise ConfigError(f"{error}\nA merge needs that model. If it has moved, name it with --base.") from error
+        raise ConfigError(f"{error}\n{need} If it has moved, name it with --base.") from error
+    return files
+
+
+def export_merged(checkpoint: Checkpoint, base: ModelConfig, target: Path) -> None:
+    files, facts = _open_base(checkpoint, base, "A merge needs that model."), checkpoint.facts
     outline = build_outline(base, files, gpu=False)
-    adapter = {name: read_weight(checkpoint, name, outline.dtype) for name in checkpoint.facts["shapes"]}
-    export_model(merged_weights(files, outline, adapter, checkpoint.facts["lora_scales"]), files, outline.dtype, target)
+    adapter = {name: read_weight(checkpoint, name, outline.dtype) for name in facts["shapes"]}
+    merged = merged_weights(files, outline, adapter, facts["lora_scales"], facts.get("lora_experts"))
+    export_model(files._original.complete(merged, outline.dtype), files, outline.dtype, target)
+
+
+def _export_full(checkpoint: Checkpoint, model: ModelConfig, base: ModelConfig, target: Path) -> None:
+    files = ModelFiles(model)
+    outline = build_outline(model, files, gpu=False)
+    tensors = weights(checkpoint, outline)
+    if checkpoint.facts.get("has_untrained_parts"):
+        need = "The parts that were not trained, such as a vision tower or an MTP head, come from that model."
+        try:
+            tensors = _open_base(checkpoint, base, need)._original.complete(tensors, outline.dtype)
+        except ConfigError as error:
+            if files._family.is_multimodal:
+                raise
+            print(f"Warning: {error}\nThe export goes on without them.")  # a text model loads all the same
+    export_model(tensors, files, outline.dtype, target)
 
 
 def export(
@@ -91,14 +117,11 @@ def export(
     checkpoint.check_files(checkpoint.checksums)
     settings = {"dtype": dtype or checkpoint.facts["dtype"], "trust_remote_code": trust_remote_code}
     model = ModelConfig.model_validate({"name": str(checkpoint.folder / "model")} | settings)
+    original = model.model_copy(update={"name": base or checkpoint.settings["model"]["name"]})
     if "lora_scales" not in checkpoint.facts:
-        files = ModelFiles(model)
-        outline = build_outline(model, files, gpu=False)
-        export_model(weights(checkpoint, outline), files, outline.dtype, target)
+        _export_full(checkpoint, model, original, target)
     elif merge or base:
-        export_merged(
-            checkpoint, model.model_copy(update={"name": base or checkpoint.settings["model"]["name"]}), target
-        )
+        export_merged(checkpoint, original, target)
     else:
         export_adapter(checkpoint, model, target)
     print(f"Saved step {checkpoint.step} to {target}")
@@ -114,7 +137,7 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="by default the run's")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that came with the model")
     parser.add_argument("--merge", action="store_true", help="of a LoRA run, write the model with the adapter added")
-    parser.add_argument("--base", metavar="MODEL", help="merge, and find the run's model.name here")
+    parser.add_argument("--base", metavar="MODEL", help="find the run's model.name here; of a LoRA run, also merge")
     options = parser.parse_args(arguments)
     try:
         target = options.folder.absolute()

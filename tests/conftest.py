@@ -34,11 +34,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """The folder of a tiny model, by architecture."""
+    """The folder of a tiny model, by its name in tiny.py or published.py."""
+    from published import CONFIGS, make_published
     from tiny import make_model
 
     @functools.cache
     def folder(architecture="llama", **changes):
+        if architecture in CONFIGS:
+            return make_published(tmp_path_factory.mktemp(architecture), architecture)
         return make_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
 
     return folder

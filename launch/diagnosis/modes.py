@@ -156,7 +156,8 @@ class Examination:
         budget, length = self.setup.budget, self.evidence.length
         plan = train_grpo._plan_memory(budget, self.ranks, length, Reference.working_bytes(budget.shape, length))
         tokens = sum(len(prompt.token_ids) + self.sampling.max_new_tokens + 256 for prompt in self.prompts) * GROUP_SIZE
-        cache = min(plan.kv_cache_bytes, max(tokens, 2 * plan.max_length) * plan.cache_bytes_per_token)
+        states = plan.max_sequences * budget.shape._state_bytes(budget.layout)  # which vLLM insists on
+        cache = min(plan.kv_cache_bytes, max(tokens, 2 * plan.max_length) * plan.cache_bytes_per_token + states)
         return replace(plan, kv_cache_bytes=cache, pack_tokens=min(plan.pack_tokens, 8192))
 
     def record(
@@ -325,7 +326,16 @@ class Examination:
             with self.engine(sleeps, quantization=vllm.quantization) as engine:
                 self.record(FP8, *self.generate(engine, self.sampling))
             evidence.sync_complaint = evidence.sync_complaint or max(ranks.gather(engine.sync_complaint))
-        with self.engine(from_disk=True, **eager) as engine:
+        if self.files._family.is_multimodal or self.files._quantisation:
+            self.say(f"  {DISK}: left out, since the engine holds another model than the checkpoint describes")
+        else:
+            self.compare_with_disk(synced, eager)
+        return evidence
+
+    def compare_with_disk(self, synced: Mapping[str, int], settings: Mapping[str, Any]) -> None:
+        """`synced` has the digests of an engine that got its weights from the trainer."""
+        evidence, ranks = self.evidence, self.ranks
+        with self.engine(from_disk=True, **settings) as engine:
             self.record(DISK, *self.generate(engine, self.sampling))
             unlike = [name for name, digest in engine.digests().items() if synced.get(name) != digest]
             parameters = engine._vllm.tensors([]).keys()
@@ -334,4 +344,3 @@ class Examination:
                 evidence.unlike_disk.append(name)
             else:
                 evidence.buffers_unlike_disk.append(name)
-        return evidence

@@ -12,7 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_grpo import ModelFiles, ModelShape, Sample, Sampling, by_group, decoder_layers, mismatch
+from train_grpo import (
+    ModelFiles,
+    ModelShape,
+    Sample,
+    Sampling,
+    _bare_model,
+    by_group,
+    decoder_layers,
+    fill_tensor,
+    mismatch,
+    open_checkpoint,
+    persistent_buffers,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -100,16 +112,27 @@ def _batches(samples: Sequence[Sample]) -> list[list[Sample]]:
     return batches
 
 
+def _load_model(files: ModelFiles, dtype: torch.dtype) -> PreTrainedModel:
+    from transformers import AutoModelForCausalLM
+
+    family = files._family
+    options = {"dtype": dtype, "attn_implementation": "eager" if family.attention_logit_cap else None}
+    if family.is_multimodal or files._quantisation:  # of which transformers cannot load a plain language model
+        model, stored = _bare_model(family.config, files.trust_remote_code, **options), open_checkpoint(files)
+        for name, tensor in [*model.named_parameters(), *persistent_buffers(model).items()]:
+            fill_tensor(tensor.data, name, model, files, stored)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code, **options)
+    if family.prepare and not model.is_custom_code():
+        family.prepare(model)
+    return model
+
+
 class Reference:
     """The model as saved on disk, in the run's dtype. A large one stays on the CPU and moves to the GPU by layers."""
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
-        from transformers import AutoModelForCausalLM
-
-        attention = "eager" if files._family.attention_logit_cap else None
-        self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-            files.folder, dtype=dtype, attn_implementation=attention, trust_remote_code=files.trust_remote_code
-        ).eval()
+        self.model = _load_model(files, dtype).eval()
         self.dtype = dtype
         self.device = device
         for buffer in self.model.buffers():

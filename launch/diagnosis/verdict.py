@@ -6,12 +6,10 @@ from diagnosis import modes
 from diagnosis.modes import Evidence
 from diagnosis.reference import Row, error_of
 from train_grpo import (
-    EXPERT_COUNT_KEYS,
     WARN_ABOVE_ERROR,
     Config,
     ModelFiles,
     changed_settings,
-    config_value,
     excerpt,
     logprob_settings,
 )
@@ -160,9 +158,8 @@ def rounding_findings(evidence: Evidence, config: Config, files: ModelFiles) -> 
         error = max(error, evidence.saved.batch_error)
     if error <= min(limit, WARN_ABOVE_ERROR):
         return []
-    has_experts = config_value(files.config, *EXPERT_COUNT_KEYS) > 0
     cures = []
-    if has_experts and not config.model.routing_replay:
+    if files._family.router and not config.model.routing_replay:
         cures.append("model.routing_replay=true")
     if not config.model.float32_head:
         cures.append("model.float32_head=true")

@@ -14,6 +14,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "launch")]
 import cpu_fp8  # noqa: E402
+import cpu_kernels  # noqa: E402
 import job_queue  # noqa: E402
 from driver import forget_vllm_groups  # noqa: E402
 
@@ -154,7 +155,7 @@ def main(jobs):
         config = train_grpo.load_config(job["config"], job["overrides"])
         (folder := Path(config.output_dir) / "diagnosis").mkdir(parents=True, exist_ok=True)
         planted = globals()[job["fault"]]() if job.get("fault") else nullcontext()
-        with planted, cpu_fp8.supplied(config.vllm.quantization):
+        with planted, cpu_kernels.supplied(), cpu_fp8.supplied(config.vllm.quantization):
             diagnose.diagnose(config, None, 32, folder, ranks, print)
         forget_vllm_groups()
     torch.distributed.destroy_process_group()

@@ -10,6 +10,7 @@ A job's options, given with launching.with_options():
     host      note where the host waits for the GPU, and write bursts.json
     syncs     after training, sync 100 times, and write all of the trainer's weights to held.pt
     turns     after training, extend finished samples by a second turn, and write turns.json
+    flips     after training, change one value in each tensor of the engine in turn, and write flips.json
     faults    after training, plant each fault of faults.py in turn, and write faults.json
 """
 
@@ -27,6 +28,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import cpu_experts
 import cpu_fp8
+import cpu_kernels
 import faults
 import job_queue
 import routing
@@ -213,11 +215,31 @@ def many_syncs(trainer, run):
         torch.save(held, run.folder / "held.pt")
 
 
+def flip_each_tensor(trainer, folder):
+    """By the name of each parameter and stored buffer of the engine, whether the sync's check notices a change."""
+    engine, noticed = trainer.engine, {}
+    with patch.object(engine, "check_weights", wraps=engine.check_weights) as check:
+        engine.sync(trainer.policy.weights(), trainer.policy.version)
+    for name, tensor in engine.model.state_dict().items():
+        if not name.endswith(("._k_scale", "._v_scale", "._q_scale", "._prob_scale")):  # of a quantised KV cache
+            before = tensor.clone()
+            tensor.view(-1)[0] += 0.01
+            try:
+                engine.check_weights(*check.call_args.args)
+                noticed[name] = False
+            except train_grpo.GuardError:
+                noticed[name] = True
+            tensor.copy_(before)
+    (folder / "flips.json").write_text(json.dumps(noticed))
+
+
 def forget_vllm_groups():
-    """The next model may need others, such as one for experts."""
+    """The next model may need others, such as one for experts. Some models also change vLLM's cached rotary layers."""
     from vllm.distributed import destroy_model_parallel
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     destroy_model_parallel()
+    _ROPE_DICT.clear()
 
 
 def main(jobs):
@@ -229,6 +251,7 @@ def main(jobs):
         config = train_grpo.parse_arguments(["--config", job["config"], "logger.verbose=true", *job["overrides"]])
         run = train_grpo.Run(config)
         with (
+            cpu_kernels.supplied(),
             cpu_experts.supplied(config.vllm.expert_parallel_size > 1),
             cpu_fp8.supplied(config.vllm.quantization),
             routing.contrary_engine(job.get("contrary")),
@@ -259,6 +282,8 @@ def main(jobs):
             both_kinds_of_burst(trainer, run.folder)
         if job.get("syncs"):
             many_syncs(trainer, run)
+        if job.get("flips"):
+            flip_each_tensor(trainer, run.folder)
         if job.get("turns"):
             second_turn(trainer, run.folder)
         with cpu_fp8.supplied(config.vllm.quantization):

@@ -8,6 +8,7 @@ VLLM = {
     "vllm.config.parallel:ParallelConfig": "data_parallel_size",
     "vllm.config.scheduler:SchedulerConfig": "async_scheduling",
     "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed": "make_group_name",
+    "vllm.model_executor.models.registry:_ModelRegistry": "get_supported_archs",
     # The front end
     "vllm.entrypoints.llm:LLM": "llm_engine apply_model collective_rpc sleep wake_up reset_prefix_cache",
     "vllm.v1.engine.llm_engine:LLMEngine": """
@@ -51,6 +52,12 @@ VLLM = {
     "vllm.v1.worker.gpu.sample.output:SamplerOutput": "sampled_token_ids logprobs_tensors",
     # Layers
     "vllm.model_executor.models.llama:LlamaForCausalLM": "load_weights",
+    "vllm.model_executor.models.gpt_oss:GptOssForCausalLM": "hf_to_vllm_mapper",
+    "vllm.model_executor.models.utils:WeightsMapper": "get_unstacked_mapper apply_list",
+    "vllm.model_executor.models.interfaces:SupportsMultiModal": "get_language_model",
+    "vllm.model_executor.models.transformers.base:Base": "_decorate_for_torch_compile",
+    "vllm.model_executor.layers.mamba.mamba_mixer2:MambaMixer2": "in_proj tped_intermediate_size ssm_state_size",
+    "vllm.model_executor.layers.fused_moe.cpu_fused_moe:CPUFusedMOE": "check_grouped_gemm",
     "vllm.model_executor.layers.linear:LinearBase": "tp_size quant_method",
     "vllm.model_executor.layers.linear:QKVParallelLinear": "num_heads head_size num_kv_head_replicas",
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding": "tp_size shard_indices",
@@ -58,7 +65,7 @@ VLLM = {
     "vllm.model_executor.layers.quantization.base_config:QuantizeMethodBase": "process_weights_after_loading",
     "vllm.model_executor.layers.rotary_embedding": "_ROPE_DICT",
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": "select_experts",
-    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig": "tp_size ep_size",
+    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig": "tp_size tp_rank ep_size",
     "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner": "routed_experts router is_monolithic",
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts": "moe_config forward_monolithic",
     "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter": "capture_fn",

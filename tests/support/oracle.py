@@ -5,11 +5,13 @@ import itertools
 import json
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import yaml
+from published import UNQUANTISED
 from tiny import read_jsonl
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, DynamicCache
 
 
 @dataclass
@@ -26,13 +28,31 @@ def trained(model):
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def language_model(folder):
+    """Of a multimodal checkpoint, transformers loads the whole model. A quantised one comes with its exact values."""
+    folder = Path(folder, UNQUANTISED) if Path(folder, UNQUANTISED).is_dir() else folder
+    config, options = AutoConfig.from_pretrained(folder), {"dtype": torch.float32, "attn_implementation": "eager"}
+    if config.get_text_config() is config:
+        model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    else:
+        whole = AutoModelForImageTextToText.from_pretrained(folder, **options)
+        model = AutoModelForCausalLM.from_config(config.get_text_config(), **options)
+        body = whole.get_decoder()
+        model.model, model.lm_head = getattr(body, "model", body), whole.get_output_embeddings()
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):  # transformers' Nemotron-H ignores the one in its config
+            module.time_step_limit = getattr(config, "time_step_limit", module.time_step_limit)
+    return model.eval()
+
+
 def load_model(folder, weights=None, lora=None):
     """`lora` is a run's `model.lora`."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    model = language_model(folder)
     if lora:
         import peft
 
-        given = {key: lora[key] for key in ("r", "lora_alpha", "target_modules", "use_rslora") if lora[key]}
+        keys = ("r", "lora_alpha", "target_modules", "target_parameters", "use_rslora")
+        given = {key: lora[key] for key in keys if lora.get(key)}
         settings = peft.LoraConfig(**{"target_modules": "all-linear"} | given)
         model = peft.get_peft_model(model, settings).base_model.model
     with torch.no_grad():
@@ -160,11 +180,15 @@ def sample_losses(loss, advantage, new, old, sampled, whole, reference, entropy)
     return losses * trusted, clipped
 
 
-def replay(folder, tools=None):
-    """Yield what each optimizer step of a recorded run should have seen, beside what it did see."""
+def replay(folder, tools=None, lora=None):
+    """Yield what each optimizer step of a recorded run should have seen, beside what it did see.
+
+    `lora` changes the run's model.lora, for a family in which all-linear does not mean what it does in peft.
+    """
     config = yaml.safe_load((folder / "config.yaml").read_text())
     name, grpo, loss, generation = config["model"]["name"], config["grpo"], config["loss"], config["generation"]
-    tokenizer, original, lora = AutoTokenizer.from_pretrained(name), load_model(name), config["model"]["lora"]
+    tokenizer, original = AutoTokenizer.from_pretrained(name), load_model(name)
+    lora = config["model"]["lora"] and config["model"]["lora"] | (lora or {})
     recorded, trains_all = (
         torch.load(folder / "updates.pt"),
         loss["reference_policy_kl_penalty"] + loss["entropy_bonus"],
@@ -226,7 +250,7 @@ def replay(folder, tools=None):
                     trained_entropies.append(entropies[n])
                     clips.append(clipped.float())
             total.backward()
-            gradient = {key: parameter.grad for key, parameter in trained(model).items()}
+            gradient = {key: torch.zeros_like(p) if p.grad is None else p.grad for key, p in trained(model).items()}
             entropy, clipped = (torch.cat(values).mean().item() for values in (trained_entropies, clips))
             yield Update(step, total.item(), gradient, entropy, clipped, batch), seen
     assert not recorded, "the trainer made more optimizer steps than the oracle"

@@ -15,6 +15,7 @@ import numpy as np
 import pydantic
 import pytest
 import torch
+import transformers
 from library_names import DEEPSPEED, VLLM
 from sections import ROOT, SECTIONS, TREE, assigned_attributes, defined_names, members, walk
 
@@ -23,6 +24,7 @@ import train_grpo
 ADAPTERS = {"vLLM adapter": VLLM, "DeepSpeed adapter": DEEPSPEED}
 OTHER_TYPES = [torch.Tensor, torch.nn.Module, torch.cuda.Stream, torch.UntypedStorage, np.ndarray, Path]
 OTHER_TYPES += [str, bytes, list, dict, set, type, datetime.timedelta, pydantic.BaseModel]
+OTHER_TYPES += [transformers.PreTrainedModel, transformers.PreTrainedConfig]
 OTHER_MODULES = {"torch", "nn", "np", "dist", "os", "re", "math", "socket", "itertools", "functools", "importlib"}
 
 
@@ -68,7 +70,8 @@ def used_attributes(statements):
 def names_of_others():
     """Attributes that the script's own classes, Python, PyTorch or NumPy explain."""
     own = [members(node) for node in TREE.body if isinstance(node, ast.ClassDef)]
-    return set().union(*own, *map(dir, OTHER_TYPES), ["result", "run"])  # of a Future and of a Triton kernel
+    futures_and_kernels = ["result", "run"]
+    return set().union(*own, *map(dir, OTHER_TYPES), futures_and_kernels, dir(transformers.CONFIG_MAPPING))
 
 
 def listed(table):
@@ -125,7 +128,7 @@ def test_only_the_adapters_import_the_libraries():
 
 
 def test_only_the_adapters_use_the_libraries_inner_names():
-    also_public_elsewhere = {"initialize", "model_config", "content", "arguments", "num_heads"}
+    also_public_elsewhere = {"initialize", "model_config", "content", "arguments", "num_heads", "ssm_state_size"}
     inner = (listed(VLLM) | listed(DEEPSPEED)) - names_of_others() - also_public_elsewhere
     inner |= {"core", "frontend", "scheduler", "runner"}  # the adapter's own handles on vLLM's insides
     assert {"llm_engine", "engine_core", "ds_numel", "fp16_groups"} <= inner

@@ -10,6 +10,7 @@ from example_environments import add, unruly
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import ROOT, SUPPORT
+from playing import Play
 from tiny import make_tokenizer, write_jsonl
 from transformers import AutoConfig
 
@@ -53,38 +54,6 @@ def start(tmp_path_factory):
         return Play(train_grpo.load_config(None, [f"model.name={folder}", "data.train=unused", *overrides]), ends[0])
 
     return make
-
-
-class Play:
-    QUESTION = {"role": "user", "content": "What is 2 + 3?"}
-
-    def __init__(self, config, end):
-        self.config, self.end, self.files = config, end, train_grpo.ModelFiles(config.model)
-        self.dialogues = train_grpo.Dialogues(config, self.files)
-        self.begin()
-
-    def begin(self, draw=0, answer=0):
-        text, token_ids = self.files.render([self.QUESTION], None, self.config.data)
-        prompt = train_grpo.Prompt("rows", 1, [self.QUESTION], text, np.array(token_ids), {"answer": answer})
-        self.sample = train_grpo.Sample.start(prompt, draw, 0)
-
-    def say(self, text, end=None):
-        """Returns the last message."""
-        sample, token_ids = self.sample, self.files.encode(text + (self.end if end is None else end))
-        sample.extend(token_ids, [-1.0] * len(token_ids), 0)
-        sample.completion, sample.finish_reason = self.files.decode(token_ids), "length" if end == "" else "stop"
-        self.dialogues.ask(sample, self.config.generation.max_new_tokens)
-        sample.episode.reply.result().apply(sample, 0)
-        return sample.dialogue.messages[-1]
-
-    @property
-    def text(self):
-        return self.files.tokenizer.decode(self.sample.token_ids)
-
-    def rendered(self, *messages, tools=None):
-        return self.files.tokenizer.apply_chat_template(
-            [self.QUESTION, *messages], tools=tools, tokenize=False, add_generation_prompt=True
-        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

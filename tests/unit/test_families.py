@@ -43,7 +43,7 @@ def describe_llama(tmp_path, monkeypatch):
 
 
 def test_a_file_reaches_packing_the_head_and_the_layout(describe_llama, model):
-    describe_llama("return replace(family, passes_pack_bounds=False, logit_scale=2.0, heads=3)")
+    describe_llama("return replace(family, packs=False, logit_scale=2.0, heads=3)")
     config = train_grpo.ModelConfig(name=str(model()))
     files = train_grpo.ModelFiles(config)
     assert not train_grpo.can_pack(train_grpo.build_outline(config, files, gpu=False))
@@ -51,7 +51,7 @@ def test_a_file_reaches_packing_the_head_and_the_layout(describe_llama, model):
     linear, hidden, targets = torch.nn.Linear(4, files._family.vocabulary), torch.randn(3, 4), torch.tensor([1, 2, 3])
     _, logprobs, _ = train_grpo.ChunkedHead(linear, files.config, 1.0, False)(hidden, targets, None)
     torch.testing.assert_close(logprobs, (2 * linear(hidden)).log_softmax(1)[range(3), targets])
-    assert tiny_family("qwen2").passes_pack_bounds
+    assert tiny_family("qwen2").packs is None
 
 
 def test_a_file_that_returns_no_family_is_named(describe_llama):
@@ -77,8 +77,8 @@ def test_the_docs_example_is_the_shipped_description_of_olmoe():
 
 
 def test_each_shipped_file_is_named_for_a_model_type_and_changes_something():
-    files = list((train_grpo._shipped_files() / "configs/models").glob("*.py"))
+    files = list((train_grpo._shipped_files() / "configs/models").glob("[!_]*.py"))
     assert files
     for file in files:
-        config = AutoConfig.for_model(file.stem)
+        config = AutoConfig.for_model(file.stem, **{"hyperclovax": {"logits_scaling": 2.0}}.get(file.stem, {}))
         assert ModelFamily.of(config) != ModelFamily._read(config)

@@ -1,0 +1,15 @@
+"""The language model of Qwen3.5."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from _recurrent_layers import with_gated_delta_net
+
+if TYPE_CHECKING:
+    from train_grpo import ModelFamily
+
+
+def describe(family: ModelFamily) -> ModelFamily:
+    return replace(with_gated_delta_net(family), engine_needs_multimodal=True)
