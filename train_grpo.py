@@ -1657,7 +1657,7 @@ def config_value(model_config: PreTrainedConfig, *names: str) -> int:
     """The first of these keys that is set, or 0. Model families call the same size by different names."""
     for name in names:
         if value := getattr(model_config, name, None):
-            return max(value) if isinstance(value, list) else value  # some list a size for each layer
+            return value
     return 0
 
 
@@ -1760,7 +1760,10 @@ class ModelFamily:
     def _read(cls, config: PreTrainedConfig) -> ModelFamily:
         text = config.get_text_config() if hasattr(config, "get_text_config") else config
         first_layer = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
-        read = functools.partial(config_value, first_layer)
+
+        def read(*names: str) -> int:
+            return max(as_list(config_value(first_layer, *names)))  # some list a size for each layer
+
         model_type = getattr(text, "model_type", "")
         heads = read("num_attention_heads")
         experts = read(*EXPERT_COUNT_KEYS)
@@ -1785,7 +1788,7 @@ class ModelFamily:
             sliding_window=read("sliding_window"),
             attention_logit_cap=read("attn_logit_softcapping"),
             dense_width=read("intermediate_size"),
-            has_dense_layers=not experts or bool(read("first_k_dense_replace", "mlp_only_layers")),
+            has_dense_layers=not experts or bool(config_value(text, "first_k_dense_replace", "mlp_only_layers")),
             experts=experts,
             experts_per_token=read("num_experts_per_tok", "top_k_experts"),
             shared_experts=read("n_shared_experts") or math.ceil(shared_width / max(expert_width, 1)),
@@ -2747,6 +2750,24 @@ class InvalidRow(ValueError):
 # ---- The model's config, its tokenizer and its chat template
 
 
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    # The tokenizer class for Mistral's own format takes no chat template.
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
+    processors_template = folder / "chat_template.json"  # where some multimodal models have their only one
+    if not tokenizer.chat_template and processors_template.exists():
+        tokenizer.chat_template = json.loads(processors_template.read_bytes())["chat_template"]
+    return tokenizer
+
+
+def _check_fp8_scales(files: ModelFiles) -> None:
+    """Loading checks each tensor. A sharded checkpoint's index tells before any is downloaded."""
+    index = files.folder / "model.safetensors.index.json"
+    if files._quantisation.get("quant_method") == "fp8" and index.exists() and b"_scale_inv" not in index.read_bytes():
+        raise ConfigError(f"model.name: {files.name} is not supported, since its FP8 weights have no weight_scale_inv.")
+
+
 def _take_quantisation(model_config: PreTrainedConfig, name: str) -> dict[str, Any]:
     """Remove and return the quantization_config, since the weights are dequantised as they load."""
     settings: dict[str, Any] = {}
@@ -2754,8 +2775,8 @@ def _take_quantisation(model_config: PreTrainedConfig, name: str) -> dict[str, A
         settings |= vars(part).pop("quantization_config", None) or {}
     if settings and settings.get("quant_method") not in ("fp8", "mxfp4"):
         raise ConfigError(
-            f"model.name: {name} is quantised with {excerpt(settings.get('quant_method'), 40)}, which is not "
-            "supported. Only fp8 and mxfp4 are dequantised as they load. Use the model's unquantised checkpoint."
+            f"model.name: the quantization_config of {name} is not supported: {excerpt(settings, 120)}. Only a "
+            "quant_method of fp8 or mxfp4 is dequantised as it loads. Use the model's unquantised checkpoint."
         )
     return settings
 
@@ -2775,6 +2796,9 @@ def _check_language_model(model_config: PreTrainedConfig, config: ModelConfig) -
     reasons = yaml.safe_load(table.read_bytes()) if table.exists() else {}  # the script may have been copied alone
     if reason := reasons.get(model_config.model_type) or reasons.get(text.model_type):
         raise ConfigError(f"model.name: {config.name} is not supported, since {reason}")
+    for architecture in as_list(model_config.architectures):
+        if re.search("Classification|QuestionAnswering|Reward", architecture):
+            raise ConfigError(f"model.name: {config.name} is a {excerpt(architecture, 80)}, which generates no text.")
     has_own_code = config.trust_remote_code and "AutoModelForCausalLM" in getattr(model_config, "auto_map", {})
     is_known = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING or (has_own_code and text is model_config)
     if not is_known or getattr(text, "vision_config", None) or getattr(model_config, "is_encoder_decoder", False):
@@ -2788,7 +2812,7 @@ class ModelFiles:
     """A model's folder, config and tokenizer: all that can be known without its weights."""
 
     def __init__(self, config: ModelConfig) -> None:
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoConfig
 
         self.name = config.name
         self.trust_remote_code = config.trust_remote_code
@@ -2798,9 +2822,7 @@ class ModelFiles:
                 raise ValueError("it holds an adapter. Give it as model.lora.adapter, and its base model here.")
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
             self._config_json = json.loads((self.folder / "config.json").read_bytes())
-            self.tokenizer = AutoTokenizer.from_pretrained(  # Mistral's own format has no chat template
-                self.folder, trust_remote_code=config.trust_remote_code, mistral_format=False
-            )
+            self.tokenizer = _load_tokenizer(self.folder, config.trust_remote_code)
         except Exception as error:  # a config's class may raise anything at its values
             message = f"model.name: {config.name!r} is no model folder or reachable hub id: {error}"
             raise _loading_error(message, error) from error
@@ -2809,6 +2831,7 @@ class ModelFiles:
         if self._family.is_multimodal:
             _settle_tying(self.config, self._config_json)
         _check_language_model(self.config, config)
+        _check_fp8_scales(self)
         self.context = self._family.context or 1 << 20
         self._embeddings = self._family.vocabulary or len(self.tokenizer)
         self.stop_ids = self._read_stop_ids()
@@ -3964,8 +3987,8 @@ def completion_text(completion: _Text, after_think: bool = False) -> str:
     text = completion if isinstance(completion, str) else completion[-1]["content"]
     if not after_think:
         return text
-    *thoughts, conclusion = re.split(r"</think>|\[/THINK\]", text)  # the second is Mistral's
-    return conclusion if thoughts else ""
+    _, closed, conclusion = text.rpartition("</think>" if "</think>" in text else "[/THINK]")  # or Mistral's tag
+    return conclusion if closed else ""
 
 
 def math_reward(
@@ -5771,7 +5794,8 @@ class _FlashAttentionWithSinks(torch.autograd.Function):
             *inputs, query_bounds, key_bounds, *ctx.sizes, *ctx.options
         )
         log_total = torch.logaddexp(without_sink, sinks.float()[:, None])  # [heads, tokens]
-        output = (output * (without_sink - log_total).exp().T[..., None]).to(output.dtype)
+        # Always a copy: torch.compile drops the gradient of a result that is also one of the intermediate tensors.
+        output = (output * (without_sink - log_total).exp().T[..., None]).to(output.dtype, copy=True)
         ctx.save_for_backward(*inputs, output, log_total, query_bounds, key_bounds, rng, sinks)
         return output
 
@@ -5909,6 +5933,8 @@ def mark_sliding_windows(model: PreTrainedModel) -> None:
 
 def compile_for_any_length(function: Callable[..., T], token_dimension: int) -> Callable[..., T]:
     """Compile once for all numbers of tokens and segments, with every other size fixed."""
+    # Each kind of layer compiles with and without a gradient, and Gemma 4 has six. Past the limit of 8, none would.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # That fusion is chosen by the number of tokens, which would compile again at the first small pack.
     compiled = torch.compile(function, options={"triton.mix_order_reduction": False})
 
@@ -6752,9 +6778,10 @@ def _check_vllm_knows(files: ModelFiles, outline: PreTrainedModel, kwargs: Mappi
     load_general_plugins()
     given = kwargs.get("hf_overrides", {}).get("architectures") or _engine_architectures(files)
     if given and not set(given) & set(ModelRegistry.get_supported_archs()):
+        advice = "Use its multimodal checkpoint." if files._family.engine_needs_multimodal else "See docs/models.md."
         raise ConfigError(
             f"model.name: vLLM {_installed_version('vllm')} cannot run {excerpt(given[0], 80)}, the architecture of "
-            f"{files.name}. docs/models.md lists the families that train."
+            f"{files.name}. {advice}"
         )
 
 
@@ -9439,6 +9466,15 @@ def _open_model(config: Config, layout: Layout, say: Callable[[str], None]) -> M
         say(f"Warning: {warning}")
     files = ModelFiles(config.model)
     check_architecture(config, layout, files._family)
+    if (
+        config.data.use_chat_template
+        and not files.uses_template(config.data)
+        and (files.folder / "tekken.json").exists()
+    ):
+        say(
+            "Warning: prompts are plain text, since Mistral's own format is not read and the model has no chat "
+            "template. If it is an instruct model, name a template's file in data.chat_template_kwargs.chat_template."
+        )
     return files
 
 

@@ -73,7 +73,9 @@ def convolution(
 @torch.compiler.disable
 def _delta_rule_by_sequence(original: Callable[..., Any], inputs: list[Tensor], bounds: Tensor) -> Tensor:
     if bounds.is_cuda and inputs[0].dtype != torch.float32 and is_flash_linear_attention_available():
-        return original(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds.long())[0]  # which calls fla's kernel
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        return chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds.long())[0]
     in_pytorch = functools.partial(inspect.unwrap(original), use_qk_l2norm_in_kernel=True)
     if torch.is_grad_enabled():  # its float32 intermediates are several times the size of all else in the layer
         in_pytorch = functools.partial(checkpoint, in_pytorch, use_reentrant=False)

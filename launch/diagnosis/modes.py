@@ -147,6 +147,8 @@ class Examination:
         self.outline = self.setup.outline
         self.plan = self.plan_memory()
         say("Loading the policy and the reference")
+        if files._quantisation:
+            say("  Both are dequantised by the same code, so a fault in that would not show.")
         self.policy = self.setup.load_policy(self.plan, ranks)
         self.reference: Any = Reference(files, self.outline.dtype, ranks.device) if ranks.first else None
         self.engines: list[ObservedEngine] = []  # kept, since all their CUDA graphs share one pool

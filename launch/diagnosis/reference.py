@@ -113,14 +113,20 @@ def _batches(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def _load_model(files: ModelFiles, dtype: torch.dtype) -> PreTrainedModel:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     family = files._family
     options = {"dtype": dtype, "attn_implementation": "eager" if family.attention_logit_cap else None}
-    if family.is_multimodal or files._quantisation:  # of which transformers cannot load a plain language model
+    if files._quantisation:  # transformers cannot dequantise blocks that are cut at an edge, as DeepSeek-V3's are
         model, stored = _bare_model(family.config, files.trust_remote_code, **options), open_checkpoint(files)
         for name, tensor in [*model.named_parameters(), *persistent_buffers(model).items()]:
             fill_tensor(tensor.data, name, model, files, stored)
+    elif family.is_multimodal:
+        whole = AutoModelForImageTextToText.from_pretrained(files.folder, **options)
+        with torch.device("meta"):
+            model = _bare_model(family.config, files.trust_remote_code, **options)
+        decoder = whole.get_decoder()
+        model.model, model.lm_head = getattr(decoder, "model", decoder), whole.get_output_embeddings()
     else:
         model = AutoModelForCausalLM.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code, **options)
     if family.prepare and not model.is_custom_code():

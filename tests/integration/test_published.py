@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 from diagnoses import diagnoses, report_of
-from launching import ROOT, SUPPORT, execute, resume_from, torchrun, trainings, with_options
+from launching import CPU, ROOT, SUPPORT, execute, resume_from, torchrun, trainings, with_options
 from published import CONFIGS, UNQUANTISED
 from safetensors.torch import load_file
 from tiny import read_jsonl
@@ -118,20 +118,21 @@ def test_the_prediction_head_is_exported_unquantised(one_rank, model, name):
     assert head and all(torch.equal(weights_in(one_rank[name] / "final")[key], head[key]) for key in head)
 
 
-@pytest.mark.parametrize("name", ["lfm2", "glm4.5"])
+@pytest.mark.parametrize("name", ["lfm2", "gemma3-vision", "deepseek-v3-fp8"])
 def test_plain_vllm_serves_the_export(one_rank, name):
     final = one_rank[name] / "final"
-    result = execute(sys.executable, SUPPORT / "serve_model.py", final, "Hello")
+    # The CPU back end has no latent attention, and its rotary kernel is wrong for strided heads.
+    options = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}, "dtype": "float32"}
+    arguments = [final, "Hello", json.dumps(options | {"language_model_only": True})]
+    result = execute(sys.executable, SUPPORT / "serve_model.py", *arguments, env=CPU | {"VLLM_MLA_DISABLE": "1"})
     assert result.returncode == 0, result.stdout[-4000:]
     reply = json.loads(result.stdout.rpartition("ids ")[2].splitlines()[0])
     chat = [{"role": "user", "content": "Hello"}]
     prompt = transformers.AutoTokenizer.from_pretrained(final).apply_chat_template(
         chat, add_generation_prompt=True, return_dict=False
     )
-    everything, chosen = oracle.distributions(
-        oracle.load_model(final), [{"prompt_ids": prompt, "completion_ids": reply}], 1
-    )
-    assert (everything.amax(1) - chosen).max() < 0.1  # it serves in bfloat16, where a close second can win
+    logprobs, _ = oracle.distributions(oracle.load_model(final), [{"prompt_ids": prompt, "completion_ids": reply}], 1)
+    assert logprobs.argmax(1).tolist() == reply
 
 
 @runs([f"{name}@resumed" for name in ("qwen3.5-moe", "gemma4", "gpt-oss")])
@@ -190,7 +191,7 @@ def diagnosed(model, tmp_path_factory):
         yield launch
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "gpt-oss", "nemotron-h"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "mistral3", "gpt-oss", "nemotron-h"])
 def test_the_diagnosis_finds_nothing_wrong(diagnosed, name):
     report = report_of(diagnosed[name])
     assert report["findings"] == [] and len(report["rows"]) >= 9

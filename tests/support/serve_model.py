@@ -1,5 +1,6 @@
-"""Print plain vLLM's greedy reply to a prompt: `serve_model.py MODEL PROMPT`."""
+"""Print plain vLLM's greedy reply to a prompt: `serve_model.py MODEL PROMPT [ARGUMENTS_IN_JSON]`."""
 
+import json
 import os
 import sys
 
@@ -8,7 +9,7 @@ os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", TORCHDYNAMO_DISABLE="1", V
 from vllm import LLM, SamplingParams
 
 if __name__ == "__main__":
-    model, prompt = sys.argv[1:]
-    llm = LLM(model, enforce_eager=True, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.01)
+    model, prompt, more = [*sys.argv[1:], "{}"][:3]
+    llm = LLM(model, enforce_eager=True, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.01, **json.loads(more))
     (reply,) = llm.chat([{"role": "user", "content": prompt}], SamplingParams(temperature=0, max_tokens=24))
     print("ids", list(reply.outputs[0].token_ids))

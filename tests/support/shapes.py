@@ -35,7 +35,6 @@ SHAPES = {
     "Qwen2.5-72B-Instruct": (72.71, sized("qwen2", 8192, 29568, 80, 64, 8, vocab_size=152064)),
     "Qwen3-30B-A3B": (30.53, sized("qwen3_moe", 2048, 6144, 48, 32, 4, moe_intermediate_size=768, **QWEN3_MOE)),
     "Qwen3-235B-A22B": (235.09, sized("qwen3_moe", 4096, 12288, 94, 64, 4, moe_intermediate_size=1536, **QWEN3_MOE)),
-    "DeepSeek-V3-bf16": (671.03, sized("deepseek_v3", 7168, 18432, 61, 128, 128)),  # the rest is transformers' default
     "DeepSeek-V3": (
         671.03,
         sized("deepseek_v3", 7168, 18432, 61, 128, 128, quantization_config={"quant_method": "fp8"}),

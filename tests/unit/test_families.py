@@ -17,11 +17,16 @@ def tiny_family(architecture):
 
 
 def test_sizes_are_read_whatever_a_family_calls_them():
-    qwen, deepseek = (ModelFamily.of(model_config(name)) for name in ("Qwen3-30B-A3B", "DeepSeek-V3-bf16"))
+    qwen, deepseek = (ModelFamily.of(model_config(name)) for name in ("Qwen3-30B-A3B", "DeepSeek-V3"))
     assert (qwen.experts, qwen.experts_per_token, qwen.expert_width, qwen.has_dense_layers) == (128, 8, 768, False)
     assert (qwen.heads, qwen.kv_heads, qwen.head_size, qwen.latent_rank) == (32, 4, 128, 0)
     assert (deepseek.experts, deepseek.shared_experts, deepseek.has_dense_layers) == (256, 1, True)
     assert (deepseek.head_size, deepseek.latent_rank, deepseek.latent_rotary_size) == (192, 512, 64)
+
+
+def test_a_list_of_sizes_and_a_list_of_layers_are_told_apart():
+    assert ModelFamily.of(AutoConfig.for_model("qwen3_moe", mlp_only_layers=[0])).has_dense_layers
+    assert ModelFamily.of(AutoConfig.for_model("gemma3n_text", intermediate_size=[8] * 34 + [16])).dense_width == 16
 
 
 def test_logit_scales_caps_and_routers():

@@ -53,7 +53,7 @@ def test_what_is_accepted_or_suggested_keeps_the_rules(name, ranks, tensor, pipe
     assert working
     for tensor, pipeline, expert in working:
         layout = Layout(ranks, tensor, pipeline, expert)
-        assert layout.engines * tensor * pipeline == ranks and model.num_attention_heads % tensor == 0
+        assert layout.engines * tensor * pipeline == ranks and model.get_text_config().num_attention_heads % tensor == 0
         assert expert == 1 or (expert == layout.data * tensor and layout.data in (1, layout.engines))
         assert expert == 1 or model.model_type != "qwen2"
 

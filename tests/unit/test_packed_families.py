@@ -112,7 +112,13 @@ def flash_kernels():
 @pytest.mark.parametrize("window", [None, 8])
 @pytest.mark.parametrize(
     ("path", "has_sinks", "size"),
-    [("flash", True, 8), ("flash", False, 8), ("segments", True, 8), ("segments", False, 512)],
+    [
+        ("flash", True, 8),
+        ("flash", False, 8),
+        ("compiled flash", True, 8),
+        ("segments", True, 8),
+        ("segments", False, 512),
+    ],
 )
 def test_attention_equals_a_softmax_with_one_more_logit_for_a_sink(flash_kernels, path, has_sinks, size, window):
     pack, scale = make_pack(CPU), size**-0.5
@@ -121,8 +127,11 @@ def test_attention_equals_a_softmax_with_one_more_logit_for_a_sink(flash_kernels
     shapes = [(tokens, 4, size), (keys, 2, size), (keys, 2, size), (4,)]
     query, key, value, sinks = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     given = sinks if has_sinks else None
-    if path == "flash":
-        actual = train_grpo._flash_attention(query, key, value, given, bounds, 256, scale, window)
+    if path != "segments":
+        attend = torch.compile(
+            train_grpo._flash_attention, backend="aot_eager", fullgraph=True, disable=path == "flash"
+        )
+        actual = attend(query, key, value, given, bounds, 256, scale, window)
     else:
         actual = train_grpo._attention_by_segment(
             query, key, value, bounds, sinks=given, scale=scale, sliding_window=window

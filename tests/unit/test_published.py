@@ -95,6 +95,18 @@ def test_mistrals_own_tokenizer_file_is_passed_over(model, tmp_path):
     assert open_files(folder).encode("Hello") == open_files(model("mistral3")).encode("Hello")
 
 
+def test_a_template_in_the_processors_file_is_used_and_a_missing_one_is_pointed_out(model, tmp_path):
+    folder, said = shutil.copytree(model("mistral3"), tmp_path / "model"), []
+    shutil.copy(package_files("mistral_common") / "data/tekken_240911.json", folder / "tekken.json")
+    (folder / "chat_template.jinja").unlink()
+    config = train_grpo.load_config(None, [f"model.name={folder}", "data.train=unused"])
+    train_grpo._open_model(config, Layout(1), said.append)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "[INST]{{ messages[0].content }}[/INST]"}))
+    files = train_grpo._open_model(config, Layout(1), said.append)
+    assert files._prompt_text("Why?", None, config.data) == "[INST]Why?[/INST]"
+    assert len(said) == 1 and "prompts are plain text" in said[0]
+
+
 @pytest.fixture
 def dry(tmp_path):
     """A dry run on a config without weights."""
@@ -117,7 +129,8 @@ def test_a_dry_run_needs_no_weights(dry, name, capsys):
 @pytest.mark.parametrize(
     ("config", "more", "words"),
     [
-        (CONFIGS["olmo3"] | {"quantization_config": {"quant_method": "awq"}}, [], "quantised with 'awq'"),
+        (CONFIGS["olmo3"] | {"quantization_config": {"quant_method": "awq"}}, [], "is not supported: .*awq"),
+        (CONFIGS["olmo3"] | {"architectures": ["Olmo3ForSequenceClassification"]}, [], "generates no text"),
         ({"model_type": "qwen2_5_vl"}, [], "cannot build its language model alone"),
         ({"model_type": "t5"}, [], "cannot build its language model alone"),
         ({"model_type": "mamba"}, [], "kernels that are built at install"),
@@ -126,7 +139,7 @@ def test_a_dry_run_needs_no_weights(dry, name, capsys):
         (
             CONFIGS["qwen3.5"]["text_config"] | {"architectures": ["Qwen3_5ForCausalLM"]},
             [],
-            "cannot run 'Qwen3_5ForCausalLM'",
+            "cannot run 'Qwen3_5ForCausalLM'.* Use its multimodal checkpoint",
         ),
         (CONFIGS["qwen3.5"], ["--ranks=4", "vllm.tensor_parallel_size=4"], r"key heads of linear attention \(2\)"),
         (CONFIGS["nemotron-h"], ["--ranks=4", "vllm.tensor_parallel_size=4"], r"Mamba groups \(2\)"),
@@ -142,6 +155,12 @@ def test_a_dry_run_needs_no_weights(dry, name, capsys):
 def test_what_cannot_train_is_refused_from_its_config(dry, config, more, words):
     with pytest.raises(ConfigError, match=words):
         dry(config, *more)
+
+
+def test_fp8_scales_under_another_name_are_refused_from_the_index(dry, tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a.weight_scale": "a"}}))
+    with pytest.raises(ConfigError, match="have no weight_scale_inv"):
+        dry(CONFIGS["deepseek-v3-fp8"])
 
 
 def test_a_hybrid_is_refused_on_a_cpu(model):
