@@ -2832,6 +2832,11 @@ class ModelFiles:
             _settle_tying(self.config, self._config_json)
         _check_language_model(self.config, config)
         _check_fp8_scales(self)
+        if (self._family.is_multimodal or self._quantisation) and not (_shipped_files() / "configs/models").is_dir():
+            raise ConfigError(
+                f"model.name: {config.name} is multimodal or quantised, which is not supported by the script alone. "
+                "Copy configs/models/ beside it, or install the package."
+            )
         self.context = self._family.context or 1 << 20
         self._embeddings = self._family.vocabulary or len(self.tokenizer)
         self.stop_ids = self._read_stop_ids()

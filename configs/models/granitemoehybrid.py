@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 def describe(family: ModelFamily) -> ModelFamily:
+    if "linear_attention" not in family.layer_types:  # its models without an H in their names
+        return replace(family, packs=True)
     config = family.config
     sizes = config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state, config.mamba_d_conv
     if family.experts:

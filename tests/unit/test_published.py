@@ -10,7 +10,9 @@ import transformers
 import yaml
 from dry_runs import dry_run
 from launching import ROOT
-from published import CONFIGS, UNQUANTISED
+from oracle import relative_error
+from packed_gradients import make_pack, packed_gradient, packed_model, plain_gradient
+from published import CONFIGS, UNQUANTISED, make_published
 from safetensors.torch import load_file, save_file
 from shapes import model_config
 from tiny import make_questions, make_tokenizer
@@ -167,6 +169,21 @@ def test_a_hybrid_is_refused_on_a_cpu(model):
     train_grpo._check_cpu_kernels(open_files(model("lfm2"))._family)
     with pytest.raises(ConfigError, match="qwen3_5_text needs a GPU"):
         train_grpo._check_cpu_kernels(open_files(model("qwen3.5"))._family)
+
+
+def test_granite_without_mamba_layers_packs_and_needs_no_gpu(tmp_path):
+    folder = make_published(tmp_path, "dense", CONFIGS["granite4-h"] | {"layer_types": ["attention"] * 2})
+    train_grpo._check_cpu_kernels(open_files(folder)._family)
+    pack = make_pack(cpu := torch.device("cpu"))
+    actual = packed_gradient(packed_model(folder, cpu, torch.float32), pack)
+    assert relative_error(actual, plain_gradient(folder, pack)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gpt-oss"])
+def test_the_script_alone_asks_for_the_files_of_the_families(model, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(train_grpo, "_shipped_files", lambda: tmp_path)
+    with pytest.raises(ConfigError, match="Copy configs/models/ beside it"):
+        open_files(model(name))
 
 
 def test_each_refused_family_is_one_of_transformers():
