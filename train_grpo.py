@@ -1948,11 +1948,19 @@ def _change_prefix(name: str, changes: Iterable[tuple[str, str]]) -> str:
     return name
 
 
-def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
-    """What to read each tensor from, by the name that it would have in an unquantised text model's checkpoint."""
+def _stored_weights(files: ModelFiles) -> dict[str, _StoredWeight]:
+    """By the name that each would have in an unquantised text model's checkpoint."""
     weights = _dequantising(_published_files(files), files._quantisation)
     changes = [(stored, plain) for plain, stored in _language_model_prefixes(weights).items()]
     return {_change_prefix(name, changes): weight for name, weight in weights.items()}
+
+
+def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
+    """What to read each tensor from: just its file, unless it is renamed or quantised there."""
+    return {
+        name: weight if weight.dequantised or weight.name != name else StoredFile(weight.path)
+        for name, weight in _stored_weights(files).items()
+    }
 
 
 def identify_model(files: ModelFiles) -> str:
@@ -2109,7 +2117,7 @@ class _Original:
     """What an export takes from the checkpoint that a run began with: its names, and the parts that are not trained."""
 
     def __init__(self, files: ModelFiles) -> None:
-        stored = cast(dict[str, _StoredWeight], open_checkpoint(files))
+        stored = _stored_weights(files)
         self.prefixes = _language_model_prefixes([weight.name for weight in stored.values()])
         with torch.device("meta"):
             model = _bare_model(files._family.config, files.trust_remote_code)

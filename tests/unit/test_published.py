@@ -52,7 +52,7 @@ def test_the_tiny_checkpoints_have_the_published_names(model, name):
 
 @pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3-fp8", "ministral3-fp8"])
 def test_quantised_weights_are_read_as_the_values_that_they_stand_for(model, name):
-    stored = train_grpo.open_checkpoint(open_files(model(name)))
+    stored = train_grpo._stored_weights(open_files(model(name)))
     read = {weight.name: weight.get_tensor(key).float() for key, weight in stored.items()}
     torch.testing.assert_close(read, load_file(model(name) / UNQUANTISED / "model.safetensors"), rtol=0, atol=0)
 
