@@ -1,12 +1,16 @@
 # Families that cannot be trained, by the model_type in config.json, each with the reason that the user is given.
+aria_text: vLLM cannot run the experts of its language model alone.
 axk1: vLLM holds norms that transformers does not have, so a weight sync cannot be verified.
 blip-2: &needs_image its prompts begin with an image, and training on images is not supported.
 dbrx: vLLM's loader cannot find the experts of its own model.
 falcon_mamba: &needs_kernels transformers trains its Mamba layers at a usable speed only with kernels that are built at install.
+gemma3n_text: vLLM runs its language model alone without the embeddings of each layer, which changes its output.
 gpt_bigcode: vLLM runs its multi-query attention with the wrong number of key-value heads.
 hrm_text: transformers fuses its attention weights in a way that the loader cannot follow.
 jamba: *needs_kernels
+laguna: &rope_by_layer vLLM cannot read the rope_parameters that its config has for each kind of layer.
 mamba: *needs_kernels
 mamba2: *needs_kernels
+mellum: *rope_by_layer
 paligemma: *needs_image
 zamba2: *needs_kernels

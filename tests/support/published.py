@@ -237,7 +237,8 @@ def make_published(folder, name, config=None):
     torch.manual_seed(0)
     model = getattr(transformers, config["architectures"][0])._from_config(settings, dtype=torch.float32)
     vary(model)
-    model.save_pretrained(folder / "saved", save_original_format=name != "qwen3.5-moe")
+    # transformers' way back to the original names splits Qwen3.5's fused experts, and misnames Qianfan's text layers.
+    model.save_pretrained(folder / "saved", save_original_format=name not in ("qwen3.5-moe", "qianfan_ocr"))
     tensors = load_file(folder / "saved/model.safetensors")
     shutil.rmtree(folder / "saved")
     if name in PREDICTION_HEADS:

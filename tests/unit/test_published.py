@@ -135,6 +135,8 @@ def test_a_dry_run_needs_no_weights(dry, name, capsys):
         (CONFIGS["olmo3"] | {"architectures": ["Olmo3ForSequenceClassification"]}, [], "generates no text"),
         ({"model_type": "qwen2_5_vl"}, [], "cannot build its language model alone"),
         ({"model_type": "t5"}, [], "cannot build its language model alone"),
+        ({"model_type": "gemma3n"}, [], "without the embeddings of each layer"),
+        ({"model_type": "apertus"}, ["model.dtype=float32"], "Set model.dtype=bfloat16"),
         ({"model_type": "mamba"}, [], "kernels that are built at install"),
         (CONFIGS["lfm2"] | {"model_type": "lfm2_moe", "layer_types": None}, [], "transformers cannot build"),
         (CONFIGS["olmo3"] | {"layer_types": ["full_attention"]}, [], "must be equal to the number of `layer_types`"),
