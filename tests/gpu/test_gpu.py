@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import oracle
 import pytest
 import torch
-from gpu_checks import GENTLE, SHAPE, check_against_the_oracle
+from gpu_checks import GENTLE, LATENT, SHAPE, check_against_the_oracle
 from launching import SUPPORT, drive, torchrun, with_options
 from samples import make_group
 from tiny import read_jsonl
@@ -47,9 +47,6 @@ CASES = {
     "latent_attention": ("deepseek-v3", ["vllm.sleep=true", "vllm.use_inductor=false"]),
 }
 WIDER = {"hidden_size": 256}  # for architectures whose head size vLLM takes from the hidden size
-# vLLM's kernels for latent attention take DeepSeek-V3's own sizes.
-LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
 CLOSE_CALLS = {"n_routed_experts": 64, "num_experts_per_tok": 8, "n_group": 4, "topk_group": 2}
 
 

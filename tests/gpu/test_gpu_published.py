@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from gpu_checks import BFLOAT16_GAP, GENTLE, check_against_the_oracle
+from gpu_checks import BFLOAT16_GAP, GENTLE, LATENT, SHAPE, check_against_the_oracle
 from launching import drive, torchrun
 from oracle import relative_error
 from packed_gradients import make_pack, of_sinks, packed_gradient, packed_model, plain_gradient, without_bounds
@@ -13,7 +13,7 @@ from shapes import model_config
 import train_grpo
 
 GPU = torch.device("cuda")
-NAMES = sorted(CONFIGS.keys() - {"deepseek-v3-fp8"})  # vLLM's kernels take only DeepSeek-V3's own sizes: test_gpu.py
+NAMES = sorted(CONFIGS.keys() - {"deepseek-v3-fp8"})  # which needs other sizes
 
 
 @pytest.mark.parametrize("name", [*NAMES, "gemma4-wide"])
@@ -41,6 +41,12 @@ def test_a_compiled_pack_has_the_gradient_of_its_samples_one_at_a_time(model, na
 def test_training_follows_the_float32_oracle(model, name, ranks, layout, tmp_path):
     overrides = [f"model.name={model(name)}", "packing.tokens=256", "model.compile=false", layout, *GENTLE]
     check_against_the_oracle(drive(torchrun(ranks), tmp_path, {name: overrides}, env={})[name])
+
+
+def test_training_from_block_fp8_follows_the_float32_oracle(tmp_path):
+    folder = make_published(tmp_path / "model", "deepseek-v3-fp8", CONFIGS["deepseek-v3-fp8"] | SHAPE | LATENT)
+    overrides = [f"model.name={folder}", "packing.tokens=256", "model.compile=false", *GENTLE]
+    check_against_the_oracle(drive(torchrun(1), tmp_path, {"run": overrides}, env={})["run"])
 
 
 def test_attention_sinks_need_memory_in_proportion_to_a_samples_length_in_a_large_job():
