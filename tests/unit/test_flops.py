@@ -26,3 +26,14 @@ def test_a_group_pays_for_its_prompt_once(model):
     config = AutoModelForCausalLM.from_pretrained(model()).config
     apart, prompt = model_flops(config, [(100, [7]), (100, [30])]), model_flops(config, [(100, [])])
     assert prompt > 0 and model_flops(config, [(100, [7, 30])]) == apart - prompt
+
+
+def test_a_hybrid_costs_its_projections_its_one_attention_layer_and_its_recurrence(model):
+    lm, length = AutoModelForCausalLM.from_pretrained(model("qwen3.5"), attn_implementation="eager"), 50
+    with FlopCounterMode(display=False) as counter:
+        lm(torch.ones(1, length, dtype=torch.int64)).logits.sum().backward()
+    config = lm.config
+    attention = 12 * config.num_attention_heads * config.head_dim * length * (length + 1) // 2
+    state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    projections = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    assert model_flops(config, [(1, [length])]) == projections + attention + 18 * state * length
