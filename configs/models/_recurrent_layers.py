@@ -1,7 +1,7 @@
 """Convolutions and recurrences that stop at the bounds of a pack's samples, for hybrid models.
 
 transformers' layers call a few functions of their module, whose PyTorch versions ignore those bounds. Each is replaced
-by one that follows them when it is given a pack's `Sequences`, and that otherwise calls the original.
+by one that follows them when it is given a pack's `Sequences`, and that otherwise calls the PyTorch version.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import functools
 import inspect
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
-from transformers.utils import is_flash_linear_attention_available
 
 if TYPE_CHECKING:  # an import at run time would load the script a second time
     from transformers import PreTrainedModel
@@ -27,13 +27,15 @@ if TYPE_CHECKING:  # an import at run time would load the script a second time
     from train_grpo import ModelFamily, Pack
 
 SCAN_CHUNK = 128  # tokens
+# transformers imports fla with the model, also in a dry run on a machine without a GPU.
+warnings.filterwarnings("ignore", "Triton is not supported on current platform", module="fla")
 
 
 class Sequences(NamedTuple):
     """A pack's segments as whole sequences laid end to end, each with a copy of the prompt that it shares."""
 
     places: Tensor  # [entries]: the token of the pack that each entry is
-    bounds: Tensor  # [sequences + 1]
+    bounds: Tensor  # [sequences + 1]. fla waits for the GPU to read it, but only once if all layers pass this tensor.
     entries: Tensor  # [tokens]: each token's entry in its own segment's sequence
     positions: Tensor  # [tokens]
 
@@ -41,7 +43,8 @@ class Sequences(NamedTuple):
     def of(cls, pack: Pack) -> Sequences:
         tokens = torch.arange(len(pack.positions), device=pack.positions.device, dtype=torch.int32)
         segments = torch.searchsorted(pack.query_bounds, tokens, right=True) - 1
-        return cls(pack.key_tokens, pack.key_bounds, pack.key_bounds[segments] + pack.positions, pack.positions)
+        bounds = pack.key_bounds.long()
+        return cls(pack.key_tokens, bounds, bounds[segments] + pack.positions, pack.positions)
 
     def spread(self, values: Tensor) -> Tensor:
         """From [1, tokens, ...] to [1, entries, ...]. In float32, so that a prompt's copies sum their gradients so."""
@@ -72,11 +75,11 @@ def convolution(
 
 @torch.compiler.disable
 def _delta_rule_by_sequence(original: Callable[..., Any], inputs: list[Tensor], bounds: Tensor) -> Tensor:
-    if bounds.is_cuda and inputs[0].dtype != torch.float32 and is_flash_linear_attention_available():
+    if bounds.is_cuda and inputs[0].dtype != torch.float32:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-        return chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds.long())[0]
-    in_pytorch = functools.partial(inspect.unwrap(original), use_qk_l2norm_in_kernel=True)
+        return chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds)[0]
+    in_pytorch = functools.partial(original, use_qk_l2norm_in_kernel=True)
     if torch.is_grad_enabled():  # its float32 intermediates are several times the size of all else in the layer
         in_pytorch = functools.partial(checkpoint, in_pytorch, use_reentrant=False)
     lengths = bounds.diff().tolist()
@@ -166,7 +169,7 @@ def state_space_scan(
 
 
 def _replace_function(module: Any, name: str, packed: Callable[..., Any]) -> None:
-    original = getattr(module, name)
+    original = inspect.unwrap(getattr(module, name))  # without transformers' wrapper, which prefers installed kernels
     if hasattr(original, "follows_packs"):
         return
 

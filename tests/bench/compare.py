@@ -128,6 +128,7 @@ def parse_options(arguments=None):
     )
     parser.add_argument("--trl-micro-batch", type=int, default=16)
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="GRPOConfig overrides, as JSON")
+    parser.add_argument("--trl-vllm", type=json.loads, default={}, help="arguments of TRL's vllm.LLM, as JSON")
     parser.add_argument("--output", help="a new folder for the runs; by default a temporary one")
     options = parser.parse_args(arguments)
     if options.steps < 1:

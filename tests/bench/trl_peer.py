@@ -15,6 +15,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
 from workload import LEARNING_RATE, length_parity, lora_settings
 
 GPU = torch.cuda.is_available()
@@ -57,7 +58,16 @@ class Recorder(TrainerCallback):
             print(json.dumps({"step": state.global_step, **step}), file=file)
 
 
+def configure_vllm(arguments):
+    """TRL has no setting for vLLM's arguments."""
+    from vllm.model_executor.warmup import kernel_warmup
+
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, **arguments)
+    kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None  # a minute of start-up, for kernels of other models
+
+
 def main(work):
+    configure_vllm(work["trl_vllm"])
     rollout = work["prompts"] * work["group"]
     keep_gathered = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
     deepspeed = {

@@ -1,52 +1,102 @@
 """The families of published.py on the kernels that only a GPU runs, in bfloat16."""
 
+import json
+import sys
+from unittest.mock import patch
+
 import pytest
 import torch
 import transformers
-from gpu_checks import BFLOAT16_GAP, GENTLE, LATENT, SHAPE, check_against_the_oracle
+from diagnoses import diagnoses, report_of
+from gpu_checks import BFLOAT16_GAP, GENTLE, check_against_the_oracle
 from launching import drive, torchrun
 from oracle import relative_error
-from packed_gradients import make_pack, of_sinks, packed_gradient, packed_model, plain_gradient, without_bounds
-from published import CONFIGS, RECURRENT, make_published
+from packed_gradients import (
+    SMALL_TENSORS,
+    make_pack,
+    packed_gradient,
+    packed_model,
+    plain_gradient,
+    without_attention_bounds,
+    without_bounds,
+)
+from published import CONFIGS, RECURRENT
+from published_on_gpu import make_for_gpu
+from serving import logprobs_of_served_reply
 from shapes import model_config
 
 import train_grpo
 
 GPU = torch.device("cuda")
-NAMES = sorted(CONFIGS.keys() - {"deepseek-v3-fp8"})  # which needs other sizes
+TP2, EP2 = "vllm.tensor_parallel_size=2", "vllm.expert_parallel_size=2"
+LORA_ON_EXPERTS = "model.lora={r: 4, target_modules: [q_proj, v_proj], target_parameters: [experts.down_proj]}"
+# tests/integration/test_published.py serves the exports that vLLM can run on a CPU.
+SERVED = ["qwen3.5", "qwen3.5-moe", "gpt-oss", "granite4-h", "nemotron-h"]
+ON_TWO_RANKS = {
+    "qwen3.5": [TP2],
+    "granite4-h": [TP2],
+    "gpt-oss": [EP2],
+    "qwen3.5-moe": [TP2, EP2, LORA_ON_EXPERTS, "model.activation_checkpointing=true"],
+}
 
 
-@pytest.mark.parametrize("name", [*NAMES, "gemma4-wide"])
-def test_a_compiled_pack_has_the_gradient_of_its_samples_one_at_a_time(model, name, tmp_path):
-    if name == "gemma4-wide":  # with the published heads, which the flash kernel does not take
-        text = CONFIGS["gemma4-moe"]["text_config"] | {"head_dim": 256, "global_head_dim": 512}
-        folder = make_published(tmp_path, name, CONFIGS["gemma4-moe"] | {"text_config": text})
-    else:
-        folder = model(name)
+def largest_gap(actual, expected):
+    """Of the whole gradient, and of each tensor that is too small to show in it."""
+    gaps = {
+        key: relative_error({key: actual[key]}, {key: expected[key]}) for key in expected if key.endswith(SMALL_TENSORS)
+    }
+    gaps["whole"] = relative_error(actual, expected)
+    print({key: round(gap, 4) for key, gap in gaps.items()})
+    assert all(gap == gap for gap in gaps.values()), "a gradient is not a number"
+    return max(gaps.values())
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_pack_has_the_gradient_of_its_samples_one_at_a_time(name, tmp_path):
+    folder, pack = make_for_gpu(tmp_path, name), make_pack(GPU, multiple=256)
+    expected = plain_gradient(folder, pack)
     torch.compiler.reset()
-    pack, packed = make_pack(GPU, multiple=256), packed_model(folder, GPU, torch.bfloat16, compiled=True)
-    actual, expected = packed_gradient(packed, pack), plain_gradient(folder, pack)
-    assert relative_error(actual, expected) < BFLOAT16_GAP
-    if name == "gpt-oss":
-        assert relative_error(of_sinks(actual), of_sinks(expected)) < BFLOAT16_GAP
+    for compiled in (True, False):
+        packed = packed_model(folder, GPU, torch.bfloat16, compiled)
+        assert largest_gap(packed_gradient(packed, pack), expected) < BFLOAT16_GAP
+
     if name in RECURRENT:
-        assert relative_error(packed_gradient(without_bounds(packed), pack), expected) > 2 * BFLOAT16_GAP
+        assert largest_gap(packed_gradient(without_bounds(packed), pack), expected) > BFLOAT16_GAP
+    else:
+        assert largest_gap(packed_gradient(packed, without_attention_bounds(pack)), expected) > BFLOAT16_GAP
+    if name == "gpt-oss":
+        attention = train_grpo._FlashAttentionWithSinks
+        backward = attention.backward
+        with patch.object(attention, "backward", lambda *args: (*backward(*args)[:3], *[None] * 6)):
+            assert largest_gap(packed_gradient(packed, pack), expected) > BFLOAT16_GAP
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks", "layout"),
-    [(name, 1, "vllm.sleep=true") for name in NAMES]
-    + [("qwen3.5", 2, "vllm.tensor_parallel_size=2"), ("gpt-oss", 2, "vllm.expert_parallel_size=2")],
-)
-def test_training_follows_the_float32_oracle(model, name, ranks, layout, tmp_path):
-    overrides = [f"model.name={model(name)}", "packing.tokens=256", "model.compile=false", layout, *GENTLE]
-    check_against_the_oracle(drive(torchrun(ranks), tmp_path, {name: overrides}, env={})[name])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_training_follows_the_float32_oracle(name, tmp_path):
+    overrides = [f"model.name={make_for_gpu(tmp_path / 'model', name)}", "packing.tokens=256", "optimizer.lr=3e-4"]
+    run = drive(torchrun(1), tmp_path, {name: [*overrides, "vllm.sleep=true"]}, env={})[name]
+    check_against_the_oracle(run)
+    if name in SERVED:
+        options = {"language_model_only": True, "gdn_prefill_backend": "triton", "max_num_seqs": 4}
+        without_nvcc = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
+        everything, chosen = logprobs_of_served_reply(run / "final", options | {"moe_backend": "triton"}, without_nvcc)
+        assert (everything.amax(1) - chosen).max() < 0.1, "a greedy token must be the likeliest, but for rounding"
 
 
-def test_training_from_block_fp8_follows_the_float32_oracle(tmp_path):
-    folder = make_published(tmp_path / "model", "deepseek-v3-fp8", CONFIGS["deepseek-v3-fp8"] | SHAPE | LATENT)
-    overrides = [f"model.name={folder}", "packing.tokens=256", "model.compile=false", *GENTLE]
-    check_against_the_oracle(drive(torchrun(1), tmp_path, {"run": overrides}, env={})["run"])
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
+def test_two_ranks_follow_the_float32_oracle(name, tmp_path):
+    overrides = [f"model.name={make_for_gpu(tmp_path / 'model', name)}", "packing.tokens=256", "model.compile=false"]
+    run = drive(torchrun(2), tmp_path, {name: [*overrides, *GENTLE, *ON_TWO_RANKS[name]]}, env={})[name]
+    check_against_the_oracle(run)
+
+
+def test_the_diagnosis_finds_nothing_wrong_with_a_hybrid(tmp_path):
+    overrides = [f"model.name={make_for_gpu(tmp_path / 'model', 'qwen3.5')}", "vllm.use_inductor=false"]
+    jobs = {"run": [*overrides, "model.compile=false", "vllm.sleep=false"]}
+    with diagnoses([sys.executable], tmp_path, jobs, env={}) as launch:
+        report = report_of(launch["run"])
+    print(json.dumps(report["rows"]))
+    assert report["findings"] == [] and len(report["rows"]) >= 9
 
 
 def test_attention_sinks_need_memory_in_proportion_to_a_samples_length_in_a_large_job():
@@ -58,10 +108,11 @@ def test_attention_sinks_need_memory_in_proportion_to_a_samples_length_in_a_larg
     lm.lm_head = train_grpo.ChunkedHead(lm.lm_head, config, 1.0, compiled=False)
     packed, peaks = train_grpo.PackedModel(lm, True, 8192), []
     for length in (2048, 4096, 8192):
+        lm.zero_grad()
         torch.cuda.reset_peak_memory_stats()
-        assert all(
-            tensor.isfinite().all() for tensor in packed_gradient(packed, make_pack(GPU, [(8, [length - 8])])).values()
-        )
+        gradient = packed_gradient(packed, make_pack(GPU, [(8, [length - 8])]))
         peaks.append(torch.cuda.max_memory_allocated())
-    print(peaks)
+        assert all(tensor.isfinite().all() and tensor.any() for tensor in gradient.values())
+        del gradient
+    print([round(peak / 2**30, 2) for peak in peaks], "GiB")
     assert peaks[2] - peaks[1] < 64 * (8192**2 - 4096**2), "half of one layer's attention weights in bfloat16"

@@ -13,9 +13,10 @@ import pytest
 import torch
 import transformers
 from diagnoses import diagnoses, report_of
-from launching import CPU, ROOT, SUPPORT, execute, resume_from, torchrun, trainings, with_options
+from launching import CPU, ROOT, execute, resume_from, torchrun, trainings, with_options
 from published import CONFIGS, UNQUANTISED
 from safetensors.torch import load_file
+from serving import logprobs_of_served_reply
 from tiny import read_jsonl
 
 TP2, EP2 = "vllm.tensor_parallel_size=2", "vllm.expert_parallel_size=2"
@@ -123,16 +124,9 @@ def test_plain_vllm_serves_the_export(one_rank, name):
     final = one_rank[name] / "final"
     # The CPU back end has no latent attention, and its rotary kernel is wrong for strided heads.
     options = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}, "dtype": "float32"}
-    arguments = [final, "Hello", json.dumps(options | {"language_model_only": True})]
-    result = execute(sys.executable, SUPPORT / "serve_model.py", *arguments, env=CPU | {"VLLM_MLA_DISABLE": "1"})
-    assert result.returncode == 0, result.stdout[-4000:]
-    reply = json.loads(result.stdout.rpartition("ids ")[2].splitlines()[0])
-    chat = [{"role": "user", "content": "Hello"}]
-    prompt = transformers.AutoTokenizer.from_pretrained(final).apply_chat_template(
-        chat, add_generation_prompt=True, return_dict=False
-    )
-    logprobs, _ = oracle.distributions(oracle.load_model(final), [{"prompt_ids": prompt, "completion_ids": reply}], 1)
-    assert logprobs.argmax(1).tolist() == reply
+    env = CPU | {"VLLM_MLA_DISABLE": "1"}
+    everything, chosen = logprobs_of_served_reply(final, options | {"language_model_only": True}, env)
+    assert torch.equal(everything.amax(1), chosen)
 
 
 @runs([f"{name}@resumed" for name in ("qwen3.5-moe", "gemma4", "gpt-oss")])

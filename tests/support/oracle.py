@@ -1,9 +1,11 @@
 """GRPO the slow way: padded, in one process, with plain transformers. It shares no code with the trainer."""
 
 import copy
+import inspect
 import itertools
 import json
 import statistics
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,14 @@ def trained(model):
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def without_fla(model):
+    """transformers would call the kernels that the trainer does, and on a CPU too, where they fail."""
+    functions = vars(sys.modules[type(model).__module__])
+    for name in [name for name in functions if name.startswith(("torch_chunk_", "torch_recurrent_"))]:
+        functions[name] = inspect.unwrap(functions[name])
+    return model
+
+
 def language_model(folder):
     """Of a multimodal checkpoint, transformers loads the whole model. A quantised one comes with its exact values."""
     folder = Path(folder, UNQUANTISED) if Path(folder, UNQUANTISED).is_dir() else folder
@@ -39,6 +49,7 @@ def language_model(folder):
         model = AutoModelForCausalLM.from_config(config.get_text_config(), **options)
         body = whole.get_decoder()
         model.model, model.lm_head = getattr(body, "model", body), whole.get_output_embeddings()
+    without_fla(model)
     for module in model.modules():
         if hasattr(module, "time_step_limit"):  # transformers' Nemotron-H ignores the one in its config
             module.time_step_limit = getattr(config, "time_step_limit", module.time_step_limit)

@@ -8,6 +8,7 @@ import train_grpo
 
 # Shared prompts, one shorter than a convolution, a lone sample, and sequences that span several chunks of a scan.
 LENGTHS = [(30, [1, 150, 9]), (2, [5, 3]), (40, [200]), (7, [2, 20]), (9, [2, 3] * 12)]
+SMALL_TENSORS = ("sinks", "A_log", "dt_bias", ".D", "conv1d.weight")  # whose error would not show in the whole
 
 
 def make_pack(device, lengths=LENGTHS, multiple=64):
@@ -49,6 +50,15 @@ def without_bounds(model):
     """A fault: the convolutions and recurrences take the whole pack for one sequence."""
     model._family = train_grpo.replace(model._family, pack_inputs=None)
     return model
+
+
+def without_attention_bounds(pack):
+    """A fault: the whole pack is one segment. Positions still begin anew."""
+    tokens = len(pack.token_ids)
+    bounds = pack.query_bounds[[0, -1]]
+    return train_grpo.replace(
+        pack, query_bounds=bounds, key_bounds=bounds, key_tokens=torch.arange(tokens, device=bounds.device)
+    )
 
 
 def of_sinks(gradient):

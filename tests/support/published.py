@@ -171,6 +171,7 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4
 
 def in_fp8(weight, block):
     """The values, their scales, and what they stand for."""
+    weight = weight.float()
     rows, columns = block or weight.shape
     values, exact = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
     scales = torch.empty(-(-weight.shape[0] // rows), -(-weight.shape[1] // columns))
@@ -184,7 +185,7 @@ def in_fp8(weight, block):
 
 def in_mxfp4(weight):
     """As in_fp8. Each 32 inputs share a power of two, and a byte holds two values, the first in its low bits."""
-    groups = weight.transpose(1, 2).unflatten(2, (-1, 32))
+    groups = weight.float().transpose(1, 2).unflatten(2, (-1, 32))
     exponents = (groups.abs().amax(3, keepdim=True) / 6).log2().ceil()
     codes = ((groups / 2**exponents)[..., None] - FP4).abs().argmin(4)
     blocks = (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8)
@@ -214,7 +215,7 @@ def vary(model):
         elif name.endswith("router.scale"):  # or Gemma 4's experts would be so close that rounding chooses
             tensor.uniform_(8, 16)
         elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:  # its attention has no other scale
-            tensor.uniform_(0.1, 0.2)
+            tensor.uniform_(0.6, 1.2).div_(len(tensor) ** 0.5)
         elif name.endswith(("conv1d.weight", "conv.conv.weight", "sinks")):
             tensor.normal_(0, 0.5)
         elif tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("bias")):
@@ -227,7 +228,7 @@ def write_checkpoint(folder, config, tensors):
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
 
 
-def make_published(folder, name, config=None):
+def make_published(folder, name, config=None, dtype=torch.float32):
     config = config or CONFIGS[name]
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     write_checkpoint(folder, plain, {})
@@ -237,6 +238,7 @@ def make_published(folder, name, config=None):
     torch.manual_seed(0)
     model = getattr(transformers, config["architectures"][0])._from_config(settings, dtype=torch.float32)
     vary(model)
+    model.to(dtype)
     # transformers' way back to the original names splits Qwen3.5's fused experts, and misnames Qianfan's text layers.
     model.save_pretrained(folder / "saved", save_original_format=name not in ("qwen3.5-moe", "qianfan_ocr"))
     tensors = load_file(folder / "saved/model.safetensors")
@@ -244,7 +246,8 @@ def make_published(folder, name, config=None):
     if name in PREDICTION_HEADS:
         tensors[PREDICTION_HEADS[name]] = torch.randn(128, 128)
     if name == "gemma4":  # weights that its layers do not use
-        tensors["model.language_model.layers.3.self_attn.k_proj.weight"] = torch.randn(128, 128)
+        unused = "model.language_model.layers.3.self_attn.k_proj.weight"
+        tensors[unused] = torch.randn_like(tensors[unused.replace(".3.", ".1.")])
     if "quantization_config" in config:
         tensors, exact = quantise(tensors, config["quantization_config"])
         write_checkpoint(folder / UNQUANTISED, plain, exact)

@@ -80,7 +80,8 @@ def examine(model_type, architecture, jobs, launch, base):
     make_published(folder, name, tiny)
     if "text_config" in tiny:  # on text, the whole model must be its language model
         whole = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        torch.testing.assert_close(logits_on_text(whole), logits_on_text(oracle.load_model(folder)), atol=1e-3, rtol=0)
+        expected = logits_on_text(oracle.load_model(folder))
+        torch.testing.assert_close(logits_on_text(whole), expected, atol=1e-3, rtol=0)
     jobs[model_type] = [f"model.name={folder}", "grpo.max_num_steps=2"]
     run = launch[model_type]
     mismatch = max(line["train/token_mult_prob_error"] for line in read_jsonl(run / "metrics.jsonl"))

@@ -8,7 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from launching import ROOT
 from oracle import relative_error
-from packed_gradients import make_pack, of_sinks, packed_gradient, packed_model, plain_gradient, without_bounds
+from packed_gradients import (
+    SMALL_TENSORS,
+    make_pack,
+    of_sinks,
+    packed_gradient,
+    packed_model,
+    plain_gradient,
+    without_bounds,
+)
 from published import CONFIGS, RECURRENT
 
 import train_grpo
@@ -23,8 +31,8 @@ def test_a_pack_has_the_gradient_of_its_samples_one_at_a_time(model, name):
     pack, packed = make_pack(CPU), packed_model(model(name), CPU, torch.float32)
     actual, expected = packed_gradient(packed, pack), plain_gradient(model(name), pack)
     assert relative_error(actual, expected) < 1e-4
-    for key in (key for key in expected if key.endswith(("sinks", "A_log", "dt_bias", ".D", "conv1d.weight"))):
-        assert relative_error({key: actual[key]}, {key: expected[key]}) < 1e-3, key  # too small to show in the whole
+    for key in (key for key in expected if key.endswith(SMALL_TENSORS)):
+        assert relative_error({key: actual[key]}, {key: expected[key]}) < 1e-3, key
     assert bool(of_sinks(expected)) == (name == "gpt-oss")
     if name in RECURRENT:
         assert relative_error(packed_gradient(without_bounds(packed), pack), expected) > 0.2
