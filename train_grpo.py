@@ -6645,6 +6645,9 @@ def _build_head(config: Config, lm: PreTrainedModel, family: ModelFamily, compil
 
 def _build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # ZeRO-3 lays them end to end, and one rank computes with them there. Kernels need 16-byte alignment, which a
+    # tensor of an odd size would take from all that follow it.
+    trained.sort(key=lambda parameter: -math.gcd(_whole_size(parameter), 8))
     return torch.optim.AdamW(trained, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
 
 
@@ -6855,8 +6858,13 @@ def _gpu_arguments(config: Config, plan: MemoryPlan, family: ModelFamily) -> dic
         "moe_backend": config.vllm.moe_backend,
         "compilation_config": {"cudagraph_capture_sizes": graph_sizes},
     }
-    if not config.vllm.use_inductor:
+    if config.vllm.use_inductor:
+        # A padded product has gaps between its rows, which vLLM's kernels and its next subgraph would read as values.
+        arguments["compilation_config"]["inductor_compile_config"] = {"shape_padding": False}
+    else:
         arguments["compilation_config"]["backend"] = "eager"
+        # Without inductor vLLM uses its own kernels, and dynamo cannot trace this one.
+        arguments["compilation_config"]["custom_ops"] = ["all", "-rms_norm_gated"]
     # On a B200 vLLM would pick FlashInfer's attention, which compiles with the system's nvcc at run time.
     is_b200 = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10
     if is_b200 and "attention_backend" not in config.vllm.kwargs and config.model.dtype != "float32":

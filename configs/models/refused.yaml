@@ -9,8 +9,10 @@ gpt_bigcode: vLLM runs its multi-query attention with the wrong number of key-va
 hrm_text: transformers fuses its attention weights in a way that the loader cannot follow.
 jamba: *needs_kernels
 laguna: &rope_by_layer vLLM cannot read the rope_parameters that its config has for each kind of layer.
+longcat_flash: transformers gives its zero-computation experts weights, which vLLM cannot load.
 mamba: *needs_kernels
 mamba2: *needs_kernels
 mellum: *rope_by_layer
+olmo_hybrid: transformers gives its norms other names than vLLM loads.
 paligemma: *needs_image
 zamba2: *needs_kernels

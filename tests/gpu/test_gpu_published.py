@@ -30,6 +30,8 @@ import train_grpo
 GPU = torch.device("cuda")
 TP2, EP2 = "vllm.tensor_parallel_size=2", "vllm.expert_parallel_size=2"
 LORA_ON_EXPERTS = "model.lora={r: 4, target_modules: [q_proj, v_proj], target_parameters: [experts.down_proj]}"
+# Inductor would decide by timing whether to pad a matrix product, which breaks the engine.
+PAD_IF_ALLOWED = "vllm.kwargs.compilation_config.inductor_compile_config.force_shape_pad=true"
 # tests/integration/test_published.py serves the exports that vLLM can run on a CPU.
 SERVED = ["qwen3.5", "qwen3.5-moe", "gpt-oss", "granite4-h", "nemotron-h"]
 ON_TWO_RANKS = {
@@ -74,7 +76,7 @@ def test_a_pack_has_the_gradient_of_its_samples_one_at_a_time(name, tmp_path):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_training_follows_the_float32_oracle(name, tmp_path):
     overrides = [f"model.name={make_for_gpu(tmp_path / 'model', name)}", "packing.tokens=256", "optimizer.lr=3e-4"]
-    run = drive(torchrun(1), tmp_path, {name: [*overrides, "vllm.sleep=true"]}, env={})[name]
+    run = drive(torchrun(1), tmp_path, {name: [*overrides, "vllm.sleep=true", PAD_IF_ALLOWED]}, env={})[name]
     check_against_the_oracle(run)
     if name in SERVED:
         options = {"language_model_only": True, "gdn_prefill_backend": "triton", "max_num_seqs": 4}

@@ -90,6 +90,11 @@ def test_trainer_and_engine_agree_and_the_gradient_is_the_oracles(folder):
     assert json.loads((folder / "passes.json").read_text())["train"] < 18, "a pack must hold several of 36 samples"
 
 
+@runs(["gemma4-moe", "gpt-oss"])
+def test_small_tensors_leave_the_matrices_aligned_for_gpu_kernels(folder):
+    assert json.loads((folder / "passes.json").read_text())["misaligned matrices"] == 0
+
+
 @runs(CONFIGS)
 def test_the_export_is_the_original_with_trained_weights(folder, model):
     source, final = model(folder.name), folder / "final"

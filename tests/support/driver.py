@@ -75,6 +75,9 @@ def observe(trainer):
     policy.accumulate = count("train", policy.accumulate)
     if trainer.reference:
         trainer.reference.logprobs = count("reference", trainer.reference.logprobs)
+    passes["misaligned matrices"] = sum(  # 8 values are 16 bytes in bfloat16
+        p.ds_tensor.storage_offset() % 8 > 0 for p in policy.lm.parameters() if p.ds_numel % 8 == 0
+    )
     passes["models"] = 1 + isinstance(trainer.reference, train_grpo.Policy)
     return updates, passes
 
