@@ -42,12 +42,22 @@ CHANGES = {
     | {"moe_intermediate_size": 192},
     "hy_v3": {"expert_hidden_dim": 64, "first_k_dense_replace": 1, "mlp_layer_types": ["dense", *["sparse"] * 3]},
     "hyperclovax": {"logits_scaling": 0.5},
+    "kimi_linear": {"mla_use_nope": True},
     "lfm2": LFM2 | {"block_ff_dim": 192},
     "lfm2_moe": LFM2,
     "llama4_text": {"num_experts_per_tok": 1, "moe_layers": [0, 1, 2, 3]},
+    "mimo_v2_flash": SIGMOID_ROUTER
+    | {"hybrid_layer_pattern": [0, 1, 0, 1], "moe_layer_freq": [0, 1, 0, 1], "layernorm_epsilon": 1e-5}
+    | {"head_dim": 96, "v_head_dim": 96, "swa_head_dim": 96, "swa_v_head_dim": 96, "sliding_window_size": 8}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "add_swa_attention_sink_bias": True}
+    | {"partial_rotary_factor": 0.334, "rope_theta": 5e6, "swa_rope_theta": 1e4},
     "minicpm3": {"dim_model_base": 32, "scale_emb": 2},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "phi": {"intermediate_size": 512},
+}
+# Where the default config of a multimodal family is of no use.
+AS_PUBLISHED = {
+    "granite4_vision": {"text_config": {"model_type": "granite"}, "downsample_rate": "4/8", "deepstack_layer_map": []},
 }
 
 
@@ -70,7 +80,7 @@ def shrunk_text(settings):
 
 
 def tiny_config(model_type, architecture):
-    default = AutoConfig.for_model(model_type)
+    default = AutoConfig.for_model(model_type, **AS_PUBLISHED.get(model_type, {}))
     settings = default.to_diff_dict() | {"architectures": [architecture]}
     if default.get_text_config() is default:
         return shrunk_text(settings) | CHANGES.get(model_type, {})
