@@ -33,9 +33,9 @@ def trained(model):
 def without_fla(model):
     """transformers would call the kernels that the trainer does, and on a CPU too, where they fail."""
     functions = vars(sys.modules[type(model).__module__])
-    for name in [name for name in functions if name.startswith(("torch_chunk_", "torch_recurrent_"))]:
-        functions[name] = inspect.unwrap(functions[name])
-    return model
+    for name, function in list(functions.items()):
+        if inspect.isfunction(function) and function.__code__.co_filename.endswith("hub_kernels.py"):
+            functions[name] = inspect.unwrap(function)
 
 
 def language_model(folder):
