@@ -41,8 +41,6 @@ SHAPES = {
     "qwen2.5-7b": ("qwen2", (28, 3584, 18944, 28, 4), {"vocab_size": 152064}),
     # Two of Qwen3-30B-A3B's 48 layers.
     "qwen3-moe-2l": ("qwen3_moe", (2, 2048, 6144, 32, 4), {"vocab_size": 151936, "head_dim": 128, **EXPERTS}),
-    # Two of gpt-oss-20b's 24.
-    "gpt-oss-2l": ("gpt_oss", (2, 2880, 2880, 64, 8), {"vocab_size": 201088, "num_local_experts": 32}),
     "qwen3.5-2b": ("qwen3_5", (24, 2048, 6144, 8, 2), {"vocab_size": 248320, "head_dim": 256, **QWEN3_5}),
 }
 
@@ -69,8 +67,7 @@ def fix_stop_probability(model, probability):
     embedding[:, BIAS_CHANNEL] = BIAS_INPUT
     for name, weight in model.named_parameters():
         if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "experts.down_proj")):
-            is_transposed = model.config.model_type == "gpt_oss" and weight.ndim == 3
-            (weight.mT if is_transposed else weight).mul_(0.01)[..., BIAS_CHANNEL, :] = 0
+            weight.mul_(0.01)[..., BIAS_CHANNEL, :] = 0
     decoder = model.get_decoder()
     offset = 1 - decoder.norm.weight[0].item()  # Qwen3.5's norms add 1 to their weights, which start at 0
     decoder.norm.weight.fill_(0.1 - offset)[BIAS_CHANNEL] = 1 - offset  # or a tied head would favour the last token

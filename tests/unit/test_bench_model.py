@@ -11,7 +11,7 @@ sys.path.append(str(TESTS / "bench"))
 from make_model import END, SHAPES, SIZES, write_model
 
 
-@pytest.mark.parametrize("shape", ["qwen2.5-1.5b", "qwen3-moe-2l", "gpt-oss-2l", "qwen3.5-2b"])
+@pytest.mark.parametrize("shape", ["qwen2.5-1.5b", "qwen3-moe-2l", "qwen3.5-2b"])
 def test_a_completion_ends_with_about_the_same_probability_at_each_token(shape, tmp_path):
     kind, _, rest = SHAPES[shape]
     small = dict(zip(SIZES, (4, 64, 64, 2, 1), strict=True)) | ({"num_experts": 8} if "num_experts" in rest else {})

@@ -1,5 +1,6 @@
 """Packs of the families with recurrent layers, attention sinks or wide heads, against one sample at a time."""
 
+import inspect
 import math
 
 import pytest
@@ -18,6 +19,7 @@ from packed_gradients import (
     without_bounds,
 )
 from published import CONFIGS, RECURRENT
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import train_grpo
 
@@ -55,8 +57,25 @@ def test_the_convolution_sees_only_its_own_sequence(lengths, taps):
         ]
         for places, own in sequences_of(pack)
     ]
-    actual = layers.convolution(layers.Sequences.of(pack), None, inputs, weight, bias)
+    actual = layers.convolution(layers.Sequences.of(pack, taps), None, inputs, weight, bias)
     torch.testing.assert_close(actual, torch.cat(expected, 2))
+
+
+@settings(max_examples=25)
+@given(groups)
+def test_the_delta_rule_goes_on_from_the_state_that_a_shared_prompt_leaves(lengths):
+    pack, plain = make_pack(CPU, lengths, multiple=4), inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    torch.manual_seed(0)
+    query, key, value, g, beta = (torch.rand(1, len(pack.token_ids), 2, *size) for size in [(4,), (4,), (3,), (), ()])
+    inputs = [x.requires_grad_() for x in (query, key - 0.5, value, g / -20, beta)]
+    whole = [
+        plain(*(x[:, places] for x in inputs), use_qk_l2norm_in_kernel=True)[0][:, -own:]
+        for places, own in sequences_of(pack)
+    ]
+    actual, expected = layers.gated_delta_rule(layers.Sequences.of(pack, 4), plain, *inputs)[0], torch.cat(whole, 1)
+    upstream = torch.randn_like(expected)
+    ours, theirs = (torch.autograd.grad(x, inputs, upstream) for x in (actual, expected))
+    torch.testing.assert_close([actual, *ours], [expected, *theirs], atol=1e-4, rtol=1e-4)
 
 
 @settings(max_examples=25)
@@ -76,7 +95,7 @@ def test_the_scan_equals_the_recurrence(lengths, rate):
             outputs.append((state * query).sum(2) + D[:, None] * inputs[0, t])
         expected += outputs[-own:]
     options = {"D": D, "dt_bias": bias, "dt_limit": (0, math.inf)}
-    actual = layers.state_space_scan(layers.Sequences.of(pack), None, inputs, dt, A, B, C, **options)
+    actual = layers.state_space_scan(layers.Sequences.of(pack, 4), None, inputs, dt, A, B, C, **options)
     assert relative_error({"": actual}, {"": torch.stack(expected)}) < 1e-4
 
 
