@@ -11,7 +11,7 @@ import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,36 +31,20 @@ SCAN_CHUNK = 128  # tokens
 warnings.filterwarnings("ignore", "Triton is not supported on current platform", module="fla")
 
 
-class SharedPrompts:
-    """Which segments of a pack continue which shared prompt. All layers share these tensors, so fla reads them once."""
-
-    def __init__(self, pack: Pack) -> None:
-        self.segment_bounds = pack.query_bounds.long()
-        own_lengths = self.segment_bounds.diff()
-        continues = pack.key_bounds.diff() > own_lengths
-        first_segments = torch.searchsorted(self.segment_bounds, pack.key_tokens[pack.key_bounds[:-1]])
-        is_prompt = torch.zeros_like(continues).index_fill(0, first_segments[continues], True)
-        self.tokens = is_prompt.repeat_interleave(own_lengths).nonzero()[:, 0]  # of the prompts, end to end
-        self.bounds = F.pad(own_lengths[is_prompt].cumsum(0), (1, 0))  # [prompts + 1], into `tokens`
-        self.of_segments = torch.where(continues, is_prompt.cumsum(0)[first_segments], 0)  # from 1; 0 is for none
-
-
 class Sequences(NamedTuple):
     """A pack's segments as whole sequences laid end to end, each with a copy of the prompt that it shares."""
 
     places: Tensor  # [entries]: the token of the pack that each entry is
+    bounds: Tensor  # [sequences + 1]. fla waits for the GPU to read it, but only once if all layers pass this tensor.
     entries: Tensor  # [tokens]: each token's entry in its own segment's sequence
     positions: Tensor  # [tokens]
-    openings: Tensor  # the tokens at which a convolution reaches back past the start of their segment
-    prompts: SharedPrompts
 
     @classmethod
-    def of(cls, pack: Pack, taps: int) -> Sequences:
+    def of(cls, pack: Pack) -> Sequences:
         tokens = torch.arange(len(pack.positions), device=pack.positions.device, dtype=torch.int32)
         segments = torch.searchsorted(pack.query_bounds, tokens, right=True) - 1
-        openings = (tokens - pack.query_bounds[segments] < taps - 1).nonzero()[:, 0]
-        entries = pack.key_bounds[segments] + pack.positions
-        return cls(pack.key_tokens, entries, pack.positions, openings, SharedPrompts(pack))
+        bounds = pack.key_bounds.long()
+        return cls(pack.key_tokens, bounds, bounds[segments] + pack.positions, pack.positions)
 
     def spread(self, values: Tensor) -> Tensor:
         """From [1, tokens, ...] to [1, entries, ...]. In float32, so that a prompt's copies sum their gradients so."""
@@ -76,51 +60,33 @@ def convolution(
     activation: str | None = None,
     **_: Any,
 ) -> Tensor:
-    """Causal and depthwise. `inputs` is [1, channels, tokens], and `weight` is [channels, taps].
-
-    It runs over the pack as if that were one sequence, and then again for the few tokens at which that is wrong.
-    Looking up every token's predecessors would take atomic additions in the backward pass, which are slow.
-    """
-    values, taps = inputs.squeeze(0).T.float(), weight.float().T
-
-    def combine(earlier: Iterable[Tensor]) -> Tensor:
-        total = sum(part * tap for part, tap in zip(earlier, taps, strict=True))
-        if bias is not None:
-            total = total + bias
-        return ACT2FN[activation or "linear"](total).to(inputs.dtype)
-
-    output = combine(values.roll(lag, 0) for lag in reversed(range(len(taps))))
-
-    openings = sequences.openings
-    lags = torch.arange(len(taps) - 1, -1, -1, device=openings.device)[:, None]
-    windows = values[sequences.places[(sequences.entries[openings] - lags).clamp(min=0)]]  # [taps, openings, channels]
-    windows = torch.where((sequences.positions[openings] >= lags)[..., None], windows, 0)
-    return output.index_copy(0, openings, combine(windows)).T.unsqueeze(0)
-
-
-def _delta_rule(
-    original: Callable[..., Any], inputs: list[Tensor], bounds: Tensor, states: Tensor | None, returns_states: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Over sequences laid end to end, each from its row of `states`. Returns the output, and their last states."""
-    options = {"use_qk_l2norm_in_kernel": True, "output_final_state": returns_states}
-    if bounds.is_cuda and inputs[0].dtype != torch.float32:
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-        return chunk_gated_delta_rule(*inputs, initial_state=states, cu_seqlens=bounds, **options)
-    if torch.is_grad_enabled():  # its float32 intermediates are several times the size of all else in the layer
-        original = functools.partial(checkpoint, original, use_reentrant=False)
-    lengths = bounds.diff().tolist()
-    sequences = zip(*(values.split(lengths, 1) for values in inputs), strict=True)
-    first_states = [None] * len(lengths) if states is None else states.split(1)
-    results = [
-        original(*sequence, initial_state=state, **options)
-        for sequence, state in zip(sequences, first_states, strict=True)
-    ]
-    outputs, last_states = zip(*results, strict=True)
-    return torch.cat(outputs, 1), torch.cat(last_states) if returns_states else None
+    """Causal and depthwise. `inputs` is [1, channels, tokens], and `weight` is [channels, taps]."""
+    values, taps = inputs[0].T.float(), weight.float().T
+    total = values * taps[-1]
+    for lag in range(1, len(taps)):
+        earlier = values.index_select(0, sequences.places[(sequences.entries - lag).clamp(min=0)])
+        total = total + torch.where((sequences.positions >= lag)[:, None], earlier, 0) * taps[-1 - lag]
+    if bias is not None:
+        total = total + bias
+    if activation:
+        total = ACT2FN[activation](total)
+    return total.to(inputs.dtype).T[None]
 
 
 @torch.compiler.disable
+def _delta_rule_by_sequence(original: Callable[..., Any], inputs: list[Tensor], bounds: Tensor) -> Tensor:
+    if bounds.is_cuda and inputs[0].dtype != torch.float32:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        return chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds)[0]
+    in_pytorch = functools.partial(original, use_qk_l2norm_in_kernel=True)
+    if torch.is_grad_enabled():  # its float32 intermediates are several times the size of all else in the layer
+        in_pytorch = functools.partial(checkpoint, in_pytorch, use_reentrant=False)
+    lengths = bounds.diff().tolist()
+    sequences = zip(*(values.split(lengths, 1) for values in inputs), strict=True)
+    return torch.cat([in_pytorch(*sequence)[0] for sequence in sequences], 1)
+
+
 def gated_delta_rule(
     sequences: Sequences,
     original: Callable[..., Any],
@@ -130,15 +96,10 @@ def gated_delta_rule(
     g: Tensor,
     beta: Tensor,
     **_: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """All are [1, tokens, heads, ...]. A first pass over the shared prompts gives their samples' first states."""
-    inputs, prompts, states = [query, key, value, g, beta], sequences.prompts, None
-    if len(prompts.tokens):
-        of_prompts = [values.index_select(1, prompts.tokens) for values in inputs]
-        last_states = _delta_rule(original, of_prompts, prompts.bounds, None, returns_states=True)[1]
-        assert last_states is not None
-        states = torch.cat([torch.zeros_like(last_states[:1]), last_states]).index_select(0, prompts.of_segments)
-    return _delta_rule(original, inputs, prompts.segment_bounds, states, returns_states=False)
+) -> tuple[Tensor, None]:
+    """All are [1, tokens, heads, ...]."""
+    inputs = [sequences.spread(values).to(values.dtype) for values in (query, key, value, g, beta)]
+    return _delta_rule_by_sequence(original, inputs, sequences.bounds).index_select(1, sequences.entries), None
 
 
 def _decay_between(cumulative: Tensor, numbers: Tensor) -> Tensor:
@@ -222,7 +183,7 @@ def _replace_function(module: Any, name: str, packed: Callable[..., Any]) -> Non
     setattr(module, name, either)
 
 
-def with_convolutions(family: ModelFamily, taps: int, **recurrences: Callable[..., Any]) -> ModelFamily:
+def with_convolutions(family: ModelFamily, **recurrences: Callable[..., Any]) -> ModelFamily:
     """Have a family pack. `recurrences` replace the functions of those names in its transformers module."""
 
     def prepare(model: PreTrainedModel) -> None:
@@ -230,7 +191,7 @@ def with_convolutions(family: ModelFamily, taps: int, **recurrences: Callable[..
             _replace_function(sys.modules[type(model).__module__], name, packed)
 
     # seq_idx is the one argument that every such layer hands on to these functions.
-    return replace(family, packs=True, prepare=prepare, pack_inputs=lambda pack: {"seq_idx": Sequences.of(pack, taps)})
+    return replace(family, packs=True, prepare=prepare, pack_inputs=lambda pack: {"seq_idx": Sequences.of(pack)})
 
 
 def with_gated_delta_net(family: ModelFamily) -> ModelFamily:
@@ -239,8 +200,8 @@ def with_gated_delta_net(family: ModelFamily) -> ModelFamily:
     key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
     channels = 2 * key_heads * key_size + heads * value_size
     return replace(
-        with_convolutions(family, config.linear_conv_kernel_dim, torch_chunk_gated_delta_rule=gated_delta_rule),
-        prompt_copies_per_token=4,  # a sample also needs a copy of the prompt's last state, as large as ten tokens
+        with_convolutions(family, torch_chunk_gated_delta_rule=gated_delta_rule),
+        prompt_copies_per_token=2,
         recurrent_state=heads * key_size * value_size + channels * config.linear_conv_kernel_dim,
         recurrent_width=2 * channels + heads * (2 * key_size + 3 * value_size),
         tensor_parallel_sizes={"key heads of linear attention": key_heads},
@@ -253,7 +214,7 @@ def with_mamba(family: ModelFamily, heads: int, head_size: int, groups: int, sta
     # In the backward pass, one layer at a time has about five float32 tensors of decays and as many of states.
     scan_width = 10 * heads * (SCAN_CHUNK + head_size * state // SCAN_CHUNK)
     return replace(
-        with_convolutions(family, taps, mamba2_chunk_scan=state_space_scan),
+        with_convolutions(family, mamba2_chunk_scan=state_space_scan),
         needs_gpu=True,
         prompt_copies_per_token=1,  # a prompt's copy takes all of the scan's memory, though none of the other work
         recurrent_state=heads * head_size * state + channels * taps,

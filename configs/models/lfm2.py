@@ -11,4 +11,4 @@ if TYPE_CHECKING:
 
 
 def describe(family: ModelFamily) -> ModelFamily:
-    return with_convolutions(family, family.config.conv_L_cache)
+    return with_convolutions(family)

@@ -57,7 +57,7 @@ def test_the_convolution_sees_only_its_own_sequence(lengths, taps):
         ]
         for places, own in sequences_of(pack)
     ]
-    actual = layers.convolution(layers.Sequences.of(pack, taps), None, inputs, weight, bias)
+    actual = layers.convolution(layers.Sequences.of(pack), None, inputs, weight, bias)
     torch.testing.assert_close(actual, torch.cat(expected, 2))
 
 
@@ -72,7 +72,7 @@ def test_the_delta_rule_goes_on_from_the_state_that_a_shared_prompt_leaves(lengt
         plain(*(x[:, places] for x in inputs), use_qk_l2norm_in_kernel=True)[0][:, -own:]
         for places, own in sequences_of(pack)
     ]
-    actual, expected = layers.gated_delta_rule(layers.Sequences.of(pack, 4), plain, *inputs)[0], torch.cat(whole, 1)
+    actual, expected = layers.gated_delta_rule(layers.Sequences.of(pack), plain, *inputs)[0], torch.cat(whole, 1)
     upstream = torch.randn_like(expected)
     ours, theirs = (torch.autograd.grad(x, inputs, upstream) for x in (actual, expected))
     torch.testing.assert_close([actual, *ours], [expected, *theirs], atol=1e-4, rtol=1e-4)
@@ -95,7 +95,7 @@ def test_the_scan_equals_the_recurrence(lengths, rate):
             outputs.append((state * query).sum(2) + D[:, None] * inputs[0, t])
         expected += outputs[-own:]
     options = {"D": D, "dt_bias": bias, "dt_limit": (0, math.inf)}
-    actual = layers.state_space_scan(layers.Sequences.of(pack, 4), None, inputs, dt, A, B, C, **options)
+    actual = layers.state_space_scan(layers.Sequences.of(pack), None, inputs, dt, A, B, C, **options)
     assert relative_error({"": actual}, {"": torch.stack(expected)}) < 1e-4
 
 
