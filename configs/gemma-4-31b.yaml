@@ -1,7 +1,7 @@
 # Gemma 4 31B on competition mathematics, with its thinking turned on. Only its language model is trained.
 # Hardware: 2 nodes of 8 x 80 GB
 # Check it: launch/run.sh --config configs/gemma-4-31b.yaml --dry-run --ranks 16 --gpu-gib 80
-# Status: not run. It passes the dry run, and a tiny model of this architecture is tested on the CPU only.
+# Status: not run. It passes the dry run, and a tiny model of this architecture is tested.
 # With the installed package, train-grpo takes the place of launch/run.sh.
 defaults: base/math.yaml
 output_dir: runs/gemma-4-31b

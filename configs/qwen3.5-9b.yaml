@@ -1,7 +1,7 @@
 # Qwen3.5-9B on competition mathematics. Only its language model is trained.
 # Hardware: one node of 8 x 80 GB
 # Check it: launch/run.sh --config configs/qwen3.5-9b.yaml --dry-run --ranks 8 --gpu-gib 80
-# Status: not run. It passes the dry run, and a tiny model of this architecture is tested on the CPU only.
+# Status: not run. It passes the dry run, and a tiny model of this architecture is tested.
 # With the installed package, train-grpo takes the place of launch/run.sh.
 defaults: base/math.yaml
 output_dir: runs/qwen3.5-9b

@@ -67,7 +67,7 @@ def main():
     seconds_of(*work, WARM_UP_PACKS)
     seconds, tokens = seconds_of(*work), sum(sample.length for sample in samples)
     print(f"{tokens:,} completion tokens in {seconds:.2f} s: {tokens / seconds:,.0f} tokens/s")
-    kernels = kernel_seconds(*work)
+    kernels = kernel_seconds(*work) if torch.cuda.is_available() else {}
     for name in sorted(kernels, key=kernels.get, reverse=True)[:30]:
         print(f"{kernels[name] / sum(kernels.values()):6.1%}  {name[:100]}")
 

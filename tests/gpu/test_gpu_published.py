@@ -75,9 +75,9 @@ def test_a_pack_has_the_gradient_of_its_samples_one_at_a_time(name, tmp_path):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_training_follows_the_float32_oracle(name, tmp_path):
-    overrides = [f"model.name={make_for_gpu(tmp_path / 'model', name)}", "packing.tokens=256", "optimizer.lr=3e-4"]
-    if name == "gemma4-moe":  # its experts weigh so much that one choice, changed by rounding, shows among 12 samples
-        overrides.append("grpo.num_prompts_per_step=12")
+    # With top-2 routing, the choices that rounding changes alone move Gemma 4's gradient by up to 10%.
+    folder = make_for_gpu(tmp_path / "model", name, **({"top_k_experts": 4} if name == "gemma4-moe" else {}))
+    overrides = [f"model.name={folder}", "packing.tokens=256", "optimizer.lr=3e-4"]
     run = drive(torchrun(1), tmp_path, {name: [*overrides, "vllm.sleep=true", PAD_IF_ALLOWED]}, env={})[name]
     check_against_the_oracle(run)
     if name in SERVED:

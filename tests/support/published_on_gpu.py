@@ -29,8 +29,8 @@ SIZES = {
 }
 
 
-def make_for_gpu(folder, name):
-    config, sizes = CONFIGS[name], SIZES[name] | {"initializer_range": 0.04}
+def make_for_gpu(folder, name, **changes):
+    config, sizes = CONFIGS[name], SIZES[name] | {"initializer_range": 0.04} | changes
     if "text_config" in config:
         sizes = {"text_config": config["text_config"] | sizes}
     return make_published(folder, name, config | sizes, torch.bfloat16)
