@@ -12,7 +12,7 @@ from gpu_checks import BFLOAT16_GAP, GENTLE, check_against_the_oracle
 from launching import drive, torchrun
 from oracle import relative_error
 from packed_gradients import (
-    SMALL_TENSORS,
+    gaps_of_small_tensors,
     make_pack,
     packed_gradient,
     packed_model,
@@ -22,7 +22,7 @@ from packed_gradients import (
 )
 from published import CONFIGS, RECURRENT
 from published_on_gpu import make_for_gpu
-from serving import logprobs_of_served_reply
+from serving import served_reply
 from shapes import model_config
 
 import train_grpo
@@ -44,10 +44,7 @@ ON_TWO_RANKS = {
 
 def largest_gap(actual, expected):
     """Of the whole gradient, and of each tensor that is too small to show in it."""
-    gaps = {
-        key: relative_error({key: actual[key]}, {key: expected[key]}) for key in expected if key.endswith(SMALL_TENSORS)
-    }
-    gaps["whole"] = relative_error(actual, expected)
+    gaps = gaps_of_small_tensors(actual, expected) | {"whole": relative_error(actual, expected)}
     print({key: round(gap, 4) for key, gap in gaps.items()})
     assert all(gap == gap for gap in gaps.values()), "a gradient is not a number"
     return max(gaps.values())
@@ -63,7 +60,7 @@ def test_a_pack_has_the_gradient_of_its_samples_one_at_a_time(name, tmp_path):
         assert largest_gap(packed_gradient(packed, pack), expected) < BFLOAT16_GAP
 
     if name in RECURRENT:
-        assert largest_gap(packed_gradient(without_bounds(packed), pack), expected) > BFLOAT16_GAP
+        assert relative_error(packed_gradient(without_bounds(packed), pack), expected) > 2 * BFLOAT16_GAP
     else:
         assert largest_gap(packed_gradient(packed, without_attention_bounds(pack)), expected) > BFLOAT16_GAP
     if name == "gpt-oss":
@@ -83,8 +80,9 @@ def test_training_follows_the_float32_oracle(name, tmp_path):
     if name in SERVED:
         options = {"language_model_only": True, "gdn_prefill_backend": "triton", "max_num_seqs": 4}
         without_nvcc = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
-        everything, chosen = logprobs_of_served_reply(run / "final", options | {"moe_backend": "triton"}, without_nvcc)
-        assert (everything.amax(1) - chosen).max() < 0.1, "a greedy token must be the likeliest, but for rounding"
+        reply, logprobs = served_reply(run / "final", options | {"moe_backend": "triton"}, without_nvcc)
+        shortfall = logprobs.amax(1) - logprobs[range(len(reply)), reply]
+        assert shortfall.max() < 0.1, "a greedy token must be the likeliest, but for rounding"
 
 
 @pytest.mark.parametrize("name", ON_TWO_RANKS)

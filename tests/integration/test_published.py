@@ -16,7 +16,7 @@ from diagnoses import diagnoses, report_of
 from launching import CPU, ROOT, execute, resume_from, torchrun, trainings, with_options
 from published import CONFIGS, UNQUANTISED
 from safetensors.torch import load_file
-from serving import logprobs_of_served_reply
+from serving import served_reply
 from tiny import read_jsonl
 
 TP2, EP2 = "vllm.tensor_parallel_size=2", "vllm.expert_parallel_size=2"
@@ -130,8 +130,8 @@ def test_plain_vllm_serves_the_export(one_rank, name):
     # The CPU back end has no latent attention, and its rotary kernel is wrong for strided heads.
     options = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}, "dtype": "float32"}
     env = CPU | {"VLLM_MLA_DISABLE": "1"}
-    everything, chosen = logprobs_of_served_reply(final, options | {"language_model_only": True}, env)
-    assert torch.equal(everything.amax(1), chosen)
+    reply, logprobs = served_reply(final, options | {"language_model_only": True}, env)
+    assert logprobs.argmax(1).tolist() == reply
 
 
 @runs([f"{name}@resumed" for name in ("qwen3.5-moe", "gemma4", "gpt-oss")])

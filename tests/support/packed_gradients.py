@@ -61,5 +61,6 @@ def without_attention_bounds(pack):
     )
 
 
-def of_sinks(gradient):
-    return {name: tensor for name, tensor in gradient.items() if name.endswith(".sinks")}
+def gaps_of_small_tensors(actual, expected):
+    names = [name for name in expected if name.endswith(SMALL_TENSORS)]
+    return {name: oracle.relative_error({name: actual[name]}, {name: expected[name]}) for name in names}

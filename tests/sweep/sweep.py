@@ -80,7 +80,7 @@ def examine(model_type, architecture, jobs, launch, base):
     make_published(folder, name, tiny)
     if "text_config" in tiny:  # on text, the whole model must be its language model
         whole = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        expected = logits_on_text(oracle.load_model(folder))
+        expected = logits_on_text(oracle.load_model(folder))  # first, since it also turns off fla for `whole`
         torch.testing.assert_close(logits_on_text(whole), expected, atol=1e-3, rtol=0)
     jobs[model_type] = [f"model.name={folder}", "grpo.max_num_steps=2"]
     run = launch[model_type]

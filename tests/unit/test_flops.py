@@ -2,6 +2,7 @@
 
 import sys
 
+import oracle
 import pytest
 import torch
 from launching import TESTS
@@ -29,7 +30,7 @@ def test_a_group_pays_for_its_prompt_once(model):
 
 
 def test_a_hybrid_costs_its_projections_its_one_attention_layer_and_its_recurrence(model):
-    lm, length = AutoModelForCausalLM.from_pretrained(model("qwen3.5"), attn_implementation="eager"), 50
+    lm, length = oracle.load_model(model("qwen3.5")), 50
     with FlopCounterMode(display=False) as counter:
         lm(torch.ones(1, length, dtype=torch.int64)).logits.sum().backward()
     config = lm.config

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from launching import ROOT
 from oracle import relative_error
 from packed_gradients import (
-    SMALL_TENSORS,
+    gaps_of_small_tensors,
     make_pack,
-    of_sinks,
     packed_gradient,
     packed_model,
     plain_gradient,
@@ -33,9 +32,9 @@ def test_a_pack_has_the_gradient_of_its_samples_one_at_a_time(model, name):
     pack, packed = make_pack(CPU), packed_model(model(name), CPU, torch.float32)
     actual, expected = packed_gradient(packed, pack), plain_gradient(model(name), pack)
     assert relative_error(actual, expected) < 1e-4
-    for key in (key for key in expected if key.endswith(SMALL_TENSORS)):
-        assert relative_error({key: actual[key]}, {key: expected[key]}) < 1e-3, key
-    assert bool(of_sinks(expected)) == (name == "gpt-oss")
+    gaps = gaps_of_small_tensors(actual, expected)
+    assert all(gap < 1e-3 for gap in gaps.values()), gaps
+    assert any(key.endswith(".sinks") for key in gaps) == (name == "gpt-oss")
     if name in RECURRENT:
         assert relative_error(packed_gradient(without_bounds(packed), pack), expected) > 0.2
 
@@ -63,7 +62,7 @@ def test_the_convolution_sees_only_its_own_sequence(lengths, taps):
 
 @settings(max_examples=25)
 @given(groups)
-def test_the_delta_rule_goes_on_from_the_state_that_a_shared_prompt_leaves(lengths):
+def test_the_delta_rule_sees_its_shared_prompt_and_no_other_sample(lengths):
     pack, plain = make_pack(CPU, lengths, multiple=4), inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
     torch.manual_seed(0)
     query, key, value, g, beta = (torch.rand(1, len(pack.token_ids), 2, *size) for size in [(4,), (4,), (3,), (), ()])
