@@ -899,6 +899,7 @@ class VllmConfig(Section):
     expert_parallel_size: PositiveInt = setting(1, "Ranks that share a layer's experts: 1, TP, or all ranks / PP.")
     use_inductor: bool = setting(True, "Compile with Inductor. false uses vLLM's own kernels, still with CUDA graphs.")
     decode_steps: int = setting(8, "Multi-step decode: the most decode steps per scheduler call.", ge=1, le=64)
+    fused_decode: bool = setting(True, "Use our own GPU kernels to sample, and on Hopper to decode Llama and Qwen.")
     quantization: Annotated[Literal["fp8"] | None, BeforeValidator(lambda v: str(v).lower() if v else None)] = setting(
         None,
         "fp8 quantises the engine's linear layers and experts at each weight sync. The loss corrects the mismatch.",
@@ -1434,6 +1435,12 @@ def load_function(spec: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
+def _shipped_kernel(file: str, function: str) -> Callable[..., Any] | None:
+    """A function of configs/kernels/. Those only buy speed, so a script that was copied alone does without."""
+    path = _shipped_files() / "configs" / "kernels" / f"{file}.py"
+    return load_function(f"{path}:{function}") if path.is_file() else None
+
+
 def stable_hash(*parts: object) -> int:
     """Return a 63-bit hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
@@ -1614,6 +1621,10 @@ def _version_warnings() -> Iterator[str]:
                 f"train_grpo is tested with {library} {tested}, and this is {_installed_version(library)}. The run may "
                 f"fail, and will be slower, since it leaves out its speed-ups of {library}."
             )
+
+
+def _is_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 
 
 def _patch(owner: object, name: str, replacement: object) -> None:
@@ -5907,6 +5918,10 @@ def packed_attention(
     # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
     key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
     query, bounds = query[0].transpose(0, 1), (query_bounds, key_bounds)
+    is_plain = not sliding_window and s_aux is None and query.shape[2] == value.shape[2] and query.shape[2] in (64, 128)
+    if is_plain and getattr(module, "has_hopper_kernel", False):
+        scale = scaling or query.shape[2] ** -0.5
+        return torch.ops.train_grpo.attention(query, key, value, *bounds, scale)[0][None], None
     if query.is_cuda and query.dtype != torch.float32 and query.shape[2] <= _WIDEST_FLASH_HEAD:
         return _flash_attention(query, key, value, s_aux, bounds, longest, scaling, sliding_window)[None], None
     output = _attention_by_segment(query, key, value, bounds, sinks=s_aux, scale=scaling, sliding_window=sliding_window)
@@ -5942,6 +5957,13 @@ def mark_sliding_windows(model: PreTrainedModel) -> None:
         if getattr(module, "is_causal", False) and hasattr(module, "layer_idx"):
             slides = not family.layer_types or family.layer_types[module.layer_idx] == "sliding_attention"
             module.packed_window = family.sliding_window if slides and family.sliding_window else None
+
+
+def _use_hopper_attention(model: PreTrainedModel) -> None:
+    if _is_hopper() and model.dtype != torch.float32 and _shipped_kernel("attention", "attention"):
+        for module in model.modules():
+            if getattr(module, "is_causal", False):
+                module.has_hopper_kernel = True
 
 
 def compile_for_any_length(function: Callable[..., T], token_dimension: int) -> Callable[..., T]:
@@ -6485,6 +6507,8 @@ class Policy:
             self.load()
 
         compiled = config.model.compile and ranks.gpu
+        if compiled:
+            _use_hopper_attention(self.lm)
         self.lm.set_output_embeddings(_build_head(config, self.lm, files._family, compiled))
         longest = max(1 << plan.max_length.bit_length(), PACK_MULTIPLE)  # rounded, so that other data compiles nothing
         self.model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
@@ -6957,6 +6981,7 @@ def _patch_vllm(config: Config, gpu: bool) -> None:
     _skip_unused_kernels(config)
     if _is_tested("vllm"):
         widen_logprob_kernel()
+        _prefer_runner_v2()
 
 
 def _keep_vllm_on_this_stream() -> None:
@@ -6993,6 +7018,51 @@ def widen_logprob_kernel() -> None:
 
     wide = {"BLOCK_SIZE": 16384, "num_warps": 16}
     _patch(kernel, "run", lambda *args, **kwargs: type(kernel).run(kernel, *args, **kwargs | wide))
+
+
+@functools.cache
+def _prefer_runner_v2() -> None:
+    """vLLM gives most mixtures of experts and all hybrids its older model runner, which waits for the host each step.
+
+    It still does so for settings that V2 lacks, and with VLLM_USE_V2_MODEL_RUNNER=0. This can go with that runner.
+    """
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    lacking = VllmConfig._get_v2_model_runner_unsupported_features
+
+    def still_lacking(settings: VllmConfig) -> list[str]:
+        return [feature for feature in lacking(settings) if feature != "routed experts capture"]
+
+    _patch(VllmConfig, "_is_default_v2_model_runner_model", lambda settings: settings.model_config is not None)
+    _patch(VllmConfig, "_get_v2_model_runner_unsupported_features", still_lacking)
+    GPUModelRunner.init_routed_experts_capturer = _report_routes
+
+
+def _report_routes(runner: GPUModelRunner) -> None:
+    """Have runner V2 tell the scheduler which experts each token took, as V1 does. It can go when V2 does that."""
+    from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedExpertsCapturer
+    from vllm.v1.outputs import RoutedExpertsLists
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner as OlderRunner
+
+    capturer = RoutedExpertsCapturer(runner.max_num_tokens, runner.vllm_config)
+    OlderRunner._bind_routed_experts_capturer(runner, capturer)
+    cache_group = OlderRunner._get_attention_kv_cache_gid(runner)
+    sample_tokens = runner.sample_tokens
+
+    def copy_routes(tokens: int) -> RoutedExpertsLists:
+        """Of the latest pass. They are on the host once the stream has got as far as it is queued now."""
+        on_gpu = capturer.device_buffer, runner.block_tables.slot_mappings[cache_group]
+        return RoutedExpertsLists(*(values[:tokens].to("cpu", non_blocking=True).numpy() for values in on_gpu))
+
+    def sample_and_report(grammar: object) -> Any:
+        routes = copy_routes(runner.execute_model_state.input_batch.num_tokens)
+        output = sample_tokens(grammar)
+        output.model_runner_output.routed_experts = routes
+        return output
+
+    runner.copy_routes = copy_routes
+    _patch(runner, "sample_tokens", sample_and_report)
 
 
 @contextmanager
@@ -7076,6 +7146,139 @@ def private_cpu_shared_memory(ranks: Ranks) -> Iterator[None]:
             segment.unlink(missing_ok=True)
 
 
+# ---- Our own kernels, from configs/kernels/. They are only for speed, and need runner V2.
+
+_FUSED_ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")  # vLLM's classes
+_OWN_REQUEST = {"train_grpo": True}  # marks the trainer's requests, which do not need the sampled token's rank
+
+
+class _DenseLayer(NamedTuple):
+    """What a decode step needs of a Llama-style layer. The tensors are vLLM's own."""
+
+    attention_norm: Tensor
+    qkv: Tensor
+    qkv_bias: Tensor | None
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    rotary_table: Tensor  # [positions, cosines then sines]
+    output: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor
+    down: Tensor
+    epsilon: float  # of all norms
+    attention_scale: float
+    cache: Tensor  # [pages, key-value heads, tokens of a page, key then value]
+    pages: Tensor  # [requests, pages]
+    lengths: Tensor  # [requests], with the new token. 0 is padding.
+    slots: Tensor  # [requests]: the new token's place in the cache. -1 is padding.
+
+    @staticmethod
+    def describes(layer: Any) -> bool:
+        """Whether these tensors are all there is to the layer, in sizes that the kernels take."""
+        from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+        attention, kernel, rotary = layer.self_attn, layer.self_attn.attn, layer.self_attn.rotary_emb
+        linears = attention.qkv_proj, attention.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj
+        dtypes = {linear.weight.dtype for linear in linears} | {kernel.kv_cache.dtype}
+        return (
+            dtypes in ({torch.bfloat16}, {torch.float16})
+            and all(linear.tp_size == 1 and linear.weight.shape[1] % 64 == 0 for linear in linears)
+            and all(linear.bias is None for linear in linears[1:])
+            and (kernel.attn_backend.get_name(), kernel.attn_type, kernel.sliding_window)
+            == ("FLASH_ATTN", "decoder", None)
+            and type(rotary).forward_native is RotaryEmbedding.forward_native
+            and rotary.is_neox_style
+            and rotary.rotary_dim == kernel.head_size
+            and kernel.head_size in (64, 128)
+        )
+
+    @classmethod
+    def of(cls, layer: Any, metadata: Mapping[str, Any]) -> _DenseLayer:
+        attention, kernel = layer.self_attn, layer.self_attn.attn
+        has_norms, own = hasattr(attention, "q_norm"), metadata[kernel.layer_name]
+        return cls(
+            attention_norm=layer.input_layernorm.weight,
+            qkv=attention.qkv_proj.weight,
+            qkv_bias=attention.qkv_proj.bias,
+            query_norm=attention.q_norm.weight if has_norms else None,
+            key_norm=attention.k_norm.weight if has_norms else None,
+            rotary_table=attention.rotary_emb.cos_sin_cache,
+            output=attention.o_proj.weight,
+            mlp_norm=layer.post_attention_layernorm.weight,
+            gate_up=layer.mlp.gate_up_proj.weight,
+            down=layer.mlp.down_proj.weight,
+            epsilon=layer.input_layernorm.variance_epsilon,
+            attention_scale=attention.scaling,
+            cache=kernel.kv_cache,
+            pages=own.block_table,
+            lengths=own.seq_lens,
+            slots=own.slot_mapping,
+        )
+
+
+def _capturing_fused_decode() -> AbstractContextManager[None]:
+    """Where they suit the model, vLLM's CUDA graphs of decode steps then hold our kernels in place of its own."""
+    from vllm.forward_context import get_forward_context
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+    capture, decode = ModelCudaGraphManager.capture, _shipped_kernel("decode", "decode")
+
+    def capture_fused(graphs: ModelCudaGraphManager, model: Any, *arguments: Any, **options: Any) -> None:
+        def forward(**inputs: Tensor) -> Tensor:
+            metadata = get_forward_context().attn_metadata
+            if not (metadata and decode):  # a piecewise graph, for steps with a prefill
+                return model(**inputs)
+            layers = [_DenseLayer.of(layer, metadata) for layer in model.model.layers]
+            embedded = model.embed_input_ids(inputs["input_ids"])
+            return decode(embedded, inputs["positions"], layers, model.model.norm.weight)
+
+        only_decodes = graphs.cudagraph_mode.separate_routine() and not graphs.use_breakable_cg
+        is_known = type(model).__name__ in _FUSED_ARCHITECTURES and not graphs.vllm_config.lora_config
+        suits = only_decodes and is_known and all(map(_DenseLayer.describes, model.model.layers))
+        capture(graphs, forward if suits else model, *arguments, **options)
+
+    return _patched(ModelCudaGraphManager, "capture", capture_fused)
+
+
+class _FusedSampler:
+    """Stands in for the runner's `sample` in a batch whose requests have a temperature and nothing else."""
+
+    def __init__(self, runner: GPUModelRunner, draw: Callable[..., tuple[Tensor, Tensor]]) -> None:
+        self.runner, self.draw = runner, draw
+        self.is_plain = np.zeros(runner.max_num_reqs, bool)  # by the request's place in the runner
+        self.batch: Any = None  # the latest, which the steps of a multi-step decode share
+        self.vllms_add_request, self.vllms_sample = runner.sampler.add_request, runner.sample
+        _patch(runner.sampler, "add_request", self.add_request)
+        _patch(runner, "sample", self.sample)
+
+    def add_request(self, place: int, prompt_length: int, asked: SamplingParams) -> None:
+        """A program may have changed the trainer's parameters, or may send requests of its own."""
+        truncates = asked.top_p < 1 or asked.top_k > 0 or asked.min_p
+        penalises = asked.presence_penalty or asked.frequency_penalty or asked.repetition_penalty != 1
+        restricts = asked.logit_bias or asked.allowed_token_ids or asked.bad_words or asked.min_tokens
+        is_own = asked.extra_args == _OWN_REQUEST and asked.logprobs == 0
+        self.is_plain[place] = is_own and not (truncates or penalises or restricts)
+        self.vllms_add_request(place, prompt_length, asked)
+
+    def sample(self, hidden: Tensor, batch: Any, grammar: object) -> tuple[Any, Tensor, Tensor]:
+        from vllm.v1.outputs import LogprobsTensors
+        from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+        from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+        runner = self.runner
+        if grammar is not None or not self.is_plain[batch.idx_mapping_np].all():
+            return self.vllms_sample(hidden, batch, grammar)
+        if batch is not self.batch:
+            self.batch, states, ones = batch, runner.sampler.sampling_states, batch.seq_lens.new_ones(batch.num_reqs)
+            self.settings = states.temperature.gpu[batch.idx_mapping], states.seeds.gpu[batch.idx_mapping]
+            lengths = batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, runner.req_states.prefill_len.gpu
+            self.counts = get_num_sampled_and_rejected(ones, *lengths)  # an unfinished prefill samples nothing
+        logits = runner.model.compute_logits(hidden.index_select(0, batch.logits_indices))
+        tokens, logprobs = self.draw(logits, *self.settings, batch.positions.index_select(0, batch.logits_indices))
+        no_ranks = self.counts[1]  # zeros
+        return SamplerOutput(tokens, LogprobsTensors(tokens, logprobs, no_ranks), None, *self.counts), *self.counts
+
+
 # ---- Multi-step decode. It is only for speed, and can go when vLLM's scheduler keeps up with the GPU.
 
 
@@ -7092,9 +7295,11 @@ class GraphSteps:
     def suits(runner: GPUModelRunner) -> bool:
         if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
             return False
-        # Other attention back ends plan each step on the host.
-        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
-        return backends == {"FLASH_ATTN"} and getattr(runner.model_state, "rope_state", True) is None
+        if getattr(runner.model_state, "supports_mm_inputs", False):  # its graphs take embeddings, not tokens
+            return False
+        # These read each sequence's length on the GPU, so one plan serves all steps. Others plan each on the host.
+        planned_once = {"FLASH_ATTN", "TRITON_ATTN", "GDN_ATTN", "MAMBA2_ATTN", "SHORT_CONV_ATTN"}
+        return {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)} <= planned_once
 
     def graph(self, requests: int) -> BatchExecutionDescriptor | None:
         """The CUDA graph for so many requests, or None where these steps cannot run."""
@@ -7113,19 +7318,23 @@ class GraphSteps:
         runner.update_requests(first)
         batch = runner.prepare_inputs(first, graph)
         caches = (*runner.prepare_attn(batch), runner.attn_groups, runner.kv_cache_config)
+        runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
+        token_ids, positions, lengths = (values[:size] for values in (batch.input_ids, batch.positions, batch.seq_lens))
         sampled: list[tuple[Tensor, ...]] = []  # for each step: the tokens, then the three tensors of their logprobs
+        routes = []
         for _ in range(count):
             if sampled:
-                batch.input_ids[:size] = sampled[-1][0][:, 0]
-                for lengths in (batch.positions, batch.seq_lens, batch.seq_lens_cpu_upper_bound):
-                    lengths[:size].add_(1)
+                token_ids.copy_(sampled[-1][0][:, 0])
+                positions.add_(1)
+                lengths.add_(1)
                 runner.block_tables.compute_slot_mappings(
                     batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
                 )
-            runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
+            runner.model_state.prepare_inputs(batch, runner.req_states)  # positions of several dimensions, if any
             output, *counts = runner.sample(runner.cudagraph_manager.run_fullgraph(graph), batch, None)
             runner.postprocess_sampled(batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc)
             sampled.append((output.sampled_token_ids, *(output.logprobs_tensors or ())[:3]))
+            routes.append(runner.copy_routes(size) if hasattr(runner, "copy_routes") else None)
         tokens, *logprobs = (
             torch.stack(part).to("cpu", non_blocking=True).numpy() for part in zip(*sampled, strict=True)
         )
@@ -7135,7 +7344,9 @@ class GraphSteps:
         def result(number: int) -> SimpleNamespace:
             copied.synchronize()
             columns = [column[number] for column in logprobs]
-            return SimpleNamespace(req_id_to_index=rows, sampled_token_ids=tokens[number], logprobs=columns)
+            return SimpleNamespace(
+                req_id_to_index=rows, sampled_token_ids=tokens[number], logprobs=columns, routed_experts=routes[number]
+            )
 
         return [SimpleNamespace(result=functools.partial(result, number)) for number in range(count)]
 
@@ -7160,13 +7371,15 @@ class DecodeBursts:
         self.in_flight: deque[Future[ModelRunnerOutput]] = deque(maxlen=2)
         (runner,) = executor.collective_rpc(lambda worker: worker.model_runner)
         self.graph_steps = GraphSteps(runner) if GraphSteps.suits(runner) else None
+        self._routes: dict[str, np.ndarray] = {}  # by request, of the steps last joined: [steps, layers, choices]
 
     @staticmethod
     def suits(core: EngineCore) -> bool:
         scheduler = core.scheduler
         steps_with_other_ranks = scheduler.use_pp or core.vllm_config.parallel_config.data_parallel_size > 1
-        has_state = scheduler.enable_return_routed_experts or scheduler.has_mamba_layers or scheduler.num_spec_tokens
-        return not (steps_with_other_ranks or has_state or scheduler.connector)
+        # Steps past a request's end spoil its recurrent state, which matters only if a prefix cache keeps that.
+        keeps_states = scheduler.has_mamba_layers and core.vllm_config.cache_config.mamba_cache_mode != "none"
+        return not (steps_with_other_ranks or keeps_states or scheduler.num_spec_tokens or scheduler.connector)
 
     def execute_model(self, scheduled: SchedulerOutput, non_block: bool = False) -> Any:
         if len(self.in_flight) == 2:  # the runner has two sets of input buffers
@@ -7176,8 +7389,7 @@ class DecodeBursts:
 
     def sample_tokens(self, grammar: object, non_block: bool = False) -> Any:
         scheduled, scheduler = self.scheduled, self.scheduler
-        self.in_flight.append(self.sample(grammar, True))
-        steps = [self.in_flight[-1]]
+        steps = [self._sample_step(grammar)]
         requests = [scheduler.requests[name] for name in scheduled.num_scheduled_tokens]
         graph_steps = self.graph_steps if self.graph_steps and self.graph_steps.graph(len(requests)) else None
         extra = self._step_count(requests, graph_steps is not None) - 1
@@ -7194,13 +7406,31 @@ class DecodeBursts:
                 request.num_in_flight_tokens += extra
                 if scheduler.scheduler_config.async_scheduling:
                     request.num_output_placeholders += extra
-        return SimpleNamespace(result=lambda: self.join(steps)) if non_block else self.join(steps)
+        return SimpleNamespace(result=lambda: self._output(steps)) if non_block else self._output(steps)
+
+    def _sample_step(self, grammar: object) -> Future[ModelRunnerOutput]:
+        step = self.sample(grammar, True)
+        if self.scheduler.enable_return_routed_experts and step.done():  # runner V1's next step would overwrite them
+            step.result().routed_experts = copy.deepcopy(step.result().routed_experts)
+        self.in_flight.append(step)
+        return step
+
+    def _output(self, steps: Sequence[Future[ModelRunnerOutput]]) -> ModelRunnerOutput:
+        output, self._routes = self.join(steps), {}
+        if len(steps) > 1 and output.routed_experts:
+            by_request = np.split(output.routed_experts.routing_data, len(output.req_ids))
+            self._routes = dict(zip(output.req_ids, by_request, strict=True))
+        return output
 
     def _step_count(self, requests: Sequence[VllmRequest], has_graph_steps: bool) -> int:
         if self.scheduled.has_structured_output_requests:  # a grammar must see each token
             return 1
         if any(request.is_prefill_chunk for request in requests):
             return 1
+        if self.scheduler.enable_return_routed_experts:  # the scheduler reports a prefill's routes and no others
+            ends_prompt = any(request.num_computed_tokens <= request.num_prompt_tokens for request in requests)
+            if ends_prompt or self.scheduled.total_num_scheduled_tokens > len(requests):
+                return 1
         room = self.scheduler.max_model_len - max(request.num_computed_tokens for request in requests)
         if not has_graph_steps:
             room = min(room, len(requests) // self.REQUESTS_PER_STEP)
@@ -7208,8 +7438,7 @@ class DecodeBursts:
 
     def run_whole_step(self, scheduled: SchedulerOutput) -> Future[ModelRunnerOutput]:
         self.execute_model(scheduled, True)
-        self.in_flight.append(self.sample(None, True))
-        return self.in_flight[-1]
+        return self._sample_step(None)
 
     def following_steps(self, requests: Sequence[VllmRequest], count: int) -> Iterator[SchedulerOutput]:
         """What the scheduler would decide for the next steps, if no request ended."""
@@ -7243,14 +7472,18 @@ class DecodeBursts:
             """From each step's [requests, ...] to [requests, steps, ...]."""
             return np.stack([np.asarray(table)[order] for table, order in zip(tables, orders, strict=True)], 1)
 
+        def flat(field: str, count: int) -> list[np.ndarray]:
+            """The first tables of a field, each as [requests x steps, ...]."""
+            tables = (by_request(getattr(output, field)[part] for output in outputs) for part in range(count))
+            return [table.reshape(-1, *table.shape[2:]) for table in tables]
+
         tokens = by_request(output.sampled_token_ids for output in outputs)[..., 0]
-        logprobs = None
+        joined = replace(first, sampled_token_ids=tokens.tolist())
         if first.logprobs:
-            columns = [by_request(output.logprobs[part] for output in outputs) for part in range(3)]
-            flat = [column.reshape(tokens.size, *column.shape[2:]) for column in columns]
-            starts = list(range(0, tokens.size + 1, len(outputs)))
-            logprobs = type(first.logprobs)(*flat, starts)
-        return replace(first, sampled_token_ids=tokens.tolist(), logprobs=logprobs)
+            joined.logprobs = type(first.logprobs)(*flat("logprobs", 3), list(range(0, tokens.size + 1, len(outputs))))
+        if getattr(first, "routed_experts", None):
+            joined.routed_experts = type(first.routed_experts)(*flat("routed_experts", 2))
+        return joined
 
 
 # ---- Reading the weights that vLLM holds
@@ -7352,6 +7585,7 @@ def _sampling_parameters(
         logprobs=0,  # only that of the sampled token
         detokenize=False,
         skip_clone=True,
+        extra_args=dict(_OWN_REQUEST),
     )
 
 
@@ -7369,7 +7603,9 @@ class _Vllm:
         self.family = files._family
         arguments = engine_arguments(config, plan, ranks.gpu, self.family)
         arguments["hf_overrides"] = _config_overrides(files, arguments.get("hf_overrides", {}))
+        fuses = config.vllm.fused_decode and ranks.gpu and _is_tested("vllm")
         with (
+            _capturing_fused_decode() if fuses and _is_hopper() else nullcontext(),
             private_cpu_shared_memory(ranks),
             lasting_compile_caches(),
             _keeping_transformers_configs(),
@@ -7379,6 +7615,9 @@ class _Vllm:
             self.llm = LLM(str(files.folder), dtype=dtype, **arguments)
         self.frontend = self.llm.llm_engine
         self.core: EngineCore = self.frontend.engine_core.engine_core
+        draw = _shipped_kernel("sampling", "draw") if fuses else None
+        if draw and self.core.vllm_config.use_v2_model_runner:
+            self.llm.collective_rpc(lambda worker: _FusedSampler(worker.model_runner, draw))
         self.multi_step: DecodeBursts | None = None
         if config.vllm.decode_steps > 1 and _is_tested("vllm") and DecodeBursts.suits(self.core):
             self.multi_step = DecodeBursts(self.core, config.vllm.decode_steps)
@@ -7517,7 +7756,10 @@ class _Vllm:
                 logprobs = output.new_logprobs.logprobs[: len(token_ids), 0].tolist()
             routes = None
             if self.reports_routing and output.routed_experts is not None:
-                routes = output.routed_experts.copy()  # a view would keep the whole step's alive
+                routes = output.routed_experts
+                if self.multi_step and name in self.multi_step._routes:  # the scheduler would take the last steps'
+                    routes = self.multi_step._routes[name][: len(token_ids)]
+                routes = routes.astype(output.routed_experts.dtype)  # a copy, or the whole step's would stay alive
             finish_reason = ""
             if output.finish_reason is not None:
                 finish_reason = str(output.finish_reason)
@@ -8342,10 +8584,12 @@ class _Requests:
             request.token_ids += output.token_ids
             request.logprobs += output.logprobs
             return
-        for token, logprob in zip(output.token_ids, output.logprobs, strict=True):
+        for count, (token, logprob) in enumerate(zip(output.token_ids, output.logprobs, strict=True), 1):
             request.token_ids.append(token)
             request.logprobs.append(logprob)
             if stops.reached(request.token_ids):
+                if output.routes is not None and count < len(output.token_ids):
+                    request.routes[-1] = output.routes[:count]
                 if not output.finish_reason:
                     self.vllm.abort([request.name])
                 request.finish_reason = "stop"

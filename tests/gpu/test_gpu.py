@@ -107,11 +107,12 @@ def test_with_routing_replay_both_sides_use_the_same_experts(architecture, shape
     overruled = [line["train/routing_overruled_fraction"] for line in lines]
     print(architecture, routes, overruled, errors := [line["train/token_mult_prob_error"] for line in lines])
     assert routes["compared"] > 1000 and routes["different"] == 0
+    assert architecture == "deepseek-v3" or json.loads((run / "passes.json").read_text())["graph steps"] > 10
     assert 0 < max(overruled) < 0.2, "rounding changes some choices, and experts of other tokens would change most"
     assert max(errors) < 1.05
 
 
-@pytest.mark.parametrize("architecture", ["gemma3", "qwen3-moe"])  # one for each of vLLM's model runners
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3-moe"])
 def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, model, tmp_path):
     overrides = [f"model.name={model(architecture, **SHAPE)}", "model.compile=false", "vllm.sleep=true", *GENTLE]
     overrides += ["grpo.carry_over_steps=1", "grpo.num_prompts_per_step=40", "generation.max_new_tokens=150"]
@@ -143,6 +144,8 @@ def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, model, tmp_pat
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)
     assert flash_version == "null" or passes["FlashAttention 2"] == 2
+    assert passes["fused decode"] == (flash_version == "null" and train_grpo._is_hopper())
+    assert passes["fused sampling"] > 100
     on_the_gpu, by_the_runner = json.loads((run / "bursts.json").read_text())
     assert passes["graph steps"] == passes["extra decode steps"] > 100
     assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]

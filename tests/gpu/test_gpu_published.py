@@ -9,7 +9,7 @@ import torch
 import transformers
 from diagnoses import diagnoses, report_of
 from gpu_checks import BFLOAT16_GAP, GENTLE, check_against_the_oracle
-from launching import drive, torchrun
+from launching import drive, torchrun, with_options
 from oracle import relative_error
 from packed_gradients import (
     gaps_of_small_tensors,
@@ -83,6 +83,18 @@ def test_training_follows_the_float32_oracle(name, tmp_path):
         reply, logprobs = served_reply(run / "final", options | {"moe_backend": "triton"}, without_nvcc)
         shortfall = logprobs.amax(1) - logprobs[range(len(reply)), reply]
         assert shortfall.max() < 0.1, "a greedy token must be the likeliest, but for rounding"
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "granite4-h", "nemotron-h", "lfm2", "gpt-oss", "glm4.5"])
+def test_multi_step_decode_draws_the_tokens_of_whole_steps(name, tmp_path):
+    overrides = [f"model.name={make_for_gpu(tmp_path / 'model', name)}", "model.compile=false", "packing.tokens=1024"]
+    overrides += ["generation.max_new_tokens=100", "vllm.sleep=true", *GENTLE]
+    run = drive(torchrun(1), tmp_path, {name: with_options(overrides, bursts=True)}, env={})[name]
+    check_against_the_oracle(run)
+    passes = json.loads((run / "passes.json").read_text())
+    assert passes["graph steps"] == passes["extra decode steps"] > 30
+    on_the_gpu, by_the_runner = json.loads((run / "bursts.json").read_text())
+    assert on_the_gpu == by_the_runner
 
 
 @pytest.mark.parametrize("name", ON_TWO_RANKS)

@@ -29,10 +29,16 @@ def one_rank(model, tmp_path_factory):
     rambling = [f"model.name={model('gemma3', vocab_size=3000)}", *WIDE, *CRAMPED]
     dynamic = [*llama, *CARRY, "grpo.use_dynamic_sampling=true", "generation.stop_strings=[a, é]"]
     rich = [*dynamic, f"model.name={model('qwen3-moe')}", "model.routing_replay=true"]
+    routed = [f"model.name={model('qwen3-moe')}", *WIDE, "model.routing_replay=true", "generation.stop_strings=[a, é]"]
+    recurrent = [f"model.name={model('lfm2')}", *WIDE]
     validation = json.dumps({"few": {"path": str(make_questions(folder / "few.jsonl", 3)), "temperature": 0}})
     jobs = {
         "bursts": llama,
         "single-steps": [*llama, "vllm.decode_steps=1"],
+        "routed-bursts": routed,
+        "routed-single-steps": [*routed, "vllm.decode_steps=1"],
+        "recurrent-bursts": recurrent,
+        "recurrent-single-steps": [*recurrent, "vllm.decode_steps=1"],
         "cramped-bursts": [*rambling, "vllm.kv_cache_gib=0.0035"],
         "cramped-single-steps": [*rambling, "vllm.decode_steps=1", "vllm.kv_cache_gib=0.1"],
         "carry": [*llama, *CARRY, "checkpoint.keep_every=2"],
@@ -87,7 +93,7 @@ def recorded(folder, name):
     return json.loads((folder / f"{name}.json").read_text())
 
 
-@pytest.mark.parametrize("kind", ["", "cramped-"])
+@pytest.mark.parametrize("kind", ["", "cramped-", "routed-", "recurrent-"])
 def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
     bursts, single = one_rank[f"{kind}bursts"], one_rank[f"{kind}single-steps"]
     assert recorded(bursts, "passes")["extra decode steps"] > 10 and "extra decode steps" not in recorded(
@@ -96,7 +102,12 @@ def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
     for line in read_jsonl(bursts / "metrics.jsonl"):
         assert samples(bursts, line["step"]) == samples(single, line["step"])
         assert line["train/token_mult_prob_error"] < 1.001
-    if kind:
+    if kind == "routed-":  # in float32 both routers choose alike, unless a token has another's routes
+        assert recorded(bursts, "routes")["compared"] > 1000
+        assert [line["train/routing_overruled_fraction"] for line in read_jsonl(bursts / "metrics.jsonl")] == [
+            0
+        ] * STEPS
+    if kind == "cramped-":
         assert recorded(bursts, "passes")["preemptions"] and line["train/max_completion_length"] == 199
 
 

@@ -7,6 +7,7 @@ routes.json compares the experts that each side used.
 
 A job's options, given with launching.with_options():
     contrary  the engine chooses unusual experts
+    bursts    write bursts.json: the same requests with both kinds of multi-step decode
     host      note where the host waits for the GPU, and write bursts.json
     syncs     after training, sync 100 times, and write all of the trainer's weights to held.pt
     turns     after training, extend finished samples by a second turn, and write turns.json
@@ -182,6 +183,10 @@ def observe_kernels(trainer, passes):
     for module in trainer.engine.model.modules():
         if version := getattr(getattr(module, "impl", None), "vllm_flash_attn_version", None):
             passes[f"FlashAttention {version}"] += 1
+    decoding = train_grpo._shipped_kernel("decode", "decode").__globals__["_attention_kernel"]
+    passes["fused decode"] = int(bool(decoding.device_caches))  # it is compiled when the first graph is captured
+    drawing = train_grpo._shipped_kernel("sampling", "draw").__globals__["_draw_kernel"]
+    drawing.add_pre_run_hook(lambda *_, **__: passes.update(["fused sampling"]))
 
 
 def both_kinds_of_burst(trainer, folder):
@@ -281,7 +286,7 @@ def main(jobs):
             (run.folder / "versions.json").write_text(json.dumps(versions))
             (run.folder / "routes.json").write_text(json.dumps(routes))
             (run.folder / "passes.json").write_text(json.dumps(passes))
-        if job.get("host"):
+        if job.get("host") or job.get("bursts"):
             both_kinds_of_burst(trainer, run.folder)
         if job.get("syncs"):
             many_syncs(trainer, run)
