@@ -893,6 +893,20 @@ class PackingConfig(Section):
     share_prompts: bool = setting(True, "A group's samples in one micro-batch share one forward pass of their prompt.")
 
 
+def _drafter_with_weights(kwargs: Mapping[str, Any]) -> object:
+    """The method or the model of speculative decoding, as vLLM infers it, unless that drafter has no weights."""
+    settings = kwargs.get("speculative_config") or {}
+    if not isinstance(settings, dict):
+        raise ValueError("speculative_config must be a mapping")
+    method = kwargs.get("spec_method") or settings.get("method")
+    model = kwargs.get("spec_model") or settings.get("model")
+    if method:
+        weightless = ("ngram", "[ngram]", "ngram_gpu", "suffix", "custom_class", "extract_hidden_states")
+        return None if method in weightless else method
+    is_a_class = re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)+", str(model))
+    return None if is_a_class or model in ("ngram", "[ngram]") else model
+
+
 class VllmConfig(Section):
     tensor_parallel_size: PositiveInt = setting(1, "TP: ranks that share each layer of an engine.")
     pipeline_parallel_size: PositiveInt = setting(1, "PP: stages of an engine, which has TP x PP ranks.")
@@ -916,6 +930,11 @@ class VllmConfig(Section):
             raise ValueError("the trainer decides quantization itself; for FP8, set vllm.quantization=fp8")
         if reserved := sorted(RESERVED_VLLM_KWARGS & kwargs.keys()):
             raise ValueError(f"the trainer decides {', '.join(reserved)} itself; for memory, see vllm.kv_cache_gib")
+        if drafter := _drafter_with_weights(kwargs):
+            raise ValueError(
+                f"speculative decoding with {excerpt(drafter, 80)} needs a drafter's weights. The engine starts with "
+                "dummy weights, and a sync brings only the policy's. Use a method without weights: ngram or suffix"
+            )
         return kwargs
 
 
