@@ -187,6 +187,10 @@ class Disagreement(GuardError):
     """A failed check that all ranks see together, while the weights are still those of the last complete step."""
 
 
+class _Overflow(GuardError):
+    """All ranks have dropped a float16 gradient. It can be accumulated again, now at a lower loss scale."""
+
+
 class RewardError(RunError):
     """A reward failed."""
 
@@ -244,6 +248,13 @@ def _loading_error(message: str, cause: BaseException) -> RunError:
     if _is_network_fault(cause):
         return _NetworkError(f"{message}\nThis looks like a network fault, so the same command may work later.")
     return ConfigError(message)
+
+
+def _float16_advice(dtype: str) -> str:
+    """What to add to the report of a NaN in a forward pass."""
+    if dtype != "float16":
+        return ""
+    return " The likely cause is model.dtype=float16, which this model's activations may overflow. Use bfloat16."
 
 
 def excerpt(value: object, limit: int = 200) -> str:
@@ -625,7 +636,9 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     name: Location = setting(..., "Hub id or folder of a model in safetensors. docs/models.md lists the families.")
-    dtype: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, float32 on a CPU.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "auto is bfloat16 on a GPU, float32 on a CPU. float16 has less mismatch, if the model fits its range."
+    )
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
     offload: bool | Auto = setting("auto", "Offload the weight shards of policy and reference to CPU memory.")
     compile: bool = setting(True, "Use torch.compile for the trainer's layers and LM head on a GPU.")
@@ -1050,13 +1063,19 @@ class Config(Section):
     @pydantic.model_validator(mode="after")
     def check_engine(self) -> Self:
         if self.vllm.quantization and self.model.dtype == "float32":
-            raise ValueError("vllm.quantization: vLLM's FP8 kernels need model.dtype=bfloat16")
+            raise ValueError("vllm.quantization: vLLM's FP8 kernels need model.dtype=bfloat16 or float16")
         if self.vllm.quantization and not self.loss.use_importance_sampling_correction:
             raise ValueError("vllm.quantization: needs loss.use_importance_sampling_correction for its mismatch")
         if self.grpo.keeps_kv_cache and self.vllm.sleep is True:
             raise ValueError("grpo.carry_over_kv_cache: vllm.sleep=true would free that cache in every step")
         if self.model.routing_replay and self.vllm.pipeline_parallel_size > 1:
             raise ValueError("model.routing_replay: vLLM reports no routing with vllm.pipeline_parallel_size above 1")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _keep_loss_scaling(self) -> Self:
+        if self.model.dtype == "float16" and "fp16" in self.deepspeed:
+            raise ValueError("deepspeed.fp16: remove it, since the trainer scales the loss itself")
         return self
 
     @pydantic.model_validator(mode="after")
@@ -2021,6 +2040,15 @@ def _check_ties(outline: nn.Module, files: ModelFiles) -> None:
                 )
 
 
+def _cast_weight(value: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+    """Refuses a value that would become infinite."""
+    result = value.to(dtype)
+    if dtype == torch.float16 and result.isinf().any() and (result.isinf() != value.isinf()).any():
+        largest = value[value.isfinite()].abs().max()
+        raise ConfigError(f"{name} has a value of {largest:.3g}, and float16 ends at 65,504. Use bfloat16.")
+    return result
+
+
 def fill_tensor(
     tensor: Tensor, name: str, model: PreTrainedModel, files: ModelFiles, stored: Mapping[str, StoredFile]
 ) -> None:
@@ -2034,7 +2062,7 @@ def fill_tensor(
             raise ConfigError(f"model.name: {files.name} has no tensor {key} of shape {list(shape)}")
         if value.is_floating_point() and value.itemsize == 1:
             raise ConfigError(f"model.name: {files.name} has {key} in FP8, but no {key}_scale_inv with its scales.")
-        return value.to(tensor)
+        return _cast_weight(value.to(tensor.device), key, tensor.dtype)
 
     if name in stored:
         tensor.copy_(read(name, tensor.shape))
@@ -2218,19 +2246,20 @@ def lora_scales(model: nn.Module) -> dict[str, float]:
     return {name: layer.scaling["default"] for name, layer in lora_layers(model).items()}
 
 
-def round_without_bias(matrix: Tensor, seed: int) -> Tensor:
-    """Stochastic rounding from float32 to bfloat16, with the same result on every device.
+def round_without_bias(matrix: Tensor, seed: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Stochastic rounding from float32 to bfloat16 or float16, with the same result on every device.
 
-    Base weights are bfloat16 values already, so rounding to the nearest would drop most of a small adapter's update.
+    Base weights are such values already, so rounding to the nearest would drop most of a small adapter's update.
     """
+    dropped = 16 if dtype == torch.bfloat16 else 13  # bits. Below 6e-5 float16 drops more, and those to the nearest.
     generator = torch.Generator().manual_seed(seed)
     rows, columns = (
-        torch.randint(1 << 16, [size], generator=generator, dtype=torch.int32).to(matrix.device)
+        torch.randint(1 << dropped, [size], generator=generator, dtype=torch.int32).to(matrix.device)
         for size in matrix.shape
     )
-    noise = rows[:, None] ^ columns  # 16 random bits for each element
+    noise = rows[:, None] ^ columns  # random bits for each element
     bits = noise.add_(matrix.view(torch.int32))
-    return bits.bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
+    return bits.bitwise_and_(-1 << dropped).view(torch.float32).to(dtype)
 
 
 def _adapted_experts(model: nn.Module) -> dict[str, tuple[str, bool]]:
@@ -2264,8 +2293,8 @@ def merge_adapter(
         else:  # peft's factors are [experts x rank, in] and [out, rank x experts]
             up, down = up.unflatten(1, (-1, len(base))).permute(2, 0, 1), down.unflatten(0, (len(base), -1))
             total = torch.baddbmm(base.float(), *((down.mT, up.mT) if is_transposed else (up, down)), alpha=scale)
-        if base.dtype == torch.bfloat16:
-            total = round_without_bias(total.flatten(0, -2), stable_hash(layer)).view_as(base)
+        if base.dtype != torch.float32:
+            total = round_without_bias(total.flatten(0, -2), stable_hash(layer), base.dtype).view_as(base)
         merged[name] = total
     return merged
 
@@ -2521,7 +2550,7 @@ class _LoraTuning(_FullTuning):
 
     def fill(self, policy: Policy, name: str, tensor: Tensor, stored: Mapping[str, StoredFile]) -> None:
         if is_adapter(name):
-            tensor.copy_(self.adapter.initial(name, tensor.shape, policy.seed))
+            tensor.copy_(_cast_weight(self.adapter.initial(name, tensor.shape, policy.seed), name, tensor.dtype))
         else:
             super().fill(policy, _without_lora(name), tensor, stored)
 
@@ -2826,12 +2855,17 @@ def _settle_tying(multimodal: PreTrainedConfig, written: Mapping[str, Any]) -> N
     multimodal.tie_word_embeddings = text.tie_word_embeddings = written.get("tie_word_embeddings", default)
 
 
+def _refusals(file_name: str) -> dict[str, str]:
+    """A table of configs/models/, with a reason for each model_type."""
+    table = _shipped_files() / "configs" / "models" / file_name
+    return yaml.safe_load(table.read_bytes()) if table.exists() else {}  # the script may have been copied alone
+
+
 def _check_language_model(model_config: PreTrainedConfig, config: ModelConfig) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     text = model_config.get_text_config()
-    table = _shipped_files() / "configs" / "models" / "refused.yaml"
-    reasons = yaml.safe_load(table.read_bytes()) if table.exists() else {}  # the script may have been copied alone
+    reasons = _refusals("refused.yaml")
     if reason := reasons.get(model_config.model_type) or reasons.get(text.model_type):
         raise ConfigError(f"model.name: {config.name} is not supported, since {reason}")
     for architecture in as_list(model_config.architectures):
@@ -6276,6 +6310,8 @@ def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ra
         "managed_gradient_accumulation": False,  # any number of packs may make an update
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before each pack
     }
+    if dtype == torch.float16:  # DeepSpeed's own loss scale would enter after the head has rounded its gradient
+        generated["fp16"] = {"enabled": True, "loss_scale": 1.0}
     if ranks.size > 1:
         generated["communication_data_type"] = "fp32"
     return merge(generated, config.deepspeed)
@@ -6295,6 +6331,8 @@ def _sharding_new_parameters(settings: dict[str, Any], dtype: torch.dtype, ranks
 
     if not ranks.gpu:
         skip_deepspeed_cpu_build()
+        # DeepSpeed refuses float16 on a CPU without instructions for it, where PyTorch is only slower.
+        _patch(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True)
     deepspeed.init_distributed(dist.get_backend())
     with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype):
         yield
@@ -6362,15 +6400,18 @@ class _NormLimit:
     def __init__(self, zero: DeepSpeedZeroOptimizer_Stage3) -> None:
         self.limit = math.inf
         self.norm = 0.0  # of the latest update, applied or not
+        self.zero = zero
         self.group_norms = zero._get_norm_groups
         _patch(zero, "_get_norm_groups", self.checked_group_norms)
+        # In float16 ZeRO-3 would first search for overflows, with a byte for each parameter. The norm shows them too.
+        _patch(zero, "check_overflow", lambda: None)
 
     def checked_group_norms(self) -> list[Tensor]:
         from deepspeed.runtime.utils import combine_grad_norm_groups
 
         norms = self.group_norms()
         total = combine_grad_norm_groups(norms)
-        self.norm = float(total)
+        self.norm = float(total) / self.zero.loss_scale
         return norms if self.norm < self.limit else [torch.full_like(total, math.inf)]
 
 
@@ -6472,11 +6513,17 @@ class _Zero3:
         """Add the mean of the ranks' gradients to the total."""
         self.engine.backward(loss, scale_wrt_gas=False)
 
-    def step(self, lr: float) -> bool:
-        """Returns whether the update was applied. DeepSpeed skips one in silence if the norm is not finite."""
-        for group in self.engine.optimizer.param_groups:
+    def step(self, lr: float, loss_factor: float) -> bool:
+        """Returns whether the update was applied. DeepSpeed skips one in silence if the norm is not finite.
+
+        The gradient is divided by `loss_factor` before it is clipped.
+        """
+        zero = self.engine.optimizer
+        for group in zero.param_groups:
             group["lr"] = lr
+        zero.loss_scale = loss_factor
         self.engine.step()
+        zero.loss_scale = 1.0  # or `backward` would multiply by it too
         return self.engine.was_step_applied()
 
     def optimizer_shards(self) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
@@ -6494,6 +6541,74 @@ class _Zero3:
 
 
 # ============================================================ Policy
+
+
+class _LossScale:
+    """Keeps a float16 gradient in range. It does nothing in other dtypes, and is the same on all ranks.
+
+    The scale is the weight that a typical token's loss has in the backward pass. So one value suits any batch size,
+    number of ranks and unit of reward. Far below 1, the slopes of unlikely tokens' logits round to 0. Far above it,
+    the sum over a pack overflows in a weight's gradient.
+    """
+
+    LOWEST, FIRST, HIGHEST = 2.0**-8, 1.0, 2.0**10  # that an update begins with
+    FLOOR = 2.0**-20  # of a repeat. A gradient so large that it needs this has little to lose by underflow.
+    BACKOFF = 4
+    GROWTH_PERIOD = 100  # updates without an overflow. So growth costs at most one repeat in 200.
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.is_on = dtype == torch.float16
+        # Only an applied update changes these two, so a step that is abandoned leaves no trace in a checkpoint.
+        self.scale = self.FIRST
+        self.clean_updates = 0
+        self.overflows = 0  # of the update under way
+        self.token_weight = 1.0  # typical of its loss, before the normaliser
+        self.factor = 0.0  # on its loss. 0 until its first pack.
+
+    def fit(self, samples: Sequence[Sample], config: LossConfig) -> None:
+        """Before an update on these samples of all ranks: take the root mean square of their tokens' weights."""
+        lengths = np.array([sample.length for sample in samples])
+        terms = [config.reference_policy_kl_penalty, *(getattr(config, term.key) for term in _active_terms(config))]
+        weights = np.array([abs(sample.outcome.advantage) + sum(terms) for sample in samples])
+        if config.normalization == "sequence":
+            weights = weights / lengths.clip(min=1)
+        self.token_weight = math.sqrt((lengths * weights**2).sum() / max(lengths.sum(), 1)) or 1.0
+
+    def applied_to(self, normaliser: float) -> float:
+        """From the multiplier of a pack's summed losses, the scaled one. All packs of an update get one factor."""
+        if self.is_on and not self.factor:
+            self.factor = self.scale / self.BACKOFF**self.overflows / (normaliser * self.token_weight)
+        return normaliser * (self.factor or 1.0)
+
+    def settle(self, norm: float, is_applied: bool) -> None:
+        """After an optimizer step. Raises _Overflow if the update is to be repeated."""
+        if not self.is_on:
+            return
+        tried, overflows = self.scale / self.BACKOFF**self.overflows, self.overflows
+        self.factor, self.overflows = 0.0, 0
+        if is_applied and overflows:  # only once, or a single spike would leave the scale too low for other updates
+            self.scale, self.clean_updates = max(self.scale / self.BACKOFF, self.LOWEST), 0
+        elif is_applied:
+            self.clean_updates += 1
+            if self.clean_updates >= self.GROWTH_PERIOD:
+                self.scale, self.clean_updates = min(2 * self.scale, self.HIGHEST), 0
+        elif not math.isfinite(norm):
+            if tried / self.BACKOFF < self.FLOOR:
+                raise GuardError(
+                    f"The gradient is not finite even at a loss scale of {tried:.3g}, and was not applied. The likely "
+                    "cause is model.dtype=float16. The run can resume with bfloat16."
+                )
+            self.overflows = overflows + 1
+            raise _Overflow(f"The gradient overflowed float16 at a loss scale of {tried:.3g}, and was not applied.")
+
+    def metrics(self, repeats: int) -> Metrics:
+        return {"loss_scale": self.scale, "overflow_repeats": repeats} if self.is_on else {}
+
+    def checkpoint_facts(self) -> dict[str, Any]:
+        return {"loss_scale": [self.scale, self.clean_updates]} if self.is_on else {}
+
+    def restore(self, facts: Mapping[str, Any]) -> None:
+        self.scale, self.clean_updates = facts.get("loss_scale", (self.FIRST, 0))
 
 
 class Policy:
@@ -6516,6 +6631,7 @@ class Policy:
         self.seed = config.seed
         self.version = 0  # optimizer steps so far
         self._is_whole = True  # false while an update is under way, and for good if one fails halfway
+        self._loss_scale = _LossScale(outline.dtype)
 
         settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, outline.dtype, ranks)
         with _sharding_new_parameters(settings, outline.dtype, ranks):
@@ -6566,7 +6682,9 @@ class Policy:
     def accumulate(self, pack: Pack, config: LossConfig, batch_tokens: int) -> Scores:
         """A forward and a backward pass: add the gradient of the pack's summed losses, divided by `Batch.tokens`."""
         self.ranks.trainers_turn()
-        scale = self.ranks.size / batch_tokens  # DeepSpeed averages over ranks, where a sum is wanted
+        # DeepSpeed averages over ranks, where a sum is wanted.
+        # The loss scale enters here, so that the head has it before it rounds the logits' gradient.
+        scale = self._loss_scale.applied_to(self.ranks.size / batch_tokens)
 
         def loss(logprobs: Tensor, span: slice, **more: Tensor) -> Tensor:
             losses, _ = pack.losses(logprobs, config, span, **more)
@@ -6582,11 +6700,12 @@ class Policy:
         """Apply the accumulated gradient. Returns its norm before clipping."""
         self.ranks.trainers_turn()
         self._is_whole = False
-        is_applied = self._zero.step(lr)
+        is_applied = self._zero.step(lr, self._loss_scale.factor or 1.0)
         if self.ranks.gpu:  # a save after an error reads the weights on another stream
             torch.cuda.synchronize()
         self._is_whole = True
         norm, limit = self._zero.norm_limit.norm, self._zero.norm_limit.limit
+        self._loss_scale.settle(norm, is_applied)
         if not is_applied:
             advice = "Check the rewards' scale and optimizer.lr."
             if not math.isfinite(norm):
@@ -6661,7 +6780,7 @@ class Policy:
         for name, tensor in saved_tensors(self.lm).items():
             if isinstance(tensor, nn.Parameter):
                 span = self._own_span(_whole_size(tensor))
-                _own_shard(tensor)[: len(span)] = read(f"weights/{name}", span)
+                _own_shard(tensor)[: len(span)] = _cast_weight(read(f"weights/{name}", span), name, tensor.dtype)
             else:
                 tensor.view(-1).copy_(read(f"weights/{name}", range(tensor.numel())))
         for step in self._zero.state.steps:
@@ -8402,6 +8521,7 @@ class Engine:
         self.capacity = plan.max_sequences
         self.sleeps = plan.sleep
         self.keeps_cache = config.grpo.keeps_kv_cache
+        self._nan_advice = _float16_advice(config.model.dtype)
         self._vllm = _Vllm(config, files, dtype, plan, ranks)
         self._requests = _Requests(self)
         self.check_alike("has another size or kind", [("the KV cache", self._vllm.describe_cache())])
@@ -8506,7 +8626,9 @@ class Engine:
         if reason not in ("stop", "length"):
             raise GuardError(f"The engine ended a request with {reason!r}: {sample.place}")
         if not np.isfinite(sample.logprobs).all():
-            raise GuardError(f"The engine returned logprobs that are NaN or infinite: {sample.place}")
+            raise GuardError(
+                f"The engine returned logprobs that are NaN or infinite: {sample.place}.{self._nan_advice}"
+            )
 
     def _until_idle(self, awaiting: Collection[Sample] = ()) -> Iterator[bool]:
         """Yield whether vLLM has a step to run, until it has none and no sample is `awaiting` a reply.
@@ -8778,7 +8900,7 @@ class Checkpoint:
     """A saved step. Each rank wrote its span of every flattened tensor, so any number of ranks can read it.
 
     checkpoint.json   the `facts`: format, versions, step, updates, draws, ranks, model, dtype, shapes, resumed_from,
-                      grad_norms, lora_scales
+                      grad_norms, loss_scale, lora_scales
     checksums.json    of every other file
     config.yaml       the config at the time
     model/            the model's config and tokenizer
@@ -9740,6 +9862,8 @@ def check_architecture(config: Config, layout: Layout, model_config: PreTrainedC
             f"vllm.quantization and vllm.moe_backend: leave both at their defaults for {family.model_type}. vLLM loads "
             "its weights in place, and so cannot convert them for other kernels."
         )
+    if config.model.dtype == "float16" and (reason := _refusals("refused_in_float16.yaml").get(family.model_type)):
+        raise ConfigError(f"model.dtype: {family.model_type} cannot run in float16, since {reason} Use bfloat16.")
     if family.refusal and (reason := family.refusal(config, layout.ranks)):
         raise ConfigError(f"model.name: {config.model.name} cannot be trained: {reason}")
 
@@ -9875,6 +9999,7 @@ class _ModelSetup:
         policy = Policy(self.config, self.files, self.outline, plan, ranks, frozen=not self.trains, load=not start)
         if start:
             policy.restore(start.read, start.facts["updates"])
+            policy._loss_scale.restore(start.facts)
         return policy
 
     def load_reference(self, policy: Policy) -> LogprobSource | None:
@@ -10689,7 +10814,7 @@ class _Guard:
         """Raise if the error is above the limit, over all engines or for one. Otherwise return its metrics."""
         metrics = agreement.reduce(self.ranks)
         if not math.isfinite(metrics["max_logprob_gap"]):
-            advice = self.save_worst(agreement, None)
+            advice = _float16_advice(self.config.model.dtype) + self.save_worst(agreement, None)
             raise GuardError(f"The trainer's logprobs are NaN or infinite. The update was not applied.{advice}")
         metrics["judged_tokens"] = sum(sample.length for sample in compared)
         engines = agreement._by_engine(self.ranks) if isinstance(agreement, Agreement) else {}
@@ -10818,13 +10943,22 @@ class _Updater:
         statistics, agreement = TokenStatistics(), Agreement(evidence.version)
         self.score_ahead(batches, agreement)
         losses, norms, ratios = [], [], []
+        repeats = 0
         for number, batch in enumerate(batches * self.config.grpo.num_epochs):
             is_first = number == 0
+            self.policy._loss_scale.fit(batch.samples, self.config.loss)
             loss = self.accumulate(batch, statistics, agreement if is_first else None)
             if is_first and evidence.trained:
                 metrics |= self.guard.check(agreement, evidence.trained)
             self.check_loss(loss)
-            norm, ratio = self.apply_gradient(batch, lr)
+            while True:
+                try:
+                    norm, ratio = self.apply_gradient(batch, lr)
+                    break
+                except _Overflow:
+                    repeats += 1
+                for pack in batch.packs:  # only for the gradient: the metrics and the guard have the first pass
+                    self.policy.accumulate(pack, self.config.loss, batch.tokens)
             losses.append(loss)
             norms.append(norm)
             ratios.append(ratio)
@@ -10836,7 +10970,7 @@ class _Updater:
             "grad_norm_spikes": sum(map(self.gradient_norms.is_spike, ratios)),
             "trained_tokens": sum(sample.length for batch in batches for sample in batch.samples),
         }
-        metrics |= statistics.reduce(self.ranks)
+        metrics |= statistics.reduce(self.ranks) | self.policy._loss_scale.metrics(repeats)
         if metrics.get("importance_weight", 1) < 0.5 or metrics.get("logprob_error_masked_fraction", 0) > 0.5:
             self.run.say(
                 "Warning: the importance sampling weights remove most of the loss. Widen their bounds or "
@@ -10879,7 +11013,8 @@ class _Updater:
     def check_loss(self, loss: float) -> None:
         if not math.isfinite(loss):
             terms = "".join(f", or the values of loss.{term.key}" for term in _active_terms(self.config.loss))
-            raise GuardError(f"The policy's or the reference's logprobs are NaN{terms}. The update was not applied.")
+            problem = f"The policy's or the reference's logprobs are NaN{terms}."
+            raise GuardError(f"{problem} The update was not applied.{_float16_advice(self.config.model.dtype)}")
 
     def apply_gradient(self, batch: Batch, lr: float) -> tuple[float, float]:
         """Returns the gradient's norm, and that over the recent median."""
@@ -10932,6 +11067,7 @@ class _Saver:
             "has_untrained_parts": self.has_untrained_parts,
             "resumed_from": origin and origin_of(origin, self.run.folder),
             "grad_norms": list(self.updater.gradient_norms.recent),
+            **self.policy._loss_scale.checkpoint_facts(),
             **setup.files._tuning.checkpoint_facts(setup.outline),
         }
 

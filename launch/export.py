@@ -22,6 +22,7 @@ from train_grpo import (
     ModelFamily,
     ModelFiles,
     RunError,
+    _cast_weight,
     _write_adapter_for,
     appearing_whole,
     build_outline,
@@ -38,7 +39,7 @@ from train_grpo import (
 
 def read_weight(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
     shape = torch.Size(checkpoint.facts["shapes"][name])
-    return checkpoint.read(f"weights/{name}", range(shape.numel())).to(dtype).view(shape)
+    return _cast_weight(checkpoint.read(f"weights/{name}", range(shape.numel())), name, dtype).view(shape)
 
 
 def weights(checkpoint: Checkpoint, outline: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -134,7 +135,7 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     parser = argparse.ArgumentParser(command, description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run for its latest one")
     parser.add_argument("folder", type=Path, help="a new folder")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="by default the run's")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="by default the run's")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that came with the model")
     parser.add_argument("--merge", action="store_true", help="of a LoRA run, write the model with the adapter added")
     parser.add_argument("--base", metavar="MODEL", help="find the run's model.name here; of a LoRA run, also merge")

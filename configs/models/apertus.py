@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def refusal(config: Config, ranks: int) -> str | None:
-    if config.model.dtype == "float32":
+    if config.model.dtype in ("float16", "float32"):
         return "vLLM holds the weights of its activation in bfloat16. Set model.dtype=bfloat16."
     return None
 

@@ -63,6 +63,11 @@ class Row:
         """The largest error that passes: twice the rounding error on the same tokens, and more if they are few."""
         return 1.001 + (error_of(self.rounding) - 1) * (2 + 8 / math.sqrt(len(self.gaps)))
 
+    @property
+    def overflows(self) -> bool:
+        """Whether plain transformers gives a logprob that is not finite."""
+        return not np.isfinite(self.rounding).all()
+
     def halves(self, long_from: int) -> list[Row | None]:
         """Split the row into the tokens before position `long_from` and the rest. An empty half is None."""
         long = self.positions >= long_from

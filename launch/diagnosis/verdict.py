@@ -212,6 +212,9 @@ def context_findings(config: Config, files: ModelFiles, longest_prompt: int) -> 
 
 
 def find_causes(evidence: Evidence, config: Config, files: ModelFiles) -> list[Finding]:
+    if config.model.dtype == "float16" and any(row.overflows for row in evidence.rows.values()):
+        detail = "Plain transformers gives NaN in float16 too, so the model's activations are beyond its range."
+        return [Finding("float16 overflow", detail, "model.dtype=bfloat16")]  # the rows' limits then mean nothing
     findings = engine_findings(evidence) + trainer_findings(evidence)
     for further in (
         quantisation_findings(evidence, config),

@@ -9,6 +9,8 @@ A job's options, given with launching.with_options():
     contrary  the engine chooses unusual experts
     bursts    write bursts.json: the same requests with both kinds of multi-step decode
     host      note where the host waits for the GPU, and write bursts.json
+    overflows {update: count}: so often, that update's float16 gradient overflows on the last rank alone
+    growth    the loss scale's GROWTH_PERIOD
     syncs     after training, sync 100 times, and write all of the trainer's weights to held.pt
     turns     after training, extend finished samples by a second turn, and write turns.json
     flips     after training, change one value in each tensor of the engine in turn, and write flips.json
@@ -34,6 +36,7 @@ import faults
 import job_queue
 import routing
 import sharing
+from overflows import plant_overflows
 
 import train_grpo
 
@@ -47,9 +50,11 @@ def observe(trainer):
     def recording_step(lr):
         named = {name: p for name, p in policy.lm.named_parameters() if p.requires_grad}
         weights = {name: safe_get_full_fp32_param(p).to("cpu", copy=True) for name, p in named.items()}
-        gradient = {name: safe_get_full_grad(p).to("cpu", copy=True) for name, p in named.items()}
+        factor = policy._loss_scale.factor or 1
+        gradient = {name: safe_get_full_grad(p).cpu() / factor for name, p in named.items()}
+        norm = step(lr)  # which raises after an overflow
         updates.append({"weights": weights, "gradient": gradient})
-        return step(lr)
+        return norm
 
     def count(name, method):
         def counted(pack, *args):
@@ -266,6 +271,10 @@ def main(jobs):
         ):
             trainer = train_grpo.Trainer(config, run)
             updates, passes = observe(trainer)
+            if job.get("overflows"):
+                plant_overflows(trainer, job["overflows"])
+            if job.get("growth"):
+                trainer.policy._loss_scale.GROWTH_PERIOD = job["growth"]
             rewarded = observe_rewards(trainer)
             versions = observe_versions(trainer) if trainer.carry else None
             readings = observe_readings(trainer) if config.grpo.keeps_kv_cache else {}

@@ -78,7 +78,8 @@ VLLM = {
 }
 
 DEEPSPEED = {
-    "deepspeed": "initialize init_distributed ops zero",
+    "deepspeed": "initialize init_distributed get_accelerator ops zero",
+    "deepspeed.accelerator.cpu_accelerator:CPU_Accelerator": "is_fp16_supported",
     "deepspeed.ops": "__compatible_ops__",
     "deepspeed.utils.z3_leaf_module": "set_z3_leaf_modules",
     "deepspeed.runtime.zero.partition_parameters": "Init ds_id ds_numel ds_tensor partition_numel",
@@ -87,5 +88,5 @@ DEEPSPEED = {
         optimizer param_groups fp16_groups fp16_partitioned_groups_flat fp32_partitioned_groups_flat
         initialize_optimizer_states reduce_and_partition_stream _offload_boundary_param_ids _get_norm_groups
         _prepare_sub_group _release_sub_group _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-        _DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads""",
+        _DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads check_overflow loss_scale""",
 }

@@ -2,6 +2,8 @@
 
 racing.py delayed MODEL OUTPUT.json     the policy alone, with ZeRO-3's stream held back
 racing.py own|side OUTPUT.json ARGS...  a whole run, on the stream that the trainer keeps or on vLLM's
+
+In float16, the gradient of a whole run's second update overflows once.
 """
 
 import json
@@ -13,6 +15,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import oracle
 import sharing
+from overflows import plant_overflows
 from samples import make_group
 
 import train_grpo
@@ -24,7 +27,8 @@ def whole_gradient(policy, dtype=torch.float32):
     from deepspeed.utils import safe_get_full_grad
 
     named = policy.lm.named_parameters()
-    return {name: safe_get_full_grad(parameter).to("cpu", dtype, copy=True) for name, parameter in named}
+    factor = policy._loss_scale.factor or 1
+    return {name: (safe_get_full_grad(parameter) / factor).to("cpu", dtype) for name, parameter in named}
 
 
 def hold_back_reductions(zero, computing):
@@ -88,12 +92,22 @@ def whole_run(stream, output, *arguments):
     run = train_grpo.Run(config)
     trainer = train_grpo.Trainer(config, run)
     step = trainer.policy.step
-    trainer.policy.step = lambda lr: gradients.append(whole_gradient(trainer.policy, torch.bfloat16)) or step(lr)
+
+    def recording_step(lr):
+        gradient = whole_gradient(trainer.policy, torch.bfloat16)
+        norm = step(lr)  # which raises after an overflow
+        gradients.append(gradient)
+        return norm
+
+    trainer.policy.step = recording_step
+    if config.model.dtype == "float16":
+        plant_overflows(trainer, {2: 1})
     trainer.export = lambda: None
     trainer.train()
     torch.cuda.empty_cache()
     if run.first:
-        torch.set_float32_matmul_precision("high")  # TF32, which is still eight times finer than bfloat16
+        if config.model.dtype != "float16":
+            torch.set_float32_matmul_precision("high")  # TF32, which is still eight times finer than bfloat16
         plain = oracle.gradients_in_small_batches(run.folder, trainer.ranks.device)
         gaps = [oracle.relative_error(seen, expected) for seen, expected in zip(gradients, plain, strict=True)]
         on_side = trainer.ranks.gpu and torch.cuda.current_stream() != torch.cuda.default_stream()
