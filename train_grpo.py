@@ -1473,6 +1473,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
+@functools.cache
 def _shipped_kernel(file: str, function: str) -> Callable[..., Any] | None:
     """A function of configs/kernels/. Those only buy speed, so a script that was copied alone does without."""
     path = _shipped_files() / "configs" / "kernels" / f"{file}.py"
@@ -6828,6 +6829,10 @@ _Summary = tuple[int, int]  # a tensor's number of elements, and its fingerprint
 
 def fingerprint(tensor: Tensor) -> Tensor:
     """The sum of a hash of each value: exact, and the same however a tensor is fused, split or transposed."""
+    if tensor.is_cuda and tensor.numel() and tensor.dtype in (torch.bfloat16, torch.float16, torch.float32):
+        in_one_pass = _shipped_kernel("fingerprint", "sum_of_hashes")
+        if in_one_pass:
+            return in_one_pass(tensor.detach())
     total = tensor.new_zeros((), dtype=torch.int64)
     elements_at_once = 1 << 26 if tensor.is_cuda else 1 << 18
     for part in tensor.detach().reshape(-1).split(elements_at_once):
@@ -7737,6 +7742,8 @@ class _Vllm:
         from vllm import LLM
 
         _patch_vllm(config, ranks.gpu)
+        gc.collect()
+        gc.freeze()  # as vLLM does once it has started. Until then it would search all objects several times.
         torch.cuda.empty_cache()
         self.family = files._family
         arguments = engine_arguments(config, plan, ranks.gpu, self.family)
@@ -11126,9 +11133,21 @@ class _Saver:
 # ============================================================ Trainer
 
 
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Importing and compiling make millions of objects that stay. Searching those takes a fifth of the start-up."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Trainer:
     """The loop. Every rank runs it, and every method is collective."""
 
+    @_without_full_collections()
     def __init__(self, config: Config, run: Run, ranks: Ranks | None = None) -> None:
         ranks = ranks or Ranks()
         self.config, self.run, self.ranks = config, run, ranks
@@ -11180,7 +11199,8 @@ class Trainer:
         """prompts -> engine -> samples -> rewards -> advantages -> packs -> update -> sync"""
         config, monitor = self.config, self._monitor
         monitor.times.clear()
-        with monitor.timed("step"):
+        is_first_step = step == self._progress.first_step
+        with monitor.timed("step"), _without_full_collections() if is_first_step else nullcontext():
             samples, metrics = self.fill_batch(step)  # generated and scored, on every rank
             metrics |= self._collector.accept(step, samples)
             self.assign_advantages(samples)
@@ -11191,7 +11211,6 @@ class Trainer:
             self.sync()
             self._collector.move_on()
             metrics |= rollout_metrics(samples)
-        is_first_step = step == self._progress.first_step
         measured = monitor.step_metrics(metrics["completion_tokens"], is_first_step)
         if is_first_step:
             gc.collect()

@@ -33,6 +33,7 @@ UNCACHED = "engine, prefix cache off"
 ALONE = "engine, one request at a time"
 AWAKE = "engine, without sleep"
 PLAIN = "engine, without vllm.kwargs"
+UNFUSED = "engine, vLLM's own kernels"
 INDUCTOR = "engine, inductor"
 GRAPHS = "engine, CUDA graphs"
 EAGER = "engine, eager"
@@ -321,6 +322,8 @@ class Examination:
             others[AWAKE] = {}
         if self.fails(ENGINE) and vllm.kwargs:
             others[PLAIN] = {"kwargs": {}}
+        if self.fails(ENGINE) and ranks.gpu and vllm.fused_decode:
+            others[UNFUSED] = {"fused_decode": False}
         for name, changes in others.items():
             with self.engine(**changes) as engine:
                 self.record(name, *self.generate(engine, self.sampling))

@@ -29,6 +29,7 @@ ORDER = [
     modes.DISK,
     modes.AWAKE,
     modes.PLAIN,
+    modes.UNFUSED,
     modes.NO_BURSTS,
     modes.UNCACHED,
     modes.ALONE,

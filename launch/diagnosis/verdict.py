@@ -20,6 +20,7 @@ NO_PREFIX_CACHE = "vllm.kwargs.enable_prefix_caching=false"
 OTHER_ENGINES: Controls = [  # each of these starts a new engine, with its own weight sync
     (modes.AWAKE, "the engine's sleep", "vllm.sleep=false"),
     (modes.PLAIN, "an argument in vllm.kwargs", "vllm.kwargs=null"),
+    (modes.UNFUSED, "the fused decode kernels", "vllm.fused_decode=false"),
     (modes.GRAPHS, "inductor's kernels", "vllm.use_inductor=false"),
     (modes.EAGER, "CUDA graphs", "vllm.kwargs.enforce_eager=true"),
 ]

@@ -4,7 +4,7 @@ import numpy as np
 import plain_decode
 import pytest
 import torch
-from kernel_checks import attention_gaps, decode, sampling_figures
+from kernel_checks import attention_gaps, both_fingerprints, decode, sampling_figures
 
 import train_grpo
 
@@ -59,3 +59,10 @@ def test_attention_and_its_gradients_equal_plain_ones(sizes, dtype):
     for queries, keys in cases:
         print(gaps := attention_gaps(queries, keys, *sizes, device="cuda", dtype=dtype))
         assert all(gap < 0.01 for gap in gaps)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_fingerprint_is_the_one_that_the_cpu_gives(dtype):
+    values = torch.randn(3001, 1000, device="cuda") * torch.logspace(-44, 3, 1000, device="cuda")  # with subnormals
+    ours, expected = zip(*both_fingerprints(values.to(dtype)), strict=True)
+    assert ours == expected and len(set(ours)) == 4

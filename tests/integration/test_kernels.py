@@ -29,3 +29,8 @@ def test_tokens_are_drawn_with_the_probabilities_that_are_reported(figures):
     sampled = figures["sampling"]
     assert sampled["deviations"] < 4 and sampled["repeats in another row"] and sampled["greedy"]
     assert sampled["logprob gap"] < 1e-5 and sampled["greedy logprob gap"] < 1e-5
+
+
+def test_the_fingerprint_is_the_one_that_pytorch_gives(figures):
+    ours, expected = zip(*figures["fingerprints"], strict=True)
+    assert ours == expected and len(set(ours)) == 4

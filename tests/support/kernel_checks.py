@@ -19,6 +19,7 @@ import train_grpo
 decode = train_grpo._shipped_kernel("decode", "decode")
 draw = train_grpo._shipped_kernel("sampling", "draw")
 attention = train_grpo._shipped_kernel("attention", "attention")
+sum_of_hashes = train_grpo._shipped_kernel("fingerprint", "sum_of_hashes")
 
 
 def attention_gaps(queries, keys, heads, kv_heads, size, **where):
@@ -68,6 +69,12 @@ def sampling_figures(logits, temperature, draws):
     }
 
 
+def both_fingerprints(values):
+    """The kernel's and PyTorch's, of a tensor and of views of it."""
+    views = values, values.T, values.flatten()[3:], values[0, 0], values[:, ::2]
+    return [[int(sum_of_hashes(view)), int(train_grpo.fingerprint(view.cpu()))] for view in views]
+
+
 def on_the_cpu():
     torch.manual_seed(0)
 
@@ -84,7 +91,8 @@ def on_the_cpu():
     with patch.dict(draw.__globals__, BLOCK=4):
         sampled = sampling_figures(logits, 0.7, 300)
     attended = attention_gaps([130, 5, 100, 1, 64], [130, 135, 230, 131, 64], 4, 2, 32, dtype=torch.float32)
-    return {"decode": decoded, "sampling": sampled, "attention": attended}
+    hashed = both_fingerprints(torch.randn(130, 100))
+    return {"decode": decoded, "sampling": sampled, "attention": attended, "fingerprints": hashed}
 
 
 if __name__ == "__main__":

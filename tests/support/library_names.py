@@ -4,7 +4,14 @@ VLLM = {
     "vllm._custom_ops": "_supports_onednn",
     "vllm.envs": "VLLM_CACHE_ROOT",
     "vllm.platforms.interface:Platform": "is_cpu",
-    "vllm.config.vllm:VllmConfig": "model_config parallel_config use_v2_model_runner",
+    "vllm.config.vllm:VllmConfig": """
+        model_config parallel_config cache_config lora_config use_v2_model_runner _is_default_v2_model_runner_model
+        _get_v2_model_runner_unsupported_features""",
+    "vllm.config.cache:CacheConfig": "mamba_cache_mode",
+    "vllm.config.compilation:CUDAGraphMode": "separate_routine",
+    "vllm.sampling_params:SamplingParams": """
+        min_p presence_penalty frequency_penalty repetition_penalty logit_bias allowed_token_ids bad_words min_tokens
+        extra_args""",
     "vllm.config.parallel:ParallelConfig": "data_parallel_size",
     "vllm.config.scheduler:SchedulerConfig": "async_scheduling",
     "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed": "make_group_name",
@@ -32,7 +39,8 @@ VLLM = {
         is_prefill_chunk""",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
     "vllm.v1.kv_cache_interface:KVCacheGroupSpec": "kv_cache_spec",
-    "vllm.v1.outputs:ModelRunnerOutput": "req_ids req_id_to_index sampled_token_ids logprobs",
+    "vllm.v1.outputs:ModelRunnerOutput": "req_ids req_id_to_index sampled_token_ids logprobs routed_experts",
+    "vllm.v1.outputs:RoutedExpertsLists": "routing_data",
     "vllm.v1.outputs:LogprobsLists": "logprobs",
     # Only on a GPU
     "vllm.model_executor.warmup.kernel_warmup": "_warmup_ll_bf16_router_gemm",
@@ -41,17 +49,36 @@ VLLM = {
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": """
         vllm_config use_dcp pcp_manager lora_config attn_groups model_state main_stream cudagraph_manager block_tables
-        kv_cache_config kv_caches update_requests prepare_inputs prepare_attn sample postprocess_sampled""",
-    "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "rope_state prepare_attn",
-    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager": "dispatch run_fullgraph",
+        kv_cache_config kv_caches update_requests prepare_inputs prepare_attn sample postprocess_sampled
+        sample_tokens sampler req_states max_num_reqs max_num_tokens execute_model_state""",
+    "vllm.v1.worker.gpu.model_runner:ExecuteModelState": "input_batch",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner": """
+        init_routed_experts_capturer _bind_routed_experts_capturer _get_attention_kv_cache_gid""",
+    "vllm.model_executor.layers.fused_moe.routed_experts_capturer:RoutedExpertsCapturer": "device_buffer",
+    "vllm.v1.worker.gpu.model_states.interface:ModelState": "supports_mm_inputs",
+    "vllm.v1.worker.gpu.states:RequestState": "prefill_len",
+    "vllm.v1.worker.gpu.sample.sampler:Sampler": "add_request sampling_states",
+    "vllm.v1.worker.gpu.sample.states:SamplingStates": "temperature seeds",
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput": "model_runner_output",
+    "vllm.forward_context:ForwardContext": "attn_metadata",
+    "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadata": "block_table seq_lens slot_mapping",
+    "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "prepare_inputs prepare_attn",
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager": "dispatch run_fullgraph capture cudagraph_mode use_breakable_cg",
     "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode",
-    "vllm.v1.worker.gpu.block_table:BlockTables": "compute_slot_mappings",
+    "vllm.v1.worker.gpu.block_table:BlockTables": "compute_slot_mappings slot_mappings",
     "vllm.v1.worker.gpu.input_batch:InputBatch": """
-        req_ids input_ids positions seq_lens seq_lens_cpu_upper_bound idx_mapping query_start_loc
-        num_tokens_after_padding""",
+        req_ids input_ids positions seq_lens idx_mapping idx_mapping_np query_start_loc num_reqs num_tokens
+        num_tokens_after_padding logits_indices cu_num_logits""",
     "vllm.v1.worker.gpu.sample.output:SamplerOutput": "sampled_token_ids logprobs_tensors",
     # Layers
-    "vllm.model_executor.models.llama:LlamaForCausalLM": "load_weights",
+    "vllm.model_executor.models.llama:LlamaForCausalLM": "load_weights embed_input_ids compute_logits",
+    "vllm.model_executor.models.qwen3:Qwen3DecoderLayer": "self_attn mlp input_layernorm post_attention_layernorm",
+    "vllm.model_executor.models.qwen3:Qwen3Attention": "qkv_proj o_proj q_norm k_norm rotary_emb attn scaling",
+    "vllm.model_executor.models.qwen2:Qwen2MLP": "gate_up_proj down_proj",
+    "vllm.model_executor.layers.layernorm:RMSNorm": "variance_epsilon",
+    "vllm.model_executor.layers.attention.attention:Attention": "attn_backend attn_type kv_cache layer_name",
+    "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbeddingBase": "is_neox_style rotary_dim cos_sin_cache",
+    "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding": "forward_native",
     "vllm.model_executor.models.gpt_oss:GptOssForCausalLM": "hf_to_vllm_mapper",
     "vllm.model_executor.models.utils:WeightsMapper": "get_unstacked_mapper apply_list",
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "get_language_model",
@@ -59,6 +86,7 @@ VLLM = {
     "vllm.model_executor.layers.mamba.mamba_mixer2:MambaMixer2": "in_proj tped_intermediate_size ssm_state_size",
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe:CPUFusedMOE": "check_grouped_gemm",
     "vllm.model_executor.layers.linear:LinearBase": "tp_size quant_method",
+    "vllm.model_executor.layers.linear:RowParallelLinear": "bias",
     "vllm.model_executor.layers.linear:QKVParallelLinear": "num_heads head_size num_kv_head_replicas",
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding": "tp_size shard_indices",
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbeddingShardIndices": "num_org_elements",

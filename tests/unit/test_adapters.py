@@ -26,6 +26,7 @@ OTHER_TYPES = [torch.Tensor, torch.nn.Module, torch.cuda.Stream, torch.UntypedSt
 OTHER_TYPES += [str, bytes, list, dict, set, type, datetime.timedelta, pydantic.BaseModel]
 OTHER_TYPES += [transformers.PreTrainedModel, transformers.PreTrainedConfig]
 OTHER_MODULES = {"torch", "nn", "np", "dist", "os", "re", "math", "socket", "itertools", "functools", "importlib"}
+OTHER_MODULES |= {"copy", "gc"}
 
 
 @functools.cache
@@ -70,7 +71,7 @@ def used_attributes(statements):
 def names_of_others():
     """Attributes that the script's own classes, Python, PyTorch or NumPy explain."""
     own = [members(node) for node in TREE.body if isinstance(node, ast.ClassDef)]
-    futures_and_kernels = ["result", "run"]
+    futures_and_kernels = ["result", "run", "copy_routes"]  # the last is one that the adapter adds
     return set().union(*own, *map(dir, OTHER_TYPES), futures_and_kernels, dir(transformers.CONFIG_MAPPING))
 
 
@@ -129,6 +130,7 @@ def test_only_the_adapters_import_the_libraries():
 
 def test_only_the_adapters_use_the_libraries_inner_names():
     also_public_elsewhere = {"initialize", "model_config", "content", "arguments", "num_heads", "ssm_state_size"}
+    also_public_elsewhere |= {"bias", "scaling"}
     inner = (listed(VLLM) | listed(DEEPSPEED)) - names_of_others() - also_public_elsewhere
     inner |= {"core", "frontend", "scheduler", "runner"}  # the adapter's own handles on vLLM's insides
     assert {"llm_engine", "engine_core", "ds_numel", "fp16_groups"} <= inner

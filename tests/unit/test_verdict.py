@@ -28,6 +28,9 @@ def test_the_mildest_override_whose_row_passes_is_given():
     assert causes(ENGINE=row(0.3), GRAPHS=row(0.3), EAGER=row(0.02)) == [
         ("CUDA graphs", "vllm.kwargs.enforce_eager=true")
     ]
+    assert causes(ENGINE=row(0.3), UNFUSED=row(0.02), EAGER=row(0.02)) == [
+        ("the fused decode kernels", "vllm.fused_decode=false")
+    ]
     assert causes(ENGINE=row(np.nan), AWAKE=row(0.02)) == [("the engine's sleep", "vllm.sleep=false")]
     assert causes(ENGINE=row(0.03), EAGER=row(0.02)) == []
 
