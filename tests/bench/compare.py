@@ -1,15 +1,18 @@
-"""Run this trainer and then TRL on one GPU and one workload, and compare their warm steps.
+"""Run this trainer and then its peers on one GPU and one workload, and compare their warm steps.
 
     python tests/bench/make_model.py /tmp/bench-model
     python tests/bench/compare.py /tmp/bench-model gsm8k/train.jsonl --variant grpo.carry_over_steps=4
 
 This trainer gets the workload and no other setting. Each --variant adds a row. Needs tests/bench/requirements.txt.
+The peers are TRL and, with --verl-python, verl.
 """
 
 import argparse
-import itertools
+import contextlib
 import json
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +25,8 @@ from flops import H100_FLOPS, model_flops, trained_groups
 from workload import LEARNING_RATE, lora_settings
 
 HERE = Path(__file__).resolve().parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+PEERS = ("trl", "verl")
 PHASES = ("sync", "generate", "train", "step")
 CARRYING_STEPS = range(3, 11)  # that are counted: the first fills the engine, and the second lives off that
 
@@ -43,11 +48,12 @@ def our_command(options, folder, variant=()):
         "model.lora": json.dumps(lora_settings(options.lora_rank)),
     }
     overrides = (f"{key}={value}" for key, value in settings.items())
-    return [HERE.parents[1] / "train_grpo.py", *overrides, *options.set, *variant]
+    return [*TORCHRUN, HERE.parents[1] / "train_grpo.py", *overrides, *options.set, *variant]
 
 
-def trl_command(options, folder):
-    return [HERE / "trl_peer.py", json.dumps(vars(options) | {"folder": str(folder)})]
+def peer_command(peer, options, folder):
+    launcher = [options.verl_python] if peer == "verl" else TORCHRUN
+    return [*launcher, HERE / f"{peer}_peer.py", json.dumps(vars(options) | {"folder": str(folder)})]
 
 
 def counted_steps(options, command):
@@ -64,9 +70,22 @@ def lengthen_prompts(data, tokens, path):
     return str(path)
 
 
-def launch(command, log):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
-    return psutil.Popen([*launcher, *command], stdout=log, stderr=subprocess.STDOUT)
+def with_descendants(processes):
+    """Those that still run, and all that they started."""
+    family = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process not in family and process.is_running():
+                family |= {process, *process.children(recursive=True)}
+    return family
+
+
+def end(processes):
+    family = with_descendants(processes)
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(family, timeout=30)
 
 
 def measure(command, folder, steps):
@@ -78,15 +97,15 @@ def measure(command, folder, steps):
     folder.mkdir(parents=True)
     (folder / "metrics.jsonl").touch()
     with (folder / "console.log").open("w") as log:
-        job = launch(command, log)
+        job = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+        family = [job]
         try:
             while job.poll() is None and len(lines()) < steps:
+                # Noted as they appear, since Ray's and vLLM's processes can outlive a parent that fails.
+                family = with_descendants(sorted(family, key=lambda process: process != job))
                 time.sleep(0.2)
         finally:
-            family = [*job.children(recursive=True), job] if job.poll() is None else []
-            for process in family:
-                process.kill()
-            psutil.wait_procs(family)
+            end(family)
     if len(lines()) < steps:
         sys.exit(f"{Path(log.name).read_text()[-3000:]}\nThe run failed; see {log.name}")
     return [json.loads(line) for line in lines()[:steps]]
@@ -121,7 +140,7 @@ def parse_options(arguments=None):
     parser.add_argument("--max-new-tokens", type=int, default=2048)
     parser.add_argument("--lora-rank", type=int, help="both trainers train an adapter on all linear layers")
     parser.add_argument("--steps", type=int, default=3, help="the first counts only if alone; 10 with carry-over")
-    parser.add_argument("--only", choices=["train_grpo", "trl"])
+    parser.add_argument("--only", choices=["train_grpo", *PEERS])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for this trainer")
     parser.add_argument(
         "--variant", nargs="+", action="append", default=[], metavar="KEY=VALUE", help="a further run; may be repeated"
@@ -129,11 +148,24 @@ def parse_options(arguments=None):
     parser.add_argument("--trl-micro-batch", type=int, default=16)
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="GRPOConfig overrides, as JSON")
     parser.add_argument("--trl-vllm", type=json.loads, default={}, help="arguments of TRL's vllm.LLM, as JSON")
+    parser.add_argument("--verl-python", metavar="PATH", help="a Python with tests/bench/verl_requirements.txt")
+    parser.add_argument("--verl-settings", type=json.loads, default={}, help="verl's dotted keys and values, as JSON")
     parser.add_argument("--output", help="a new folder for the runs; by default a temporary one")
     options = parser.parse_args(arguments)
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    if options.only == "verl" and not options.verl_python:
+        parser.error("--only verl needs --verl-python")
+    if "verl" in chosen_peers(options):
+        if not shutil.which(options.verl_python):
+            parser.error(f"--verl-python: cannot run {options.verl_python}")
+        if options.lora_rank:
+            parser.error("verl is not set up for --lora-rank")
     return options
+
+
+def chosen_peers(options):
+    return [peer for peer in PEERS if options.only in (None, peer) and (peer != "verl" or options.verl_python)]
 
 
 def main(options):
@@ -143,23 +175,25 @@ def main(options):
         options.data = lengthen_prompts(options.data, options.prompt_tokens, output / "prompts.jsonl")
     print(f"Writing to {output}. Times are seconds per step.", flush=True)
     runs = {}
-    for number, variant in enumerate([[], *options.variant] if options.only != "trl" else []):
+    for number, variant in enumerate([[], *options.variant] if options.only not in PEERS else []):
         folder = output / (f"variant_{number}" if variant else "train_grpo")
         runs[" ".join(["train_grpo", *variant])] = our_command(options, folder, variant), folder
-    if options.only != "train_grpo":
-        runs["trl"] = trl_command(options, output / "trl"), output / "trl"
+    for peer in chosen_peers(options):
+        runs[peer] = peer_command(peer, options, output / peer), output / peer
     speeds = {}
     for name, (command, folder) in runs.items():
         counted = counted_steps(options, command)
         summary = summarise(measure(command, folder, counted[-1]), counted)
-        if name != "trl" and not options.lora_rank:  # flops.py counts a gradient for every weight
+        if name not in PEERS and not options.lora_rank:  # flops.py counts a gradient for every weight
             summary["training MFU %"] = utilisation(options.model, folder, counted, summary["train"])
         figures = (f"{key} {value:,.{0 if value > 999 else 2}f}" for key, value in summary.items())
         print(f"{name:<10}", *figures, sep="  ", flush=True)
         speeds[name] = summary["tokens/s"]
-    for name in itertools.islice(speeds, len(speeds) - 1) if "trl" in speeds else []:
-        print(f"{name} / trl = {speeds[name] / speeds['trl']:.2f}")
+    for peer in chosen_peers(options):
+        for name in (name for name in speeds if name not in PEERS):
+            print(f"{name} / {peer} = {speeds[name] / speeds[peer]:.2f}")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated"))  # so that the run's processes are ended too
     main(parse_options())
