@@ -946,7 +946,7 @@ class VllmConfig(Section):
         if drafter := _drafter_with_weights(kwargs):
             raise ValueError(
                 f"speculative decoding with {excerpt(drafter, 80)} needs a drafter's weights. The engine starts with "
-                "dummy weights, and a sync brings only the policy's. Use a method without weights: ngram or suffix"
+                "dummy weights, and a sync brings only the policy's. Use a method without weights, such as ngram"
             )
         return kwargs
 
@@ -7208,6 +7208,17 @@ def _report_routes(runner: GPUModelRunner) -> None:
     _patch(runner, "sample_tokens", sample_and_report)
 
 
+def _clear_rotary_positions(runner: GPUModelRunner) -> None:
+    """Runner V2 keeps M-RoPE's positions among the weights, so a sleep discards them.
+
+    A graph's rows of padding would then look up whatever the new memory holds. It can go when vLLM restores them.
+    """
+    rotary = getattr(getattr(runner, "model_state", None), "rope_state", None)
+    if rotary:
+        with torch.inference_mode():
+            rotary.positions.zero_()
+
+
 @contextmanager
 def _keeping_transformers_configs() -> Iterator[None]:
     """vLLM registers config classes of its own with AutoConfig, from which transformers then cannot build a model.
@@ -7805,6 +7816,8 @@ class _Vllm:
     def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
         torch.cuda.empty_cache()  # vLLM's allocator cannot use what PyTorch's has cached
         self.llm.wake_up([part])
+        if part == "weights":
+            self.llm.collective_rpc(lambda worker: _clear_rotary_positions(worker.model_runner))
 
     def reset_prefix_cache(self) -> bool:
         return self.llm.reset_prefix_cache()

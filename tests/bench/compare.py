@@ -138,7 +138,7 @@ def parse_options(arguments=None):
     parser.add_argument("--group", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, help="join the questions into prompts of this length")
     parser.add_argument("--max-new-tokens", type=int, default=2048)
-    parser.add_argument("--lora-rank", type=int, help="both trainers train an adapter on all linear layers")
+    parser.add_argument("--lora-rank", type=int, help="train an adapter on all linear layers; not with verl")
     parser.add_argument("--steps", type=int, default=3, help="the first counts only if alone; 10 with carry-over")
     parser.add_argument("--only", choices=["train_grpo", *PEERS])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for this trainer")

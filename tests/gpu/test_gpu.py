@@ -140,12 +140,13 @@ def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, model, tmp_pat
 def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, model, tmp_path):
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
     overrides += ["grpo.num_prompts_per_step=12", f"vllm.kwargs.attention_config.flash_attn_version={flash_version}"]
+    overrides += [f"vllm.fused_decode={flash_version == 'null'}"]
     run = drive(torchrun(1), tmp_path, {"host": with_options([*overrides, *GENTLE], host=True)}, env={})["host"]
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)
     assert flash_version == "null" or passes["FlashAttention 2"] == 2
     assert passes["fused decode"] == (flash_version == "null" and train_grpo._is_hopper())
-    assert passes["fused sampling"] > 100
+    assert (passes.get("fused sampling", 0) > 100) == (flash_version == "null")
     on_the_gpu, by_the_runner = json.loads((run / "bursts.json").read_text())
     assert passes["graph steps"] == passes["extra decode steps"] > 100
     assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]

@@ -63,6 +63,7 @@ def test_attention_and_its_gradients_equal_plain_ones(sizes, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_fingerprint_is_the_one_that_the_cpu_gives(dtype):
-    values = torch.randn(3001, 1000, device="cuda") * torch.logspace(-44, 3, 1000, device="cuda")  # with subnormals
+    torch.manual_seed(0)
+    values = torch.randn(3001, 1000, device="cuda") * torch.logspace(3, -44, 1000, device="cuda")  # with subnormals
     ours, expected = zip(*both_fingerprints(values.to(dtype)), strict=True)
     assert ours == expected and len(set(ours)) == 4

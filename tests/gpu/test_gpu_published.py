@@ -89,6 +89,8 @@ def test_training_follows_the_float32_oracle(name, tmp_path):
 def test_multi_step_decode_draws_the_tokens_of_whole_steps(name, tmp_path):
     overrides = [f"model.name={make_for_gpu(tmp_path / 'model', name)}", "model.compile=false", "packing.tokens=1024"]
     overrides += ["generation.max_new_tokens=100", "vllm.sleep=true", *GENTLE]
+    # FlashAttention 3 would split a sequence by its length at the first of several steps, which rounds differently.
+    overrides += ["vllm.kwargs.attention_config.flash_attn_max_num_splits_for_cuda_graph=1"]
     run = drive(torchrun(1), tmp_path, {name: with_options(overrides, bursts=True)}, env={})[name]
     check_against_the_oracle(run)
     passes = json.loads((run / "passes.json").read_text())

@@ -62,7 +62,8 @@ VLLM = {
     "vllm.v1.worker.gpu.async_utils:AsyncOutput": "model_runner_output",
     "vllm.forward_context:ForwardContext": "attn_metadata",
     "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadata": "block_table seq_lens slot_mapping",
-    "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "prepare_inputs prepare_attn",
+    "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "prepare_inputs prepare_attn rope_state",
+    "vllm.v1.worker.gpu.mm.rope:RopeState": "positions",
     "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager": """
         dispatch run_fullgraph capture cudagraph_mode use_breakable_cg""",
     "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode",
