@@ -279,7 +279,7 @@ RESERVED_VLLM_KWARGS = {
     "enable_sleep_mode", "max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes",
 }  # fmt: skip
 # In an error's location, pydantic adds a name for each member of a union such as `bool | "auto"`.
-UNION_MEMBER = r"bool$|str$|list\[|literal\[|constrained-|function-before\["
+UNION_MEMBER = r"bool$|str$|list\[|literal\[|constrained-|function-before\[|source\["
 
 # A LaTeX command whose first letter was read as an escape: "\frac" becomes a form feed and "rac".
 # Tabs and line breaks also come before ordinary words, so only known commands count after them.
@@ -519,10 +519,19 @@ def _expand_source(value: Any) -> Any:
     return expand(value, "path")
 
 
+def _names_a_function(path: object) -> bool:
+    """Whether a source's path is FILE.py:FUNCTION or MODULE:FUNCTION."""
+    return isinstance(path, str) and bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*", path)) and not Path(path).exists()
+
+
 def _locate_data(path: Any, info: pydantic.ValidationInfo) -> Any:
-    """Like `locate`, for a path, a pattern such as data/*.jsonl, or a list of those."""
+    """Like `locate`, for a path, a pattern such as data/*.jsonl, a list of those, or a function."""
     if isinstance(path, list):
+        if any(map(_names_a_function, path)):
+            raise ValueError("a function must be a source of its own, and not part of a list")
         return [_locate_data(item, info) for item in path]
+    if _names_a_function(path):
+        return locate_function(path, info)
     if glob.has_magic(path) and not Path(locate(path, info)).exists():
         for folder in [Path.cwd(), *(info.context or [])]:
             pattern = os.path.join(glob.escape(str(folder)), os.path.expanduser(path))
@@ -534,6 +543,27 @@ def _locate_data(path: Any, info: pydantic.ValidationInfo) -> Any:
 def _is_one_source(value: Any) -> bool:
     source = _expand_source(value)
     return isinstance(source, dict) and "path" in source
+
+
+def _has_named_sources(train: Any) -> bool:
+    return isinstance(train, dict) and bool(train) and train.keys().isdisjoint(SourceConfig.model_fields)
+
+
+def _expand_training_sources(value: Any) -> Any:
+    """Expand the short forms in data.train, which is one source or several by name."""
+    if _has_named_sources(value):
+        return {str(name): _expand_source(source) for name, source in value.items() if source is not None}
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        raise ValueError("a list holds the files of one source. Give several sources by name: {maths: ..., code: ...}")
+    if isinstance(value, dict):
+        named = [key for key in value if isinstance(value[key], dict) and key not in SourceConfig.model_fields]
+        if named:
+            key = min(value.keys() & SourceConfig.model_fields)
+            raise ValueError(
+                f"has both the source {named[0]!r} and the key {key!r}, which belongs inside a source. "
+                "If that comes from a file under `defaults`, give the source a name there too."
+            )
+    return _expand_source(value)
 
 
 def name_validation_sets(value: Any) -> Any:
@@ -650,83 +680,6 @@ class ModelConfig(Section):
     )
 
 
-class SourceConfig(Section):
-    path: Annotated[str | list[str], Field(min_length=1), AfterValidator(_locate_data)] = setting(
-        ..., "A JSONL, JSON, CSV or Parquet file, a pattern or list of them, a data set's folder, or a hub id."
-    )
-    subset: str | None = setting(None, "The subset of a folder or hub id.")
-    split: str | None = setting("train", "The split of a folder or hub id.")
-    limit: PositiveInt | None = setting(None, "Use only the first N usable rows.")
-    prompt_key: str | None = setting(None, "Overrides data.prompt_key.")
-    answer_key: str | None = setting(None, "Overrides data.answer_key.")
-    prompt_template: Template | None = setting(None, "Overrides data.prompt_template.")
-    system_prompt: str | None = setting(None, "Overrides data.system_prompt.")
-    map: Function | None = setting(None, "Overrides data.map.")
-
-
-class ValidationConfig(SourceConfig):
-    split: str | None = setting(
-        None, "The split of a folder or hub id. null: validation, else test, else the only one."
-    )
-    samples: PositiveInt = setting(1, "Completions per prompt: the k of avg@k, and the largest k of pass@k.")
-    temperature: float | None = setting(None, "0 is greedy; null is generation.temperature.", ge=0)
-    top_p: float = setting(1.0, "Nucleus sampling.", gt=0, le=1)
-    top_k: PositiveInt | None = setting(None, "Sample among the k likeliest tokens.")
-    max_new_tokens: PositiveInt | None = setting(None, "null is generation.max_new_tokens.")
-
-
-class DataConfig(Section):
-    train: Annotated[SourceConfig | None, BeforeValidator(_expand_source)] = setting(
-        ..., "The training data: a path, or a mapping of the keys below. --eval needs none."
-    )
-    validation: Annotated[dict[Name, ValidationConfig], BeforeValidator(name_validation_sets)] = setting(
-        {}, "Validation data: one source, or several by name."
-    )
-    prompt_key: str = setting("prompt", "The column of plain prompts or chats. May be nested, as in a.b.")
-    answer_key: str | None = setting("answer", "The column that rewards receive as `answer`. May be nested.")
-    prompt_template: Template | None = setting(None, "Text around {prompt}; in a chat, around the last user turn.")
-    system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
-    map: Function | None = setting(None, "FILE.py:FUNCTION, applied first to each row. Returning None drops the row.")
-    use_chat_template: bool = setting(True, "false sends plain text even if the tokenizer has a template.")
-    continue_final_message: bool = setting(False, "If a chat ends with an assistant message, the model continues it.")
-    chat_template_kwargs: Annotated[Kwargs, AfterValidator(read_template_file)] = setting(
-        {}, "Passed to the chat template, such as enable_thinking. chat_template replaces it, by text or a file."
-    )
-    max_prompt_tokens: PositiveInt | None = setting(
-        None, "Longer prompts are dropped. null: the model's context length minus max_new_tokens."
-    )
-    drop_invalid_rows: bool = setting(False, "Drop and count rows with a bad prompt or answer, instead of stopping.")
-    drop_duplicates: bool = setting(False, "Keep only the first of rows with the same prompt and answer.")
-    shuffle: bool = setting(True, "Shuffle the training prompts again in each epoch.")
-
-    @pydantic.model_validator(mode="after")
-    def fill_sources(self) -> Self:
-        for source in filter(None, [self.train, *self.validation.values()]):
-            for key in {"prompt_key", "answer_key", "prompt_template", "system_prompt", "map"}:
-                if key not in source.model_fields_set:
-                    object.__setattr__(source, key, getattr(self, key))  # stays unset, so it is not saved
-        return self
-
-    def _required_train(self) -> SourceConfig:
-        if not self.train:
-            raise ConfigError("data.train: is required, except with --eval.")
-        return self.train
-
-    @property
-    def _continues(self) -> bool:
-        """Whether continue_final_message is set, either here or, as in TRL, among the template's arguments."""
-        return self.continue_final_message or bool(self.chat_template_kwargs.get("continue_final_message"))
-
-    @pydantic.field_serializer("train", "validation", mode="wrap")
-    def without_inherited_keys(self, value: Any, dump: Callable[[Any], Any]) -> Any:
-        """Leave out what a source inherits, so that overrides such as data.prompt_key work on a saved config."""
-        if isinstance(value, dict):
-            return {name: self.without_inherited_keys(source, dump) for name, source in value.items()}
-        if value is None:
-            return None
-        return value.model_dump(exclude=set(DataConfig.model_fields) - value.model_fields_set)
-
-
 class RewardConfig(Section):
     name: Annotated[str, AfterValidator(locate_reward)] = setting(
         ..., "math, exact_match, format, environment, FILE.py:FUNCTION or MODULE:FUNCTION."
@@ -777,6 +730,151 @@ class EnvironmentConfig(Section):
             if tool.isidentifier() and not self.name:
                 raise ValueError(f"the tool {tool!r} must look like FILE.py:FUNCTION, as there is no class in `name`")
         return self
+
+
+_Rewards = Annotated[list[RewardConfig], BeforeValidator(list_rewards)]
+_Environment = Annotated[EnvironmentConfig, BeforeValidator(lambda value: expand(value or {}, "name"))]
+
+
+class SourceConfig(Section):
+    path: Annotated[str | list[str], Field(min_length=1), AfterValidator(_locate_data)] = setting(
+        ...,
+        "A JSONL, JSON, CSV or Parquet file, a pattern or list of them, a data set's folder, a hub id, "
+        "or a FILE.py:FUNCTION that makes a row from an index and a seed.",
+    )
+    subset: str | None = setting(None, "The subset of a folder or hub id.")
+    split: str | None = setting("train", "The split of a folder or hub id.")
+    limit: PositiveInt | None = setting(None, "Use only the first N usable rows.")
+    prompt_key: str | None = setting(None, "Overrides data.prompt_key.")
+    answer_key: str | None = setting(None, "Overrides data.answer_key.")
+    prompt_template: Template | None = setting(None, "Overrides data.prompt_template.")
+    system_prompt: str | None = setting(None, "Overrides data.system_prompt.")
+    map: Function | None = setting(None, "Overrides data.map.")
+    rewards: Annotated[_Rewards, Field(min_length=1)] | None = setting(
+        None, "Replaces `rewards` for this source. With a class in its own environment, the default is [environment]."
+    )
+    environment: _Environment | None = setting(None, "Replaces `environment` for this source. If given, null is none.")
+    weight: float | None = setting(
+        None, "Of a named source: its part of each step's prompts, relative to the others. null: by size.", ge=0
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _settle_environment(self) -> Self:
+        if self.environment is None and "environment" in self.model_fields_set:
+            self.environment = EnvironmentConfig()
+        return self
+
+    @property
+    def _is_endless(self) -> bool:
+        return _names_a_function(self.path) and not self.limit
+
+
+class ValidationConfig(SourceConfig):
+    split: str | None = setting(
+        None, "The split of a folder or hub id. null: validation, else test, else the only one."
+    )
+    samples: PositiveInt = setting(1, "Completions per prompt: the k of avg@k, and the largest k of pass@k.")
+    temperature: float | None = setting(None, "0 is greedy; null is generation.temperature.", ge=0)
+    top_p: float = setting(1.0, "Nucleus sampling.", gt=0, le=1)
+    top_k: PositiveInt | None = setting(None, "Sample among the k likeliest tokens.")
+    max_new_tokens: PositiveInt | None = setting(None, "null is generation.max_new_tokens.")
+    weight: Annotated[float | None, only(None, "A validation set's weight")] = setting(None, "")
+
+    @pydantic.model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self._is_endless:
+            raise ValueError("a function needs a `limit` here: the number of rows to make")
+        return self
+
+
+_TrainingSources = Annotated[
+    Annotated[SourceConfig, pydantic.Tag("source[one]")]
+    | Annotated[dict[Name, SourceConfig], Field(min_length=1), pydantic.Tag("source[named]")],
+    pydantic.Discriminator(lambda value: "source[named]" if _has_named_sources(value) else "source[one]"),
+]
+
+
+class DataConfig(Section):
+    train: Annotated[_TrainingSources | None, BeforeValidator(_expand_training_sources)] = setting(
+        ..., "The training data: a path, a mapping of the keys below, or several of those by name. --eval needs none."
+    )
+    validation: Annotated[dict[Name, ValidationConfig], BeforeValidator(name_validation_sets)] = setting(
+        {}, "Validation data: one source, or several by name."
+    )
+    prompt_key: str = setting("prompt", "The column of plain prompts or chats. May be nested, as in a.b.")
+    answer_key: str | None = setting("answer", "The column that rewards receive as `answer`. May be nested.")
+    prompt_template: Template | None = setting(None, "Text around {prompt}; in a chat, around the last user turn.")
+    system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
+    map: Function | None = setting(None, "FILE.py:FUNCTION, applied first to each row. Returning None drops the row.")
+    use_chat_template: bool = setting(True, "false sends plain text even if the tokenizer has a template.")
+    continue_final_message: bool = setting(False, "If a chat ends with an assistant message, the model continues it.")
+    chat_template_kwargs: Annotated[Kwargs, AfterValidator(read_template_file)] = setting(
+        {}, "Passed to the chat template, such as enable_thinking. chat_template replaces it, by text or a file."
+    )
+    max_prompt_tokens: PositiveInt | None = setting(
+        None, "Longer prompts are dropped. null: the model's context length minus max_new_tokens."
+    )
+    drop_invalid_rows: bool = setting(False, "Drop and count rows with a bad prompt or answer, instead of stopping.")
+    drop_duplicates: bool = setting(False, "Keep only the first of rows with the same prompt and answer.")
+    shuffle: bool = setting(True, "Shuffle the training prompts again in each epoch.")
+
+    @pydantic.model_validator(mode="after")
+    def fill_sources(self) -> Self:
+        for source in self._sources.values():
+            for key in {"prompt_key", "answer_key", "prompt_template", "system_prompt", "map"}:
+                if key not in source.model_fields_set:
+                    object.__setattr__(source, key, getattr(self, key))  # stays unset, so it is not saved
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        sources = self._named_train
+        unweighted = [name for name, source in sources.items() if source.weight is None]
+        endless = [name for name, source in sources.items() if source._is_endless]
+        if 0 < len(unweighted) < len(sources):
+            raise ValueError(f"train.{unweighted[0]} has no weight. Give one to every source, or to none")
+        if unweighted and endless and len(sources) > 1:
+            raise ValueError(f"train.{endless[0]} has no size to go by. Give it a limit, or every source a weight")
+        if sources and not unweighted and not any(source.weight for source in sources.values()):
+            raise ValueError("train: every weight is 0")
+        return self
+
+    @property
+    def _named_train(self) -> dict[str, SourceConfig]:
+        """Empty if data.train is a single source without a name."""
+        return self.train if isinstance(self.train, dict) else {}
+
+    @property
+    def _train_sources(self) -> dict[str, SourceConfig]:
+        """By title: "train", or "train NAME"."""
+        if isinstance(self.train, SourceConfig):
+            return {"train": self.train}
+        return {f"train {name}": source for name, source in self._named_train.items()}
+
+    @property
+    def _sources(self) -> dict[str, SourceConfig]:
+        """Those for training, and each "validation NAME"."""
+        return self._train_sources | {f"validation {name}": source for name, source in self.validation.items()}
+
+    def _required_train(self) -> dict[str, SourceConfig]:
+        if not self.train:
+            raise ConfigError("data.train: is required, except with --eval.")
+        return self._train_sources
+
+    @property
+    def _continues(self) -> bool:
+        """Whether continue_final_message is set, either here or, as in TRL, among the template's arguments."""
+        return self.continue_final_message or bool(self.chat_template_kwargs.get("continue_final_message"))
+
+    @pydantic.field_serializer("train", "validation", mode="wrap")
+    def without_inherited_keys(self, value: Any, dump: Callable[[Any], Any]) -> Any:
+        """Leave out what a source inherits, so that overrides such as data.prompt_key work on a saved config."""
+        if isinstance(value, dict):
+            return {name: self.without_inherited_keys(source, dump) for name, source in value.items()}
+        if value is None:
+            return None
+        inherited = {*DataConfig.model_fields, "rewards", "environment", "weight"}
+        return value.model_dump(exclude=inherited - value.model_fields_set)
 
 
 class RewardShapingConfig(Section):
@@ -998,14 +1096,12 @@ class Config(Section):
     output_dir: str = setting("runs/default", "Where the run is written. A run found there is resumed.", min_length=1)
     model: ModelConfig = setting({}, "")
     data: DataConfig = setting({}, "")
-    rewards: Annotated[list[RewardConfig], BeforeValidator(list_rewards)] = setting(
+    rewards: _Rewards = setting(
         ["math"],
         "Reward names or mappings, weighted and summed. With environment.name, the default is [environment].",
         min_length=1,
     )
-    environment: Annotated[EnvironmentConfig, BeforeValidator(lambda value: expand(value or {}, "name"))] = setting(
-        {}, ""
-    )
+    environment: _Environment = setting({}, "")
     grpo: GrpoConfig = setting({}, "")
     generation: GenerationConfig = setting({}, "")
     loss: LossConfig = setting({}, "")
@@ -1023,25 +1119,47 @@ class Config(Section):
         length = self.grpo.reward_shaping.overlong_buffer_length
         return length * self.generation.max_new_tokens if length < 1 else length
 
+    def _for_source(self, title: str) -> Config:
+        """These settings, with the rewards and the environment that apply to the source of this title."""
+        source = self.data._sources.get(title)
+        if not source or not (source.rewards or source.environment):
+            return self
+        rewards = self.rewards
+        if source.environment and source.environment.name:
+            rewards = [RewardConfig.model_validate({"name": "environment"})]
+        environment = source.environment or self.environment
+        return self.model_copy(update={"rewards": source.rewards or rewards, "environment": environment})
+
+    def _variants(self) -> dict[str, Config]:
+        """These settings, and those of each source that has its own, by the prefix of their keys."""
+        own = {f"data.{title.replace(' ', '.')}.": self._for_source(title) for title in self.data._sources}
+        return {"": self} | {prefix: config for prefix, config in own.items() if config is not self}
+
     @pydantic.model_validator(mode="after")
     def fill_rewards(self) -> Self:
         if self.environment.name and "rewards" not in self.model_fields_set:
             self.rewards = [RewardConfig.model_validate({"name": "environment"})]
-        if not self.environment.name and any(reward.name == "environment" for reward in self.rewards):
-            raise ValueError("rewards: `environment` needs a class in environment.name")
+        for prefix, config in self._variants().items():
+            if not config.environment.name and any(reward.name == "environment" for reward in config.rewards):
+                raise ValueError(f"{prefix}rewards: `environment` needs a class in {prefix}environment.name")
         return self
 
     @pydantic.model_validator(mode="after")
     def check_reward_names(self) -> Self:
-        titles = [reward.title for reward in self.rewards]
+        for prefix, config in self._variants().items():
+            titles = Counter(reward.title for reward in config.rewards)
+            title, count = titles.most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{prefix}rewards: {count} are called {title!r}; give each its own label")
+            if self.overlong_buffer_tokens and OVERLONG_PENALTY in titles:
+                raise ValueError(
+                    f"{prefix}rewards: {OVERLONG_PENALTY!r} is the name of grpo.reward_shaping; choose another label"
+                )
+        trained = [self._for_source(title) for title in self.data._train_sources]
+        known = dict.fromkeys(reward.title for config in trained for reward in config.rewards)
         named = self.grpo.dynamic_sampling_reward
-        title, count = Counter(titles).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"rewards: {count} are called {title!r}; give each its own label")
-        if named is not None and named not in titles:
-            raise ValueError(f"grpo.dynamic_sampling_reward: {named!r} is none of the rewards ({', '.join(titles)})")
-        if self.overlong_buffer_tokens and OVERLONG_PENALTY in titles:
-            raise ValueError(f"rewards: {OVERLONG_PENALTY!r} is the name of grpo.reward_shaping; choose another label")
+        if named is not None and trained and named not in known:
+            raise ValueError(f"grpo.dynamic_sampling_reward: {named!r} is none of the rewards ({', '.join(known)})")
         return self
 
     @pydantic.model_validator(mode="after")
@@ -1121,10 +1239,12 @@ def idle_settings(config: Config) -> Iterator[str]:
         yield "grpo.carry_over_kv_cache does nothing without grpo.carry_over_steps"
     if shaping.overlong_buffer_penalty not in (0, 1) and not shaping.overlong_buffer_length:
         yield "grpo.reward_shaping.overlong_buffer_penalty does nothing without an overlong_buffer_length"
-    if config.environment.name and all(reward.name != "environment" for reward in config.rewards):
-        yield "the reward with which the environment ends does nothing without `environment` among the rewards"
-    if not config.environment.is_used and config.environment.model_dump(exclude_defaults=True):
-        yield "the settings under environment do nothing without environment.name or environment.tools"
+    for prefix, own in config._variants().items():
+        if own.environment.name and all(reward.name != "environment" for reward in own.rewards):
+            among = f"among the {prefix}rewards"
+            yield f"the reward with which the environment ends does nothing without `environment` {among}"
+        if not own.environment.is_used and own.environment.model_dump(exclude_defaults=True):
+            yield f"the settings under {prefix}environment do nothing without environment.name or environment.tools"
 
 
 def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, pydantic.fields.FieldInfo]]:
@@ -1133,7 +1253,9 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
         if info.description:
             yield prefix + name, info
         separator = {"rewards": ".N.", "validation": ".NAME."}.get(name, ".")
-        for inner in (info.annotation, *get_args(info.annotation)):
+        # A source's rewards and environment are not listed again. They sit deeper in their annotations.
+        inner_types = [SourceConfig] if name == "train" else [info.annotation, *get_args(info.annotation)]
+        for inner in inner_types:
             if isinstance(inner, type) and issubclass(inner, Section):
                 yield from config_keys(inner, prefix + name + separator)
 
@@ -1177,7 +1299,10 @@ def explain_unknown_key(key: str) -> str:
     if ":" in key:
         return "unknown key. A colon needs a space after it."
     known = _keys_and_sections()
-    general = re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", key)  # as --help spells it
+    # As --help spells it
+    general = re.sub(r"^data\.(train|validation)(\.[^.]+)?\.(?=(rewards|environment)\.)", "", key)
+    general = re.sub(r"^data\.train\.[^.]+\.", "data.train.", general)
+    general = re.sub(r"^data\.validation\.[^.]+", "data.validation.NAME", general)
     general = re.sub(r"^rewards\.\d+", "rewards.N", general)
     parent, _, leaf = general.rpartition(".")
     typed_parent = key.rpartition(".")[0]
@@ -1303,6 +1428,8 @@ def _overridden(old: Any, new: Any, key: str) -> Any:
         return old  # it is on already, and keeps its settings
     if key == "validation" and _is_one_source(new) and not _is_one_source(old):
         return new  # one source replaces the named sets
+    if key == "train" and (_is_one_source(new) if _has_named_sources(old) else _has_named_sources(new)):
+        return new  # one source replaces the named ones, and they replace one
     return merge(old, new)
 
 
@@ -1328,6 +1455,8 @@ def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> 
     tree = expand(tree, "name") if within == "environment" else _expand_source(tree)
     if not isinstance(tree, dict):
         tree = {}
+    if within and key == "rewards" and rest and not tree.get(key):
+        raise ConfigError(f"{within}.rewards.{rest[0]}: this source has no rewards of its own. Give the whole list.")
     return tree | {key: apply_override(tree.get(key), rest, value, key)}
 
 
@@ -2630,6 +2759,12 @@ class Prompt:
     text: str  # as the model sees it
     token_ids: np.ndarray
     columns: dict[str, Any]
+    origin: str = field(default="", kw_only=True)  # its source in the config: train, train NAME or validation NAME
+
+    @property
+    def source_name(self) -> str:
+        """Its source's name under data.train or data.validation. Empty for a single training source without one."""
+        return self.origin.partition(" ")[2]
 
     @property
     def place(self) -> str:
@@ -2776,6 +2911,13 @@ def start_group(prompt: Prompt, number: int, size: int) -> list[Sample]:
 def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
     ordered = sorted(samples, key=lambda sample: (sample.group, sample.index, sample.part))
     return [list(group) for _, group in itertools.groupby(ordered, lambda sample: sample.group)]
+
+
+def _grouped(samples: Iterable[Sample], key: Callable[[Sample], T]) -> dict[T, list[Sample]]:
+    groups: dict[T, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(key(sample), []).append(sample)
+    return groups
 
 
 def _by_episode(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -3267,15 +3409,28 @@ def _numbered(path: str, rows: Iterable[Any]) -> Iterator[_PlacedRow]:
     return ((path, number, row) for number, row in enumerate(rows, 1))
 
 
+def _generated_row(path: str, index: int, seed: int) -> _PlacedRow:
+    """Call a source's function. Each row gets a seed of its own, in the range that every library takes."""
+    function = load_function(path)
+    try:
+        return path, index + 1, function(index, (seed + index) % 2**31)
+    except Exception as error:
+        return path, index + 1, InvalidRow(f"the function, called with an index and a seed, raised {excerpt(error)}")
+
+
 class _Rows:
     """Iterates over a source's rows, each with its file and its row number."""
 
-    def __init__(self, source: SourceConfig) -> None:
-        self.source = source
+    def __init__(self, source: SourceConfig, seed: int = 0) -> None:
+        self.source, self.seed = source, seed
         self.title = ", ".join(as_list(source.path))
         self.chosen_splits: list[str] = []  # picked here, if the source names no split
 
     def __iter__(self) -> Iterator[_PlacedRow]:
+        if _names_a_function(self.source.path):
+            count = self.source.limit or _EndlessPrompts.CHECKED_ROWS
+            yield from (_generated_row(self.title, index, self.seed) for index in range(count))
+            return
         for name in as_list(self.source.path):
             for path in self.matches(name):
                 with _reading(path):
@@ -3541,15 +3696,25 @@ def _answer_problems(prompts: Sequence[Prompt], check_answer: Callable[[Any], st
 class _PromptLoader:
     """Turns one source's rows into prompts, and counts the rows that it drops."""
 
-    def __init__(self, source: SourceConfig, data: DataConfig, model: ModelFiles, longest: int) -> None:
+    def __init__(self, source: SourceConfig, data: DataConfig, model: ModelFiles, longest: int, seed: int = 0) -> None:
         self.source, self.data, self.model, self.longest = source, data, model, longest
         self.mapper = load_function(source.map) if source.map else dict
         self.template_marks = model._template_marks(data)
-        self.rows = _Rows(source)
+        self.rows = _Rows(source, seed)
         self.prompts: list[Prompt] = []
         self.invalid: list[tuple[str, int, str]] = []  # file, row number and problem
         self.seen: set[int] = set()
         self.too_long = self.repeated = self.filtered = 0
+
+    def take(self, placed: _PlacedRow, needs_answer: bool, whole_rows: bool, reward_columns: Collection[str]) -> None:
+        """As `add`, but skip an empty row, and note an invalid one."""
+        file, number, row = placed
+        if isinstance(row, Mapping) and all(map(is_blank, row.values())):
+            return
+        try:
+            self.add(placed, needs_answer, whole_rows, reward_columns)
+        except Exception as error:
+            self.invalid.append((file, number, _row_problem(error)))
 
     def add(self, placed: _PlacedRow, needs_answer: bool, whole_rows: bool, reward_columns: Collection[str]) -> None:
         """Add the row's prompt, or count the row as dropped. Raises if the row is invalid."""
@@ -3618,23 +3783,19 @@ def load_prompts(
     check_answer: Callable[[Any], str | None] | None = None,
     whole_rows: bool = False,
     reward_columns: Collection[str] = (),
+    seed: int = 0,
 ) -> tuple[list[Prompt], str]:
     """Return a source's usable prompts, and a summary of the rows that were dropped.
 
     `check_answer` returns what is wrong with a reference answer, or None. With `whole_rows`, as for an environment,
-    rows are duplicates only if all their columns are equal.
+    rows are duplicates only if all their columns are equal. `seed` is for a source that is a function.
     """
     if max_new_tokens >= model.context:
         raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
     longest = min(data.max_prompt_tokens or model.context, model.context - max_new_tokens)
-    loader = _PromptLoader(source, data, model, longest)
-    for file, number, row in loader.rows:
-        if isinstance(row, Mapping) and all(map(is_blank, row.values())):
-            continue
-        try:
-            loader.add((file, number, row), check_answer is not None, whole_rows, reward_columns)
-        except Exception as error:
-            loader.invalid.append((file, number, _row_problem(error)))
+    loader = _PromptLoader(source, data, model, longest, seed)
+    for row in loader.rows:
+        loader.take(row, check_answer is not None, whole_rows, reward_columns)
         if not data.drop_invalid_rows and (len(loader.invalid) >= 100 or len(loader.prompts) == source.limit):
             break
     if check_answer:
@@ -3646,6 +3807,40 @@ def load_prompts(
     if not prompts:
         raise ConfigError(f"{loader.rows.title} has no usable row: " + "\n".join(report))
     return prompts, "\n  ".join(report)
+
+
+@dataclass(frozen=True)
+class _EndlessPrompts:
+    """The prompts of a function without a `limit`. Each is made when it is drawn, by every rank."""
+
+    CHECKED_ROWS = 256  # before training starts
+    SEEDS = 100  # that are tried for one index, if its rows are dropped
+
+    source: SourceConfig
+    data: DataConfig
+    model: ModelFiles
+    longest: int
+    seed: int
+    check_answer: Callable[[Any], str | None] | None
+    reward_columns: Collection[str]
+
+    def make(self, index: int) -> Prompt:
+        for attempt in range(self.SEEDS):
+            loader = _PromptLoader(self.source, self.data, self.model, self.longest)
+            row = _generated_row(loader.rows.title, index, stable_hash(self.seed, attempt) if attempt else self.seed)
+            loader.take(row, self.check_answer is not None, False, self.reward_columns)
+            if self.check_answer:
+                loader.drop_bad_answers(self.check_answer)
+            if loader.invalid and not self.data.drop_invalid_rows:
+                raise ConfigError(
+                    f"{loader.invalid_rows_error()}\nTo go on without it, set data.drop_invalid_rows=true."
+                )
+            if loader.prompts:
+                return loader.prompts[0]
+        raise ConfigError(
+            f"{self.source.path} gave no usable row {index + 1} with {self.SEEDS} seeds. The last try: "
+            f"{loader.summary(0)}. With a `limit`, such rows are left out."
+        )
 
 
 def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
@@ -3669,7 +3864,7 @@ def _check_picklable(prompts: Iterable[Prompt]) -> None:
                 ) from error
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=64)  # for several sources
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
@@ -3678,6 +3873,48 @@ def draw_prompt(prompts: Sequence[T], draw: int, seed: int, shuffle: bool) -> T:
     """Return the prompt at position `draw` of the endless stream of epochs. No other state is needed to resume."""
     epoch, position = divmod(draw, len(prompts))
     return prompts[epoch_order(len(prompts), seed, epoch)[position] if shuffle else position]
+
+
+# ---- Mixing several sources
+
+
+class _Mix:
+    """Which source each draw comes from. Draws are dealt in blocks of a step's size, each shuffled.
+
+    In a block, a source gets its share rounded down or up. The places left over after rounding down go to the sources
+    that are furthest behind their share, so a small weight is met over several steps.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, float], block: int, first_draw: int = 0, taken: Mapping[str, int] | None = None
+    ) -> None:
+        """`taken` counts each source's draws before `first_draw`. It may include sources that have left the mix."""
+        self.weights, self.block, self.first_draw = dict(sorted(weights.items())), block, first_draw
+        self.taken = Counter(taken)
+        exact = {name: fractions.Fraction(str(weight)) for name, weight in self.weights.items()}
+        self.quotas = {name: block * weight / sum(exact.values()) for name, weight in exact.items()}
+        self.dealt = [dict.fromkeys(self.weights, 0)]  # before each block
+
+    def sources_of_block(self, number: int, seed: int) -> list[str]:
+        while len(self.dealt) < number + 2:
+            dealt = {name: self.dealt[-1][name] + math.floor(quota) for name, quota in self.quotas.items()}
+            leads = {name: dealt[name] - len(self.dealt) * quota for name, quota in self.quotas.items() if quota % 1}
+            for name in sorted(leads, key=leads.__getitem__)[: len(self.dealt) * self.block - sum(dealt.values())]:
+                dealt[name] += 1
+            self.dealt.append(dealt)
+        before, after = self.dealt[number : number + 2]
+        names = [name for name in self.weights for _ in range(after[name] - before[name])]
+        # In a regular order, an engine might get all prompts of one source.
+        return [names[place] for place in epoch_order(self.block, seed, number)]
+
+    def position(self, draw: int, seed: int) -> tuple[str, Counter[str]]:
+        """The source of a draw, and how many of the draws before it came from each source."""
+        number, within = divmod(draw - self.first_draw, self.block)
+        names = self.sources_of_block(number, seed)
+        return names[within], self.taken + Counter(self.dealt[number]) + Counter(names[:within])
+
+    def facts(self) -> dict[str, Any]:
+        return {"weights": self.weights, "block": self.block, "first_draw": self.first_draw, "taken": dict(self.taken)}
 
 
 # ============================================================ Rewards
@@ -4755,9 +4992,9 @@ def rollout_advantages(groups: Sequence[Sequence[float | None]], config: GrpoCon
 
 
 def has_signal(group: Sequence[Sample], reward: str | None) -> bool:
-    """Whether the group's episodes differ in the reward of this title, or else in the total."""
+    """Whether the group's episodes differ in the reward of this title. Without such a reward, the total counts."""
     scored = [outcome for outcome in _outcomes(group) if outcome.reward is not None]
-    return any(group_advantages([outcome.rewards[reward] if reward else outcome.reward for outcome in scored]))
+    return any(group_advantages([outcome.rewards.get(reward or "", outcome.reward) for outcome in scored]))
 
 
 def overlong_penalty(length: int, limit: int, buffer: float) -> float:
@@ -8533,6 +8770,7 @@ class Engine:
         dialogues: Dialogues | None = None,
     ) -> None:
         self.files, self.ranks, self.dialogues = files, ranks, dialogues
+        self._own_dialogues: dict[str, Dialogues | None] = {}  # by a prompt's origin, in place of `dialogues`
         self.layout = Layout.of(config.vllm, ranks.size)
         self.number, position = divmod(ranks.rank, self.layout.engine_ranks)
         self.leads = position == 0  # the first rank of an engine scores its samples and hands them on
@@ -8628,11 +8866,15 @@ class Engine:
         self.rollouts += 1
         self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
 
+    def _dialogues_of(self, sample: Sample) -> Dialogues | None:
+        return self._own_dialogues.get(sample.prompt.origin, self.dialogues)
+
     def parameters(self, sample: Sample, sampling: Sampling, seed: int) -> SamplingParams:
         """For the request that continues a sample."""
         room = sampling.max_new_tokens - sample.completion_length
-        if self.dialogues and self.dialogues.config.max_turn_tokens:
-            room = min(room, self.dialogues.config.max_turn_tokens - len(sample.turn_ids))
+        dialogues = self._dialogues_of(sample)
+        if dialogues and dialogues.config.max_turn_tokens:
+            room = min(room, dialogues.config.max_turn_tokens - len(sample.turn_ids))
         own_seed = stable_hash(seed, sample.group, sample.index, sample.token_ids.tolist())  # never the rank
         stop_ids = self.files.stop_ids
         return _sampling_parameters(sampling.temperature, sampling.top_p, sampling.top_k, room, stop_ids, own_seed)
@@ -8858,9 +9100,9 @@ class _Rollout:
             sample = request.sample
             self.flush(request)
             engine.finish(sample, request.finish_reason)
-            if engine.dialogues:
+            if dialogues := engine._dialogues_of(sample):
                 if engine.leads:
-                    engine.dialogues.ask(sample, self.sampling.max_new_tokens)
+                    dialogues.ask(sample, self.sampling.max_new_tokens)
                 sample.finish_reason = ""
                 sample.awaits_reply = True
                 self.awaiting.append(sample)
@@ -9192,6 +9434,16 @@ def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
     }
 
 
+def _source_metrics(samples: Sequence[Sample], names: Iterable[str]) -> Metrics:
+    """Of each named training source. One without a prompt in this step has only `prompts`."""
+    metrics: Metrics = {}
+    for name in names:
+        own = [sample for sample in samples if sample.prompt.source_name == name]
+        figures = {"prompts": len(by_group(own))} | (rollout_metrics(own) if own else {})
+        metrics |= {f"sources/{name}/{key}": value for key, value in figures.items()}
+    return metrics
+
+
 def _pass_sizes(samples: int) -> list[int]:
     """The k for which pass@k is reported: the powers of two, and the number of samples."""
     return sorted({samples, *(1 << power for power in range(samples.bit_length()))})
@@ -9277,9 +9529,9 @@ def _check_sample_columns(keys: Iterable[str], prompts: Sequence[Prompt]) -> Non
 
 
 def _optional_fields(sample: Sample, logger: LoggerConfig, source: SourceConfig | None) -> dict[str, Any]:
-    """What a sample's record gains by the logger's settings."""
+    """What a sample's record gains by its source, and by the logger's settings."""
     prompt = sample.prompt
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"source": prompt.source_name} if prompt.source_name else {}
     if source and prompt.source != source.path:  # one of several files, in each of which rows count from 1
         fields["file"] = prompt.source
     if "prompt_text" in logger.sample_fields:
@@ -9509,6 +9761,8 @@ class Run:
             self.bar.update()
             figures = [f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics]
             self.say("  ".join([title, *figures]))
+        for line in _source_lines(self.config, metrics):
+            self.say(f"{title}  {line}")
         for line in _validation_lines(self.config, metrics):
             self.say(f"{title}  {line}")
         self.check_metric_name(metrics)
@@ -9520,8 +9774,10 @@ class Run:
         if not self.first or not samples:
             return
         prefix = f"val_{validation_set}_" if validation_set else ""
-        source = self.config.data.validation.get(validation_set or "", self.config.data.train)
-        records = (sample_record(sample) | _optional_fields(sample, self.config.logger, source) for sample in samples)
+        sources, logger = self.config.data._sources, self.config.logger
+        records = (
+            sample_record(one) | _optional_fields(one, logger, sources.get(one.prompt.origin)) for one in samples
+        )
         write_jsonl(self.folder / "samples" / f"{prefix}step_{step}.jsonl", records)
         shown = [f"[row {one.prompt.row}, reward {one.outcome.reward}]\n{transcript(one)}" for one in samples[:4]]
         as_code_block = textwrap.indent("\n\n".join(shown), "    ")  # TensorBoard reads Markdown
@@ -9568,9 +9824,17 @@ class Run:
                 shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
 
 
+def _source_lines(config: Config, metrics: Metrics) -> Iterator[str]:
+    for name in config.data._named_train:
+        own = {key.replace(f"/sources/{name}/", "/"): metrics[key] for key in metrics if f"/sources/{name}/" in key}
+        if own.get("train/prompts"):
+            figures = [f"{word} {own[key]:{form}}" for word, key, form in Run.STEP_LINE if key in own]
+            yield "  ".join([f"source {name}", f"prompts {own['train/prompts']:.0f}", *figures])
+
+
 def _validation_lines(config: Config, metrics: Metrics) -> Iterator[str]:
-    main_reward = config.rewards[0].title
     for name, source in config.data.validation.items():
+        main_reward = config._for_source(f"validation {name}").rewards[0].title
         keys = ["reward", f"{main_reward}/avg@{source.samples}"]
         if source.samples > 1:
             keys += [f"{main_reward}/pass@{k}" for k in _pass_sizes(source.samples)]
@@ -9727,7 +9991,9 @@ class Watch:
     def __init__(self, config: Config, ranks: Ranks, console: TextIO) -> None:
         self.ranks, self.console = ranks, console
         self.done = threading.Event()
-        automatic = max(1800, 6 * config.environment.timeout, *(6 * reward.timeout for reward in config.rewards))
+        timeouts = [own.environment.timeout for own in config._variants().values()]
+        timeouts += [reward.timeout for own in config._variants().values() for reward in own.rewards]
+        automatic = max(1800, 6 * max(timeouts))
         self.hang_limit: float = chosen(config.guard.hang_timeout, automatic)
         self.store = job_store() if ranks.size > 1 else dist.HashStore()
         self.next_rank = (ranks.rank + 1) % ranks.size
@@ -9919,6 +10185,34 @@ def _check_machine(config: Config, family: ModelFamily, ranks: Ranks) -> None:
         check_fp8_support(ranks.gpu)
 
 
+class _Task(NamedTuple):
+    """How the prompts of a source are shown to the model, answered and scored."""
+
+    files: ModelFiles  # whose prompts list this source's tools
+    dialogues: Dialogues | None
+    scorer: Scorer
+
+    @property
+    def has_environment_class(self) -> bool:
+        return bool(self.dialogues and self.dialogues.environment)
+
+    @property
+    def reward_columns(self) -> set[str]:
+        return {name for reward in self.scorer.rewards for name in reward.named}
+
+    def check_columns(self, prompts: Sequence[Prompt]) -> None:
+        for reward in self.scorer.rewards:
+            reward.check_columns(prompts, bool(self.dialogues))
+
+
+def _open_dialogues(config: Config, files: ModelFiles, say: Callable[[str], None], title: str = "") -> Dialogues | None:
+    dialogues = Dialogues(config, files) if config.environment.is_used else None
+    if dialogues and dialogues.calls:
+        heading = f"Tools, {title}" if title else "Tools"
+        say(f"{heading}: {', '.join(dialogues.tools)}, read with vLLM's parser {dialogues.calls.name}")
+    return dialogues
+
+
 class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
     """The model's files, the prompts and the rewards: all that can be wrong before any weight is loaded."""
 
@@ -9936,27 +10230,89 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             say(f"Warning: {warning}.")
         self.scorer = Scorer(config.rewards)
         self.files = _open_model(config, layout, say)
-        self.dialogues = Dialogues(config, self.files) if config.environment.is_used else None
-        if self.dialogues and self.dialogues.calls:
-            say(f"Tools: {', '.join(self.dialogues.tools)}, read with vLLM's parser {self.dialogues.calls.name}")
+        self.dialogues = _open_dialogues(config, self.files, say)
+        training = config.data._required_train() if trains else {}
+        self._own_tasks: dict[str, _Task] = {}  # by title, of the sources with rewards or an environment of their own
+        for title, source in config.data._sources.items():
+            if trains or title not in config.data._train_sources:
+                self._prepare_source(title, source)
 
-        train = config.data._required_train() if trains else None
-        for source in [train, *config.data.validation.values()]:
-            if source and source.map:  # on every rank, since a row may hold objects of that file's classes
-                load_function(source.map)
+        def load(title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
+            prompts: list[Prompt] = once(lambda: self.load_source(title, source, sampling))
+            for prompt in prompts:
+                prompt.origin = title
+            return prompts
+
         self.sampling = Sampling.of(config.generation)
-        self.prompts: list[Prompt] = once(lambda: self.load_source("train", train, self.sampling)) if train else []
+        self._training_sets = {title: load(title, source, self.sampling) for title, source in training.items()}
+        self.prompts = self._training_sets.get("train") or list(itertools.chain(*self._training_sets.values()))
+        self._endless = {title: self._endless_prompts(title, s) for title, s in training.items() if s._is_endless}
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
-        for name, source in config.data.validation.items():
-            sampling = self._validation_sampling(source)
-            prompts = once(functools.partial(self.load_source, f"validation {name}", source, sampling))
-            self.validation_sets[name] = prompts, sampling
+        for name, held_out in config.data.validation.items():
+            sampling = self._validation_sampling(held_out)
+            self.validation_sets[name] = load(f"validation {name}", held_out, sampling), sampling
 
         sets = [(self.prompts, self.sampling), *self.validation_sets.values()]
         self.max_length = max(len(prompt.token_ids) + how.max_new_tokens for prompts, how in sets for prompt in prompts)
+        for endless in self._endless.values():
+            self.max_length = max(self.max_length, endless.longest + self.sampling.max_new_tokens)
         _check_sample_columns(config.logger.sample_columns, [prompt for prompts, _ in sets for prompt in prompts])
-        if train and self.validation_sets:
-            once(lambda: self._warn_of_overlap(train))
+        if training and self.validation_sets:
+            once(self._warn_of_overlap)
+
+    def _prepare_source(self, title: str, source: SourceConfig) -> None:
+        """On every rank, since a row may hold objects of the classes in the user's files."""
+        if source.map:
+            load_function(source.map)
+        if _names_a_function(source.path):
+            load_function(str(source.path))
+        own, task = self.config._for_source(title), self._task()
+        if own.rewards is not self.config.rewards:
+            task = task._replace(scorer=Scorer(own.rewards))
+        if source.environment:
+            files = copy.copy(self.files)
+            files.tool_schemas = []
+            task = task._replace(files=files, dialogues=_open_dialogues(own, files, self.say, title))
+        if own is not self.config:
+            self._own_tasks[title] = task
+
+    def _task(self, title: str = "") -> _Task:
+        return self._own_tasks.get(title) or _Task(self.files, self.dialogues, self.scorer)
+
+    @property
+    def _tasks(self) -> list[_Task]:
+        return [self._task(), *self._own_tasks.values()]
+
+    def _seed_of(self, title: str) -> int:
+        """For a source that is a function. A validation set is the same in every run."""
+        return stable_hash(title, self.config.seed if title in self.config.data._train_sources else 0)
+
+    def _endless_prompts(self, title: str, source: SourceConfig) -> _EndlessPrompts:
+        task, data = self._task(title), self.config.data
+        longest_seen = max(len(prompt.token_ids) for prompt in self._training_sets[title])
+        longest = min(data.max_prompt_tokens or 2 * longest_seen, task.files.context - self.sampling.max_new_tokens)
+        self.say(
+            f"Data, {title}: more are made as they are needed, of up to {longest:,} tokens (data.max_prompt_tokens)"
+        )
+        checks = task.scorer.check_answer, task.reward_columns
+        return _EndlessPrompts(source, data, task.files, longest, self._seed_of(title), *checks)
+
+    def _training_prompt(self, title: str, position: int) -> Prompt:
+        """The prompt that a source gives after `position` others, through all its epochs."""
+        if title in self._endless:
+            prompt = replace(self._endless[title].make(position), origin=title)
+            self._task(title).check_columns([prompt])
+            return prompt
+        seed = self.config.seed if title == "train" else stable_hash(self.config.seed, title)
+        return draw_prompt(self._training_sets[title], position, seed, self.config.data.shuffle)
+
+    def _training_weights(self) -> dict[str, float]:
+        """By title."""
+        sources = self.config.data._train_sources
+        if len(self._training_sets) == 1:
+            return dict.fromkeys(sources, 1)
+        given = {title: sources[title].weight for title in self._training_sets}
+        return {title: len(self._training_sets[title]) if weight is None else weight for title, weight in given.items()}
 
     def _validation_sampling(self, source: ValidationConfig) -> Sampling:
         training = self.sampling
@@ -9965,28 +10321,30 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         return Sampling(temperature, length, source.top_p, source.top_k, training.stop_strings)
 
     def load_source(self, title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
-        config, rewards = self.config, self.scorer.rewards
+        task = self._task(title)
         prompts, summary = load_prompts(
             source,
-            config.data,
-            self.files,
+            self.config.data,
+            task.files,
             sampling.max_new_tokens,
-            self.scorer.check_answer,
-            whole_rows=bool(config.environment.name),
-            reward_columns={name for reward in rewards for name in reward.named},
+            task.scorer.check_answer,
+            whole_rows=task.has_environment_class,
+            reward_columns=task.reward_columns,
+            seed=self._seed_of(title),
         )
-        for reward in rewards:
-            reward.check_columns(prompts, config.environment.is_used)
-        if source.map and self.layout.ranks > 1:
+        task.check_columns(prompts)
+        if (source.map or _names_a_function(source.path)) and self.layout.ranks > 1:
             _check_picklable(prompts)
         self.say(f"Data, {title}: {summary}")
         return prompts
 
-    def _warn_of_overlap(self, train: SourceConfig) -> None:
-        whole_rows = bool(self.config.environment.name)
-        trained = set(_question_hashes(self.prompts, train, whole_rows))
+    def _warn_of_overlap(self) -> None:
+        def questions(title: str, prompts: Sequence[Prompt]) -> Iterator[int]:
+            return _question_hashes(prompts, self.config.data._sources[title], self._task(title).has_environment_class)
+
+        trained = set(itertools.chain(*itertools.starmap(questions, self._training_sets.items())))
         for name, (prompts, _) in self.validation_sets.items():
-            hashes = _question_hashes(prompts, self.config.data.validation[name], whole_rows)
+            hashes = questions(f"validation {name}", prompts)
             shared = [prompt for prompt, number in zip(prompts, hashes, strict=True) if number in trained]
             if shared:
                 self.say(
@@ -10070,9 +10428,7 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
     inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make())
     setup = _ModelSetup(config, inputs.files, inputs.layout, gpu=True)
-    for draw in range(min(2, len(inputs.prompts))):
-        prompt = draw_prompt(inputs.prompts, draw, config.seed, config.data.shuffle)
-        print(f"Prompt {draw + 1} (row {prompt.row}, {len(prompt.token_ids):,} tokens): {excerpt(prompt.text, 2000)}")
+    _print_first_prompts(inputs)
     try:
         if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
             print(f"Start: {start.folder}")
@@ -10094,6 +10450,14 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     _print_memory(setup.budget, setup.budget.plan(free_bytes, inputs.max_length))
     if longest < inputs.max_length:
         raise ConfigError("The longest samples may not fit. Lower generation.max_new_tokens, or use more GPUs.")
+
+
+def _print_first_prompts(inputs: Inputs) -> None:
+    for title, prompts in inputs._training_sets.items():
+        for position in range(min(2, len(prompts))):
+            prompt = inputs._training_prompt(title, position)
+            place = f"{prompt.source_name} row {prompt.row}".lstrip()
+            print(f"Prompt {position + 1} ({place}, {len(prompt.token_ids):,} tokens): {excerpt(prompt.text, 2000)}")
 
 
 def _print_memory(budget: MemoryBudget, plan: MemoryPlan) -> None:
@@ -10189,15 +10553,40 @@ def _few_of_each_engine(samples: Sequence[Sample], leaving_out: Collection[int] 
 class _PromptStream:
     """The training prompts in the order in which a run takes them. A draw is a place in that order, from 0."""
 
-    def __init__(self, config: Config, prompts: Sequence[Prompt], start: Checkpoint | None) -> None:
-        self.config, self.prompts = config, prompts
-        self.per_step = config.grpo.num_prompts_per_step
+    def __init__(self, inputs: Inputs, start: Checkpoint | None) -> None:
+        self.config, self.inputs = inputs.config, inputs
+        self.per_step = inputs.config.grpo.num_prompts_per_step
         self.first_draw: int = start.facts["draws"] if start else 0  # of this launch
         self.offset = 0  # the draws so far beyond `per_step` for each step, which dynamic sampling has used
         self.seek(start.step if start else 0, self.first_draw)
+        self.mix = _Mix(inputs._training_weights(), self.per_step)
+        if start:
+            self.go_on_from(start)
+
+    def go_on_from(self, start: Checkpoint) -> None:
+        """If the sources, their weights or the size of a step have changed, each source goes on where it stood."""
+        earlier = _Mix(**start.facts.get("mix", {"weights": {"train": 1}, "block": self.per_step}))
+        if (earlier.weights, earlier.block) == (self.mix.weights, self.mix.block):
+            self.mix = earlier
+        else:
+            _, taken = earlier.position(self.first_draw, start.settings["seed"])
+            self.mix = _Mix(self.mix.weights, self.per_step, self.first_draw, taken)
+
+    def checkpoint_facts(self) -> dict[str, Any]:
+        has_only_been_one_source = {*self.mix.weights, *self.mix.taken} == {"train"}
+        return {} if has_only_been_one_source else {"mix": self.mix.facts()}
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return self.inputs.prompts
+
+    @prompts.setter
+    def prompts(self, prompts: list[Prompt]) -> None:
+        self.inputs.prompts = self.inputs._training_sets["train"] = prompts
 
     def prompt(self, draw: int) -> Prompt:
-        return draw_prompt(self.prompts, draw, self.config.seed, self.config.data.shuffle)
+        title, taken = self.mix.position(draw, self.config.seed)
+        return self.inputs._training_prompt(title, taken[title])
 
     def draws(self, step: int) -> range:
         """The places of a step's prompts. Dynamic sampling may take more, after which these are its last ones."""
@@ -10209,7 +10598,17 @@ class _PromptStream:
         self.offset = next_draw - step * self.per_step
 
     def epochs(self, steps_done: int) -> float:
-        return self.draws(steps_done).stop / len(self.prompts) if self.prompts else 0
+        return self.epoch_metrics(self.draws(steps_done).stop).get("epoch", 0)
+
+    def epoch_metrics(self, draws: int) -> Metrics:
+        """The passes that so many draws make over all data, and over each named source. An endless one has none."""
+        inputs = self.inputs
+        metrics = {"epoch": draws / len(self.prompts)} if self.prompts and not inputs._endless else {}
+        for title, prompts in inputs._training_sets.items():
+            if title != "train" and title not in inputs._endless:
+                _, taken = self.mix.position(draws, self.config.seed)
+                metrics[f"sources/{prompts[0].source_name}/epoch"] = taken[title] / len(prompts)
+        return metrics
 
 
 @dataclass
@@ -10230,7 +10629,7 @@ class _Collector:
         self.config, self.inputs = inputs.config, inputs
         self.engine, self.progress, self.monitor = engine, progress, monitor
         self.run = monitor.run
-        self.stream = _PromptStream(inputs.config, inputs.prompts, start)
+        self.stream = _PromptStream(inputs, start)
         self.next_draw = self.stream.first_draw  # after the latest collected step
 
     def collect(self, step: int) -> tuple[list[Sample], Metrics]:
@@ -10288,24 +10687,30 @@ class _Collector:
     def generate_and_score(self, rollout: _Rollout, steps_done: int) -> list[Sample]:
         from transformers import TrainerState
 
-        engine, ranks, scorer = self.engine, self.engine.ranks, self.inputs.scorer
+        engine, ranks, task_of = self.engine, self.engine.ranks, self.inputs._task
         last_step = self.config.grpo.max_num_steps
         state = TrainerState(global_step=steps_done, max_steps=last_step, epoch=self.stream.epochs(steps_done))
         with self.monitor.timed("generate"):
             for group in rollout.run():
-                if engine.leads:
-                    scorer.submit(_first_parts(group), state)  # it is scored while the engine goes on
+                if engine.leads:  # it is scored while the engine goes on
+                    task_of(group[0].prompt.origin).scorer.submit(_first_parts(group), state)
         ranks._stop_if_asked()  # a rollout can take longer than a job scheduler waits, so a stop abandons it
         own = list(itertools.chain(*rollout.groups)) if engine.leads else []
         with self.monitor.timed("reward"):
-            scorer.finish(_first_parts(own), ranks.advance)
+            for scorer, scored in self.by_scorer(own).items():
+                scorer.finish(scored, ranks.advance)
             ranks._stop_if_asked()
             everyone = ranks._gather_lists(own)
         samples = list(itertools.chain(*by_group(everyone)))
-        if engine.dialogues:
-            self.warn(engine.dialogues.check_failures(samples))
-        self.warn(scorer.check_failures(_first_parts(samples)))
+        for dialogues, played in _grouped(samples, engine._dialogues_of).items():
+            if dialogues:
+                self.warn(dialogues.check_failures(played))
+        for scorer, scored in self.by_scorer(samples).items():
+            self.warn(scorer.check_failures(scored))
         return samples
+
+    def by_scorer(self, samples: Iterable[Sample]) -> dict[Scorer, list[Sample]]:
+        return _grouped(_first_parts(samples), lambda sample: self.inputs._task(sample.prompt.origin).scorer)
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
@@ -10316,7 +10721,7 @@ class _Collector:
         with self.progress.lock:
             self.progress.collected_step = step
             self.next_draw = samples[-1].group + 1
-        return {"epoch": self.next_draw / len(self.stream.prompts)}
+        return self.stream.epoch_metrics(self.next_draw)
 
     def move_on(self) -> None:
         """Move past the latest accepted samples in the data. A second call changes nothing."""
@@ -10366,7 +10771,7 @@ class _Validator:
             size, seed = config.data.validation[name].samples, stable_hash(config.seed, name)
             samples = self.collector.roll_out(dict(enumerate(prompts)), size, sampling, seed, step)
             self.run.log_samples(step, samples, name)
-            for key, value in validation_metrics(samples, config.rewards).items():
+            for key, value in validation_metrics(samples, config._for_source(f"validation {name}").rewards).items():
                 metrics[f"val/{name}/{key}"] = value
         metrics |= mean_metrics({"val/reward": [metrics.get(f"val/{name}/reward") for name in sets]})
         return metrics | {"time/validation": time.perf_counter() - start}
@@ -10500,6 +10905,7 @@ class CarryOver:
 
     def __init__(self, config: Config, prompts: Sequence[Prompt], engine: Engine) -> None:
         self.config, self.prompts, self.engine = config, prompts, engine
+        self._prompt_of = lambda draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle)
         self.settled: dict[int, list[Sample]] = {}  # as they were after the last whole step, to which a stop goes back
         self.working: dict[int, list[Sample]] = {}  # the copies that the step under way extends
 
@@ -10509,8 +10915,8 @@ class CarryOver:
         own = [draw for draw in draws if draw % engine.layout.engines == engine.number]
         for draw in own:
             if draw not in self.working:
-                prompt = draw_prompt(self.prompts, draw, config.seed, config.data.shuffle)
-                group = self.settled.get(draw) or start_group(prompt, draw, config.grpo.num_generations_per_prompt)
+                size = config.grpo.num_generations_per_prompt
+                group = self.settled.get(draw) or start_group(self._prompt_of(draw), draw, size)
                 self.working[draw] = [unscored(sample) for sample in group]
         return [self.working[draw] for draw in own]
 
@@ -10542,20 +10948,21 @@ class CarryOver:
     def everyone(self) -> list[Sample]:
         """Collective. The begun samples of all engines, for a checkpoint."""
         begun = []
-        if self.engine.leads and not self.engine.dialogues:  # a live environment cannot be saved
+        if self.engine.leads:
             begun = [sample for sample in itertools.chain(*self.settled.values()) if sample.length]
-        return self.engine.ranks._gather_lists(begun)
+        # A live environment cannot be saved.
+        return self.engine.ranks._gather_lists(sample for sample in begun if not self.engine._dialogues_of(sample))
 
     def restore(self, start: Checkpoint) -> None:
         """Take over a checkpoint's samples, on any number of engines. Those of other settings or data begin anew."""
         config, engine = self.config, self.engine
         stored = _read_carried(start)
         window = self.window(start.facts["draws"], start.step)
-        if stored and not engine.dialogues and _carry_settings(start.settings) == _carry_settings(config.model_dump()):
+        if stored and _carry_settings(start.settings) == _carry_settings(config.model_dump()):
             engine.stops = StopStrings(config.generation.stop_strings, engine.files.tokenizer)
             for sample in itertools.chain(*self.groups(window)):
                 fields = stored.get((sample.group, sample.index))
-                if not fields or ("experts" in fields) != config.model.routing_replay:
+                if not fields or ("experts" in fields) != config.model.routing_replay or engine._dialogues_of(sample):
                     continue
                 has_same_prompt = np.array_equal(fields["token_ids"][~fields["chosen"]], sample.token_ids)
                 if has_same_prompt:
@@ -10628,6 +11035,7 @@ class _CarryingCollector(_Collector):
     ) -> None:
         super().__init__(inputs, engine, progress, monitor, start)
         self.carry = CarryOver(inputs.config, inputs.prompts, engine)
+        self.carry._prompt_of = self.stream.prompt
         if start:
             self.carry.restore(start)
 
@@ -11087,6 +11495,7 @@ class _Saver:
             "has_untrained_parts": self.has_untrained_parts,
             "resumed_from": origin and origin_of(origin, self.run.folder),
             "grad_norms": list(self.updater.gradient_norms.recent),
+            **self.collector.stream.checkpoint_facts(),
             **self.policy._loss_scale.checkpoint_facts(),
             **setup.files._tuning.checkpoint_facts(setup.outline),
         }
@@ -11171,7 +11580,8 @@ class Trainer:
 
         # All that can be refused comes before anything is loaded or written.
         self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains)
-        inputs.scorer._connect(ranks, run.say)
+        for task in inputs._tasks:
+            task.scorer._connect(ranks, run.say)
         if layout.engine_ranks > 1 or layout.expert > 1:
             run.say(f"Layout: {layout}")
         if layout.expert > 1 and not ranks.gpu:
@@ -11190,6 +11600,7 @@ class Trainer:
         self.policy = setup.load_policy(plan, ranks, start)
         reference = setup.load_reference(self.policy)
         self.engine = Engine(config, inputs.files, setup.dtype, plan, ranks, inputs.dialogues)
+        self.engine._own_dialogues = {title: task.dialogues for title, task in inputs._own_tasks.items()}
 
         self._progress = _Progress(start)
         self._monitor = _Monitor(run, ranks)
@@ -11223,7 +11634,7 @@ class Trainer:
                 metrics |= self.update(samples, lr)
             self.sync()
             self._collector.move_on()
-            metrics |= rollout_metrics(samples)
+            metrics |= rollout_metrics(samples) | _source_metrics(samples, config.data._named_train)
         measured = monitor.step_metrics(metrics["completion_tokens"], is_first_step)
         if is_first_step:
             gc.collect()

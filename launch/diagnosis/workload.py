@@ -65,12 +65,16 @@ def read_saved(path: Path) -> Saved:
 
 
 def first_prompts(config: Config, files: ModelFiles) -> list[Prompt]:
-    source = config.data._required_train().model_copy(update={"limit": PROMPTS})
-    new_tokens = config.generation.max_new_tokens
-    try:
-        return load_prompts(source, config.data, files, new_tokens)[0]
-    except ConfigError:  # max_new_tokens may leave no room for any prompt, which context_findings reports
-        return load_prompts(source, config.data, files, 1)[0]
+    """Equally many of each training source."""
+    sources, new_tokens = config.data._required_train().values(), config.generation.max_new_tokens
+    prompts = []
+    for source in sources:
+        source = source.model_copy(update={"limit": max(PROMPTS // len(sources), 1)})
+        try:
+            prompts += load_prompts(source, config.data, files, new_tokens)[0]
+        except ConfigError:  # max_new_tokens may leave no room for any prompt, which context_findings reports
+            prompts += load_prompts(source, config.data, files, 1)[0]
+    return prompts[:PROMPTS]
 
 
 def lengthened(prompts: list[Prompt], longest: int) -> list[Prompt]:
