@@ -24,7 +24,7 @@ Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO an
 # Weight files       reading and writing safetensors
 # LoRA               all that differs when an adapter is trained
 # Samples            Prompt and Sample, the records that flow through a step
-# Data               from a data file to tokenised prompts
+# Data               from data files to tokenised prompts, and the order of several sources
 # Rewards            the built-in rewards, and calling the user's
 # Objective          advantages, the loss and its terms, the learning rate
 # Routing replay     making the trainer use the experts that the engine chose
@@ -150,8 +150,9 @@ __version__ = "0.2.0"
 
 # What programs and files outside this script may build on.
 __all__ = [
-    "Config", "ConfigError", "Environment", "GuardError", "LogprobSource", "ModelFamily", "Prompt", "ResourceError",
-    "RewardError", "RewardFunction", "Run", "RunError", "Sample", "Stopped", "Trainer", "load_config", "main",
+    "Config", "ConfigError", "Environment", "GuardError", "LogprobSource", "LossInputs", "ModelFamily", "Prompt",
+    "ResourceError", "RewardError", "RewardFunction", "Run", "RunError", "Sample", "Stopped", "Trainer", "load_config",
+    "main",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -511,6 +512,10 @@ def expand(value: Any, key: str) -> Any:
     return {key: value} if isinstance(value, str) else value
 
 
+def _expand_name(value: Any) -> Any:
+    return expand(value, "name")
+
+
 def _expand_source(value: Any) -> Any:
     if isinstance(value, float | date):  # a folder such as 2026.10
         return {"path": _as_typed(value)}
@@ -552,6 +557,8 @@ def _has_named_sources(train: Any) -> bool:
 def _expand_training_sources(value: Any) -> Any:
     """Expand the short forms in data.train, which is one source or several by name."""
     if _has_named_sources(value):
+        if all(source is None for source in value.values()):
+            raise ValueError("has no source, since all are null")
         return {str(name): _expand_source(source) for name, source in value.items() if source is not None}
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         raise ValueError("a list holds the files of one source. Give several sources by name: {maths: ..., code: ...}")
@@ -789,7 +796,7 @@ class ValidationConfig(SourceConfig):
 
 _TrainingSources = Annotated[
     Annotated[SourceConfig, pydantic.Tag("source[one]")]
-    | Annotated[dict[Name, SourceConfig], Field(min_length=1), pydantic.Tag("source[named]")],
+    | Annotated[dict[Name, SourceConfig], pydantic.Tag("source[named]")],
     pydantic.Discriminator(lambda value: "source[named]" if _has_named_sources(value) else "source[one]"),
 ]
 
@@ -886,6 +893,11 @@ class RewardShapingConfig(Section):
     overlong_buffer_penalty: float = setting(1.0, "Subtracted from the reward at max_new_tokens.", ge=0)
 
 
+class _AdvantageFunctionConfig(Section):
+    name: Function = setting(..., "FILE.py:FUNCTION. It gets each group's rewards and samples, and returns advantages.")
+    kwargs: _UserKwargs = setting({}, "Extra keyword arguments for the function.")
+
+
 class GrpoConfig(Section):
     num_prompts_per_step: PositiveInt = setting(32, "Prompts in a rollout, over all ranks.")
     num_generations_per_prompt: int = setting(16, "Completions sampled for each prompt: the group size.", ge=2)
@@ -904,6 +916,9 @@ class GrpoConfig(Section):
     use_leave_one_out_baseline: bool = setting(False, "The baseline is the mean of the group's other samples.")
     normalize_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(read_scale)] = setting(
         "group", "Divide advantages by the standard deviation of the group or of the batch: group, batch or none."
+    )
+    advantage_function: Annotated[_AdvantageFunctionConfig | None, BeforeValidator(_expand_name)] = setting(
+        None, "Your own advantages, in place of the baseline and the normalisation: FILE.py:FUNCTION, or a mapping."
     )
     use_dynamic_sampling: bool = setting(False, "Keep sampling until num_prompts_per_step groups vary in reward.")
     dynamic_sampling_reward: str | None = setting(None, "The reward that must vary in a group. null: the weighted sum.")
@@ -941,7 +956,19 @@ class GenerationConfig(Section):
         return self.top_p < 1 or self.top_k is not None
 
 
+class _LossFunctionConfig(Section):
+    name: Function = setting(..., "FILE.py:FUNCTION. It gets LossInputs, and returns a loss for each token.")
+    kwargs: _UserKwargs = setting({}, "Extra keyword arguments for the function.")
+    uses_reference: bool = setting(False, "Load the reference model for inputs.reference, even without a KL penalty.")
+    uses_entropies: bool = setting(False, "Give it inputs.entropies, with their gradient.")
+    whole_sequences: bool = setting(True, "false is faster, if each token's loss depends on no other token.")
+    skip_zero_advantages: bool = setting(False, "true is faster, if a sample without an advantage has no gradient.")
+
+
 class LossConfig(Section):
+    function: Annotated[_LossFunctionConfig | None, BeforeValidator(_expand_name)] = setting(
+        None, "Your own per-token loss, in place of the clipped policy gradient: FILE.py:FUNCTION, or a mapping."
+    )
     normalization: Literal["token", "sequence", "constant"] = setting(
         "token",
         "token: mean over all tokens. sequence: mean of sample means. constant: sum / (samples x max_new_tokens).",
@@ -978,7 +1005,12 @@ class LossConfig(Section):
     @property
     def needs_whole_sequences(self) -> bool:
         corrects = self.use_importance_sampling_correction and self.sequence_level_correction
-        return bool(self.sequence_level_importance_ratios or corrects or self.seq_logprob_error_threshold)
+        pools = self.function.whole_sequences if self.function else self.sequence_level_importance_ratios
+        return bool(pools or corrects or self.seq_logprob_error_threshold)
+
+    @property
+    def _needs_reference(self) -> bool:
+        return bool(self.reference_policy_kl_penalty or (self.function and self.function.uses_reference))
 
     @pydantic.model_validator(mode="after")
     def check_together(self) -> Self:
@@ -1239,6 +1271,12 @@ def idle_settings(config: Config) -> Iterator[str]:
         yield "grpo.carry_over_kv_cache does nothing without grpo.carry_over_steps"
     if shaping.overlong_buffer_penalty not in (0, 1) and not shaping.overlong_buffer_length:
         yield "grpo.reward_shaping.overlong_buffer_penalty does nothing without an overlong_buffer_length"
+    if grpo.advantage_function and (grpo.use_leave_one_out_baseline or grpo.normalize_rewards != "group"):
+        yield "grpo.use_leave_one_out_baseline and normalize_rewards do nothing with grpo.advantage_function"
+    changed = config.loss.model_dump(exclude_defaults=True)
+    for key in ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c", "use_cispo", "sequence_level_importance_ratios"):
+        if config.loss.function and key in changed:
+            yield f"loss.{key} does nothing with loss.function"
     for prefix, own in config._variants().items():
         if own.environment.name and all(reward.name != "environment" for reward in own.rewards):
             among = f"among the {prefix}rewards"
@@ -1452,7 +1490,7 @@ def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> 
     is_saved_source = within == "validation" and isinstance(tree, dict) and list(tree) == ["default"]
     if is_saved_source and key in ValidationConfig.model_fields and not rest:
         key, rest = "default", keys
-    tree = expand(tree, "name") if within == "environment" else _expand_source(tree)
+    tree = _expand_name(tree) if within in ("environment", "function", "advantage_function") else _expand_source(tree)
     if not isinstance(tree, dict):
         tree = {}
     if within and key == "rewards" and rest and not tree.get(key):
@@ -4949,6 +4987,17 @@ MAX_LOG_RATIO = 20.0  # keeps exp finite
 GUARD_GAP_CAP = 5.0  # so that one outlier token cannot trip the guard, while a broken sample does
 
 
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    """Report an error in the user's function under the setting that names it."""
+    try:
+        yield
+    except (RunError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ConfigError(f"{key}: the function {describe_failure(error, 0)}") from error
+
+
 # ---- Advantages
 
 
@@ -5002,7 +5051,29 @@ def overlong_penalty(length: int, limit: int, buffer: float) -> float:
     return min(0.0, (limit - buffer - length) / buffer)
 
 
-def _assign_advantages(samples: Sequence[Sample], config: Config) -> None:
+def _own_advantages(config: _AdvantageFunctionConfig, groups: Sequence[Sequence[Sample]]) -> list[float]:
+    """What grpo.advantage_function gives for these scored episodes, in order."""
+    if not groups:
+        return []
+    rewards = [np.array([sample.outcome.reward for sample in group], np.float64) for group in groups]
+    copies = [[sample._copy() for sample in group] for group in groups]
+    with _blaming("grpo.advantage_function"):
+        result = load_function(config.name)(rewards, copies, **config.kwargs)
+        try:
+            advantages = [[float(value) for value in group] for group in result]
+        except (TypeError, ValueError, RuntimeError):
+            raise WrongResult(f"returned {excerpt(result, 80)}, and not a list of numbers for each group") from None
+        sizes, expected = ([len(group) for group in table] for table in (advantages, groups))
+        if sizes != expected:
+            raise WrongResult(f"returned groups of the sizes {excerpt(sizes, 80)} for {excerpt(expected, 80)}")
+        for values, given in zip(advantages, groups, strict=True):
+            if not all(map(math.isfinite, values)):
+                shown = excerpt([sample.outcome.reward for sample in given], 80)
+                raise WrongResult(f"returned {excerpt(values, 80)} for the rewards {shown} of {given[0].prompt.place}")
+    return list(itertools.chain(*advantages))
+
+
+def _assign_advantages(samples: Sequence[Sample], config: Config, ranks: Ranks | None = None) -> None:
     """The length penalty is added here, after dynamic sampling, or tied groups would seem to differ in reward."""
     episodes = _by_episode(samples)
     buffer = config.overlong_buffer_tokens
@@ -5015,28 +5086,40 @@ def _assign_advantages(samples: Sequence[Sample], config: Config) -> None:
             outcome.reward += config.grpo.reward_shaping.overlong_buffer_penalty * penalty
         for later in episode[1:]:
             later.outcome = outcome
-    groups = [_outcomes(group) for group in by_group(sample for sample in samples if not sample.outcome.dropped)]
-    advantages = rollout_advantages([[outcome.reward for outcome in group] for group in groups], config.grpo)
-    for outcome, advantage in zip(itertools.chain(*groups), advantages, strict=True):
-        outcome.advantage = advantage
+    kept = [sample for sample in _first_parts(samples) if not sample.outcome.dropped]
+    if config.grpo.advantage_function:
+        groups = by_group(sample for sample in kept if sample.outcome.reward is not None)
+        compute = functools.partial(_own_advantages, config.grpo.advantage_function, groups)
+        advantages = ranks.from_first(compute) if ranks else compute()  # ranks must agree, whatever the function does
+    else:
+        groups = by_group(kept)
+        advantages = rollout_advantages([[sample.outcome.reward for sample in group] for group in groups], config.grpo)
+    for sample, advantage in zip(itertools.chain(*groups), advantages, strict=True):
+        sample.outcome.advantage = advantage
 
 
 # ---- The loss
 
 
 @dataclass(frozen=True)
-class _LossInputs:
+class LossInputs:
     """What the loss knows of some tokens within the loss mask. Every tensor is [tokens]."""
 
     logprobs: Tensor  # the policy's, with their gradient, after temperature, top-p and top-k
     advantages: Tensor
     engine_logprobs: Tensor  # with which the tokens were sampled
     previous: Tensor  # the policy's logprobs before this step's first update, without a gradient
-    reference: Tensor | None = None  # the reference model's logprobs. Only a KL penalty loads that model.
+    reference: Tensor | None = None  # the reference model's logprobs, with a KL penalty or `uses_reference`
     sequences: Tensor | None = None  # numbers each token's sample from 0
-    entropies: Tensor | None = None  # the policy's, for a term that sets `uses_entropies`
+    entropies: Tensor | None = None  # the policy's, with `uses_entropies`
     untruncated: Tensor | None = None  # with top-p or top-k: the policy's logprobs without them
     streams: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """Give each token the mean of `values` over its sample."""
+        if self.sequences is None:
+            raise ConfigError("loss.function: sequence_mean needs loss.function.whole_sequences=true.")
+        return over_sequences(values, self.sequences, True)
 
     def stream(self, name: str) -> Tensor:
         """A stream that was added to the samples, such as a teacher's logprobs. It is 0 in samples that lack it."""
@@ -5094,16 +5177,78 @@ def engine_weights(gap: Tensor, sequences: Tensor | None, config: LossConfig) ->
     return within, outside
 
 
-def _token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
+def _own_losses(config: _LossFunctionConfig, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+    """What loss.function gives: each token's loss, and the statistics that it may return beside those."""
+    shape = inputs.logprobs.shape
+    if not inputs.logprobs.numel():  # the pack of a rank that has nothing left to train on
+        return inputs.logprobs, {}
+    # Without the settings that ask for them, these two are there only at times, or without their gradient.
+    inputs = replace(
+        inputs,
+        entropies=inputs.entropies if config.uses_entropies else None,
+        sequences=inputs.sequences if config.whole_sequences else None,
+    )
+    with _blaming("loss.function"):
+        result = load_function(config.name)(inputs, **config.kwargs)
+        losses, statistics = result if isinstance(result, tuple) else (result, {})
+        for name, values in [("its loss", losses), *statistics.items()]:
+            if not isinstance(values, Tensor) or values.shape != shape:  # another would broadcast
+                found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else excerpt(values, 60)
+                raise WrongResult(f"must give {name} for each token, in the shape {list(shape)}, and returned {found}")
+        if inputs.logprobs.requires_grad and not losses.requires_grad:
+            raise WrongResult("returned a loss that has no gradient")
+    return losses, {f"loss_function/{name}": values.detach() for name, values in statistics.items()}
+
+
+def _check_own_objective(config: Config) -> None:
+    """Find what can be found wrong with the user's functions before any weight is loaded."""
+    advantages, loss = config.grpo.advantage_function, config.loss.function
+    if advantages:
+        _check_call(advantages, "grpo.advantage_function", "rewards", "samples")
+    if not loss:
+        return
+    _check_call(loss, "loss.function", "inputs")
+    sequences = torch.tensor([0, 0, 0, 0, 1, 1], device="cuda" if torch.cuda.is_available() else "cpu")
+    logprobs = torch.linspace(-2, -1, len(sequences), device=sequences.device, requires_grad=True)
+    fixed = logprobs.detach()
+    reference = fixed if config.loss._needs_reference else None
+    untruncated = logprobs if config.generation.truncates else None
+    try:
+        _own_losses(
+            loss, LossInputs(logprobs, 1 - 2.0 * sequences, fixed, fixed, reference, sequences, -logprobs, untruncated)
+        )
+    except ConfigError as error:
+        if "NoneType" not in str(error):
+            raise
+        raise ConfigError(
+            f"{error}\ninputs.reference needs loss.function.uses_reference, inputs.entropies needs uses_entropies, "
+            "inputs.sequences needs whole_sequences, and inputs.untruncated is None without top-p and top-k."
+        ) from error
+
+
+def _check_call(config: _AdvantageFunctionConfig | _LossFunctionConfig, key: str, *arguments: str) -> None:
+    function = load_function(config.name)
+    _restore_text(config.kwargs, function)
+    try:
+        inspect.signature(function).bind(*arguments, **config.kwargs)
+    except TypeError as error:
+        raise ConfigError(f"{key}: {config.name} must take ({', '.join(arguments)}) and its kwargs: {error}") from None
+
+
+def _token_losses(inputs: LossInputs, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
     """Each token's loss, and per-token statistics whose means become metrics."""
     logprobs, sequences = inputs.logprobs, inputs.sequences
     change = logprobs - inputs.previous  # log(policy / previous policy)
     gap = inputs.previous - inputs.engine_logprobs  # log(previous policy / engine)
 
-    # The clipped policy gradient
-    ratio = bounded(over_sequences(change, sequences, config.sequence_level_importance_ratios)).exp()
-    losses, clipped = surrogate_losses(logprobs, ratio, inputs.advantages, config)
-    statistics = {"clip_fraction": clipped, "approx_kl": kl_estimate(change.detach())}
+    # The clipped policy gradient, or the user's loss
+    if config.function:
+        losses, statistics = _own_losses(config.function, inputs)
+    else:
+        ratio = bounded(over_sequences(change, sequences, config.sequence_level_importance_ratios)).exp()
+        losses, clipped = surrogate_losses(logprobs, ratio, inputs.advantages, config)
+        statistics = {"clip_fraction": clipped}
+    statistics["approx_kl"] = kl_estimate(change.detach())
 
     # The correction for tokens that the engine sampled with slightly other probabilities
     weights = torch.ones_like(gap)
@@ -5144,13 +5289,13 @@ def _token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict
 
 @dataclass(frozen=True)
 class _LossTerm:
-    function: Callable[[_LossInputs], Tensor]
+    function: Callable[[LossInputs], Tensor]
     key: str
     is_logged: bool
     uses_entropies: bool
     whole_sequences: bool
 
-    def values(self, inputs: _LossInputs) -> Tensor:
+    def values(self, inputs: LossInputs) -> Tensor:
         try:
             values = self.function(inputs)
         except (TypeError, AttributeError) as error:
@@ -5174,7 +5319,7 @@ _LOSS_TERMS: list[_LossTerm] = []
 
 def _loss_term(
     key: str, description: str = "", *, uses_entropies: bool = False, whole_sequences: bool = False
-) -> Callable[[Callable[[_LossInputs], Tensor]], Callable[[_LossInputs], Tensor]]:
+) -> Callable[[Callable[[LossInputs], Tensor]], Callable[[LossInputs], Tensor]]:
     """Add a function's per-token values to the loss, weighted by the setting loss.KEY.
 
     `description` declares that setting, with a default of 0 and this text in --help, and the metric
@@ -5183,7 +5328,7 @@ def _loss_term(
     `whole_sequences` is for a function that combines tokens. Without it, it may be given part of a sample.
     """
 
-    def register(function: Callable[[_LossInputs], Tensor]) -> Callable[[_LossInputs], Tensor]:
+    def register(function: Callable[[LossInputs], Tensor]) -> Callable[[LossInputs], Tensor]:
         if (key in LossConfig.model_fields) == bool(description):
             raise ValueError(f"The loss term {key!r} needs a description if, and only if, it is a new setting.")
         if description:  # pydantic builds the schema at its first use, which is still to come
@@ -5199,7 +5344,7 @@ def _active_terms(config: LossConfig) -> list[_LossTerm]:
 
 
 @_loss_term("entropy_bonus", uses_entropies=True)
-def _negative_entropy(inputs: _LossInputs) -> Tensor:
+def _negative_entropy(inputs: LossInputs) -> Tensor:
     assert inputs.entropies is not None
     return -inputs.entropies
 
@@ -5599,7 +5744,7 @@ class Pack:
         def part(values: Tensor | None) -> Tensor | None:
             return None if values is None else values[span]
 
-        inputs = _LossInputs(
+        inputs = LossInputs(
             logprobs=logprobs,
             advantages=self.advantages[span],
             engine_logprobs=self.sampled[span],
@@ -5879,7 +6024,7 @@ class MemoryBudget:
     def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
         """The trainer's shards of weights, gradients and optimizer state: on the GPU, and in host memory."""
         shape, ranks = self.shape, self.layout.ranks
-        has_reference = self.trains and self.config.loss.reference_policy_kl_penalty and not shape.adapter_parameters
+        has_reference = self.trains and self.config.loss._needs_reference and not shape.adapter_parameters
         models = 2 if has_reference else 1
         weights = models * shape.bytes_per_value * shape.parameters / ranks
         trained = shape.trained_parameters / ranks if self.trains else 0
@@ -7039,7 +7184,9 @@ def _build_head(config: Config, lm: PreTrainedModel, family: ModelFamily, compil
         top_p=sampling.top_p,
         top_k=sampling.top_k,
         float32=config.model.float32_head,
-        trains_entropy=any(term.uses_entropies for term in _active_terms(config.loss)),
+        trains_entropy=any(
+            part and part.uses_entropies for part in [config.loss.function, *_active_terms(config.loss)]
+        ),
     )
 
 
@@ -10229,6 +10376,8 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         for warning in idle_settings(config):
             say(f"Warning: {warning}.")
         self.scorer = Scorer(config.rewards)
+        if trains:
+            _check_own_objective(config)
         self.files = _open_model(config, layout, say)
         self.dialogues = _open_dialogues(config, self.files, say)
         training = config.data._required_train() if trains else {}
@@ -10381,7 +10530,7 @@ class _ModelSetup:
         return policy
 
     def load_reference(self, policy: Policy) -> LogprobSource | None:
-        if not (self.trains and self.config.loss.reference_policy_kl_penalty):
+        if not (self.trains and self.config.loss._needs_reference):
             return None
         if within := self.files._tuning.reference_within(policy):
             return within
@@ -11342,7 +11491,9 @@ class _Updater:
         config = self.config
         episodes = [episode for episode in _by_episode(samples) if not episode[0].outcome.dropped]
         size = config.grpo.train_global_batch_size or max(len(episodes), 1)
-        learns_without_advantage = self.reference or _active_terms(config.loss)
+        own = config.loss.function
+        has_other_terms = config.loss.reference_policy_kl_penalty or _active_terms(config.loss)
+        learns_without_advantage = has_other_terms or (not own.skip_zero_advantages if own else self.reference)
         batches = []
         for start in range(0, len(episodes), size):
             counted = list(itertools.chain(*filter(self.is_in_loss, episodes[start : start + size])))
@@ -11440,7 +11591,10 @@ class _Updater:
 
     def check_loss(self, loss: float) -> None:
         if not math.isfinite(loss):
-            terms = "".join(f", or the values of loss.{term.key}" for term in _active_terms(self.config.loss))
+            keys = [term.key for term in _active_terms(self.config.loss)]
+            if self.config.loss.function:
+                keys.append("function")
+            terms = "".join(f", or the values of loss.{key}" for key in keys)
             problem = f"The policy's or the reference's logprobs are NaN{terms}."
             raise GuardError(f"{problem} The update was not applied.{_float16_advice(self.config.model.dtype)}")
 
@@ -11645,7 +11799,7 @@ class Trainer:
         return self._collector.collect(step)
 
     def assign_advantages(self, samples: Sequence[Sample]) -> None:
-        _assign_advantages(samples, self.config)
+        _assign_advantages(samples, self.config, self.ranks)
 
     def update(self, samples: Sequence[Sample], lr: float) -> Metrics:
         """All optimizer steps of one rollout. Trainer and engine are compared before the first."""
@@ -11862,14 +12016,14 @@ def token_losses(
     untruncated: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
     previous = logprobs.detach() if previous is None else previous
-    inputs = _LossInputs(logprobs, advantages, sampled, previous, reference, sequences, entropies, untruncated)
+    inputs = LossInputs(logprobs, advantages, sampled, previous, reference, sequences, entropies, untruncated)
     return _built_in_token_losses(inputs, config)
 
 
 _built_in_token_losses, _released_token_losses = _token_losses, token_losses
 
 
-def _through_token_losses(inputs: _LossInputs, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
+def _through_token_losses(inputs: LossInputs, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
     """Stands in for `_token_losses` once a program has replaced `token_losses`."""
     arguments = inputs.logprobs, inputs.advantages, inputs.engine_logprobs, inputs.previous, inputs.reference, config
     return token_losses(*arguments, inputs.sequences, entropies=inputs.entropies, untruncated=inputs.untruncated)

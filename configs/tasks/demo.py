@@ -9,6 +9,12 @@ from pathlib import Path
 HELD_OUT = 16
 
 
+def make_sum(index: int, seed: int) -> dict[str, object]:
+    """A row of a generated source, with larger numbers than the demo's."""
+    a, b = random.Random(seed).choices(range(1, 100), k=2)
+    return {"prompt": f"What is {a} + {b}?", "answer": a + b}
+
+
 def write_sums(folder: Path) -> None:
     pairs = list(itertools.product(range(1, 10), repeat=2))
     random.Random(0).shuffle(pairs)

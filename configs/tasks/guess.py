@@ -40,6 +40,18 @@ class Game:
         return "Pick a higher number." if guess < self.secret else "Pick a lower number."
 
 
+def make_game(index: int, seed: int) -> dict[str, Any]:
+    """A row of a generated source."""
+    draw = random.Random(seed)
+    low = draw.choice(LOWS)
+    high = low + draw.choice(SIZES) - 1
+    return _row(low, high, draw.randint(low, high))
+
+
+def _row(low: int, high: int, secret: int) -> dict[str, Any]:
+    return {"prompt": PROMPT.format(low=low, high=high), "secret": secret, "low": low, "high": high}
+
+
 def write_games(folder: Path) -> None:
     """Write a row for every secret in each range, so that the prompt gives no clue to the secret."""
     ranges = [(low, low + size - 1) for low, size in itertools.product(LOWS, SIZES)]
@@ -47,11 +59,7 @@ def write_games(folder: Path) -> None:
     shuffle(ranges)
     folder.mkdir(parents=True, exist_ok=True)
     for name, part in {"validation": ranges[:HELD_OUT_RANGES], "train": ranges[HELD_OUT_RANGES:]}.items():
-        rows = [
-            {"prompt": PROMPT.format(low=low, high=high), "secret": secret, "low": low, "high": high}
-            for low, high in part
-            for secret in range(low, high + 1)
-        ]
+        rows = [_row(low, high, secret) for low, high in part for secret in range(low, high + 1)]
         shuffle(rows)
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

@@ -4,10 +4,12 @@ import itertools
 import json
 import statistics
 import sys
+from types import SimpleNamespace
 
 import oracle
 import pytest
 import torch
+import yaml
 from launching import ROOT, SUPPORT, Launch, resume_from, torchrun, trainings, with_options
 from routing import NextExperts
 from tiny import STOP_IDS, make_tokenizer, read_jsonl
@@ -48,6 +50,17 @@ AXES = {
     "penalty": [*DYNAMIC, "grpo.reward_shaping={overlong_buffer_length: 22, overlong_buffer_penalty: 0.5}"],
 }
 JOBS = LIKE_TRL | AXES
+OBJECTIVES = SUPPORT / "example_objectives.py"
+OWN = [
+    *[
+        *OFF_POLICY,
+        f"grpo.advantage_function={OBJECTIVES}:above_the_shortest",
+        "grpo.advantage_function.kwargs.scale=3",
+    ],
+    *[f"loss.function={OBJECTIVES}:pooled", "loss.function.uses_reference=true", "loss.function.uses_entropies=true"],
+]
+SAPO = [*OFF_POLICY, "loss.function=configs/objectives/sapo.py:loss", "loss.normalization=sequence"]
+SAPO += ["loss.function.whole_sequences=false", "loss.function.skip_zero_advantages=true"]
 FAMILIES = {"qwen3-moe": 4, "mixtral": 4, "granite-moe": 4, "deepseek-v3": 8, "olmoe": 4}  # and their experts
 REWARDS = SUPPORT / "example_rewards.py"
 ON_TWO_RANKS = [*PRESETS, "all-at-once", "sequence-mask", "stop-strings", "dynamic"]
@@ -66,6 +79,8 @@ def one_rank(model, tmp_path_factory):
         "dynamic-wide": [*DYNAMIC, "grpo.batch_multiplier=2.5"],
         "dynamic-bound": [*never, "grpo.dynamic_sampling_max_gen_batches=2"],
         "plain": [],
+        "own": OWN,
+        "sapo": SAPO,
     }
     jobs = {name: [f"model.name={model()}", *overrides] for name, overrides in jobs.items()}
     jobs["dynamic-resumed"] = lambda: [f"model.name={model()}", *DYNAMIC, resume_from(launch["dynamic"], 2)]
@@ -78,6 +93,7 @@ def one_rank(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(model, tmp_path_factory):
     jobs = {name: [f"model.name={model()}", *JOBS[name], "packing.tokens=70"] for name in ON_TWO_RANKS}
+    jobs["own"] = [f"model.name={model()}", *OWN, "packing.tokens=70"]
     jobs["stop-strings@tp2"] = [*jobs["stop-strings"], "vllm.tensor_parallel_size=2"]
     jobs["stop-strings@pp2"] = [*jobs["stop-strings"], "vllm.pipeline_parallel_size=2"]
     jobs["contrary-mixtral@tp2"] = contrary(model("mixtral"), *REPLAY, "vllm.tensor_parallel_size=2")
@@ -125,7 +141,35 @@ def test_loss_and_gradient_match_the_oracle(one_rank, name):
     assert all(1 <= error < 1.001 for error in series(one_rank[name], "token_mult_prob_error"))
 
 
-@pytest.mark.parametrize("name", LIKE_TRL)
+@pytest.mark.parametrize("folder", [("one_rank", "own"), ("two_ranks", "own")], indirect=True, ids="-".join)
+def test_a_users_advantages_and_loss_give_the_gradient_of_their_formulas(folder, monkeypatch):
+    def read_rollout(*arguments, read=oracle.read_rollout):
+        rollout = read(*arguments)
+        for sample in rollout:
+            group = [other for other in rollout if other["group"] == sample["group"]]
+            shortest = min(group, key=lambda other: len(other["completion_ids"]))
+            sample["expected_advantage"] = 3 * (sample["reward"] - shortest["reward"])
+        return rollout
+
+    def sample_losses(loss, advantage, new, old, sampled, whole, reference, entropy):
+        losses = -advantage * (new - old).mean().exp() + 0.2 * (new - reference) ** 2 + 0.1 * entropy
+        return losses, torch.zeros_like(new)
+
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    config["loss"]["entropy_bonus"] = 1  # only so that the oracle expects an update even without advantages
+    monkeypatch.setattr(oracle, "yaml", SimpleNamespace(safe_load=lambda _: config))
+    monkeypatch.setattr(oracle, "read_rollout", read_rollout)
+    monkeypatch.setattr(oracle, "sample_losses", sample_losses)
+    replayed = list(oracle.replay(folder))
+    assert len(replayed) == 18 and any(not sample["advantage"] for sample in samples(folder))
+    for expected, seen in replayed:
+        assert oracle.relative_error(seen["gradient"], expected.gradient) < 2e-4
+    updates = [vars(expected) for expected, _ in replayed]
+    assert series(folder, "loss") == pytest.approx(by_step(updates, lambda update: update["loss"]), abs=1e-4)
+    assert series(folder, "loss_function/spread") == pytest.approx(series(folder, "entropy"))
+
+
+@pytest.mark.parametrize("name", [*LIKE_TRL, "sapo"])
 def test_loss_and_gradient_match_trl(one_rank, trl, name):
     peer = torch.load(trl[name])
     for theirs, ours in zip(peer, torch.load(one_rank[name] / "updates.pt"), strict=True):

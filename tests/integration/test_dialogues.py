@@ -7,6 +7,7 @@ from collections import Counter
 
 import oracle
 import pytest
+import torch
 from example_environments import add, bad, mul
 from launching import SUPPORT, resume_from, torchrun, trainings
 from tiny import END_OF_TURN, STOP_IDS, make_tokenizer, read_jsonl, write_jsonl
@@ -43,6 +44,25 @@ def tools(tmp_path_factory):
     return overrides
 
 
+def mixed(tools, *overrides):
+    """The task with tools beside a generated one without, each with its own reward and a validation set."""
+    settings = dict(setting.split("=", 1) for setting in tools())
+    calling = {
+        "path": settings["data.train"],
+        "rewards": settings["rewards"],
+        "environment": {
+            "tools": [f"{EXAMPLES}:{name}" for name in ("add", "mul", "bad")],
+            "max_observation_tokens": 70,
+        },
+    }
+    plain = {"path": f"{SUPPORT}/example_sources.py:counting", "rewards": f"{SUPPORT}/example_rewards.py:spread"}
+    train = {"calling": calling | {"weight": 3}, "plain": plain | {"weight": 5}}
+    validation = {"calling": calling | {"limit": 1}, "plain": plain | {"limit": 2}}
+    kept = [setting for setting in tools() if not setting.startswith(("environment.", "rewards", "data."))]
+    data = [f"data.train={json.dumps(train)}", f"data.validation={json.dumps(validation)}", "grpo.val_at_start=false"]
+    return [*kept, *data, "generation.max_new_tokens=300", "checkpoint.keep_every=1", *overrides]
+
+
 @pytest.fixture(scope="module")
 def jobs(model):
     chat = [f"model.name={model(template=REWRITING)}", f"environment={EXAMPLES}:Chat", *LIMITS]
@@ -67,6 +87,9 @@ def one_rank(jobs, tools, tmp_path_factory):
     kept = [*jobs["carried"], "grpo.carry_over_kv_cache=true", "grpo.num_prompts_per_step=12", "optimizer.lr=3e-4"]
     extra = {"carried_experts": carried_experts, "kept": kept, "tools": tools}
     extra["resumed"] = lambda: [*jobs["carried"], resume_from(launch["carried"], 2)]
+    extra["mix"] = lambda: mixed(tools)
+    extra["mix_resumed"] = lambda: mixed(tools, resume_from(launch["mix"], 1))
+    extra["mix_carried"] = lambda: mixed(tools, "grpo.carry_over_steps=1", "data.validation=null")
     with trainings(torchrun(1), tmp_path_factory.mktemp("one"), jobs | extra) as launch:
         yield launch
 
@@ -78,6 +101,7 @@ def two_ranks(jobs, tools, tmp_path_factory):
     chosen["tools"] = lambda: [*tools(), TP2]
     chosen["chat"].append(f"environment.kwargs.log={folder / 'calls.txt'}")
     chosen["chat@dp2"] = jobs["chat"]
+    chosen["mix@dp2"] = lambda: mixed(tools)
     chosen["chat@pp2"] = [*jobs["chat"], "vllm.pipeline_parallel_size=2"]
     chosen["experts"] = [*jobs["experts"], "model.routing_replay=false", "vllm.expert_parallel_size=2"]
     with trainings(torchrun(2), folder, chosen) as launch:
@@ -115,7 +139,7 @@ def test_both_sides_agree_and_only_the_models_tokens_have_a_gradient(folder):
         assert oracle.relative_error(seen["gradient"], expected.gradient) < 2e-4
 
 
-@runs(two=["chat", "chat@dp2", "chat@pp2", "experts", "lora", "tools"])
+@runs(two=["chat", "chat@dp2", "chat@pp2", "experts", "lora", "tools", "mix@dp2"])
 def test_any_layout_gives_the_dialogues_of_one_rank(folder, one_rank):
     assert samples_of(folder) == samples_of(one_rank[folder.name.partition("@")[0]])
 
@@ -214,3 +238,35 @@ def test_after_a_resume_carried_episodes_begin_anew(one_rank):
     assert [line["step"] for line in lines] == [3, 4] and lines[0]["train/max_staleness"] == 0
     rows = [[sample["row"] for sample in samples_of(one_rank[name])[-24:]] for name in ("resumed", "carried")]
     assert rows[0] == rows[1]
+
+
+@runs(one=["mix", "mix_carried"], two=["mix@dp2"])
+def test_in_a_mix_each_source_has_its_own_tools_and_rewards_and_the_gradient_is_the_oracles(folder):
+    kinds = {(sample["source"], "dialogue" in sample, *sample["rewards"]) for sample in samples_of(folder)}
+    assert kinds == {("calling", True, "tool_use"), ("plain", False, "spread")}
+    assert {sample["source"] for sample in samples_of(folder) if sample["advantage"]} == {"calling", "plain"}
+    replayed = list(oracle.replay(folder, {"calling": [add, mul, bad]}))
+    assert len(replayed) == 3
+    for expected, seen in replayed:
+        assert oracle.relative_error(seen["gradient"], expected.gradient) < 2e-4
+
+
+def test_a_mix_is_reported_by_source(one_rank):
+    folder = one_rank["mix"]
+    lines, console = read_jsonl(folder / "metrics.jsonl"), (folder / "logs/console.log").read_text()
+    assert [line["train/sources/calling/prompts"] for line in lines] == [2, 1, 2]
+    assert [line["train/sources/calling/epoch"] for line in lines] == [2 / 24, 3 / 24, 5 / 24]
+    for line, name in itertools.product(lines, ["calling", "plain"]):
+        rows = read_jsonl(folder / f"samples/step_{line['step']}.jsonl")
+        rewards = [row["reward"] for row in rows if row["source"] == name]
+        assert line[f"train/sources/{name}/reward"] == pytest.approx(mean := sum(rewards) / len(rewards))
+        assert f"step {line['step']}/3  source {name}  prompts {len(rewards) // 4}  reward {mean:.3f}" in console
+        assert (f"train/sources/{name}/turns" in line) == (name == "calling")
+    scores = {key for key in lines[-1] if "avg@" in key}
+    assert scores == {"val/calling/tool_use/avg@1", "val/plain/spread/avg@1"} and "val/calling/turns" in lines[-1]
+
+
+def test_a_mix_resumes_bit_for_bit(one_rank):
+    whole, resumed = one_rank["mix"], one_rank["mix_resumed"]
+    assert samples_of(resumed) == samples_of(whole)[16:]
+    torch.testing.assert_close(torch.load(resumed / "updates.pt"), torch.load(whole / "updates.pt")[1:], rtol=0, atol=0)

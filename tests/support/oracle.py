@@ -145,7 +145,8 @@ def read_rollout(folder, step, tokenizer, config, tools=None):
     for sample in scored:
         chat = sample["prompt"]
         chat = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
-        sample["prompt_ids"] = tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, return_dict=False)
+        shown = tools.get(sample["source"]) if isinstance(tools, dict) else tools
+        sample["prompt_ids"] = tokenizer.apply_chat_template(chat, shown, add_generation_prompt=True, return_dict=False)
         sample["total"] = sum(score for name, score in sample["rewards"].items() if name != "overlong_penalty")
         if len(sample["completion_ids"]) > longest - cache:
             sample["total"] += factor * ((longest - cache) - len(sample["completion_ids"])) / cache
@@ -194,7 +195,8 @@ def sample_losses(loss, advantage, new, old, sampled, whole, reference, entropy)
 def replay(folder, tools=None, lora=None):
     """Yield what each optimizer step of a recorded run should have seen, beside what it did see.
 
-    `lora` changes the run's model.lora, for a family in which all-linear does not mean what it does in peft.
+    `tools` may be by the name of a source. `lora` changes the run's model.lora, for a family in which all-linear
+    does not mean what it does in peft.
     """
     config = yaml.safe_load((folder / "config.yaml").read_text())
     name, grpo, loss, generation = config["model"]["name"], config["grpo"], config["loss"], config["generation"]

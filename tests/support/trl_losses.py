@@ -23,6 +23,7 @@ SETTINGS = {
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
     "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
     "rloo": {},
+    "sapo": {"loss_type": "sapo"},
     "unbiased-kl": {"loss_type": "dapo", "beta": 0.3, "use_bias_correction_kl": True, "entropy_coef": 0.05},
 }
 

@@ -11,7 +11,7 @@ from shapes import SHAPES
 import train_grpo
 
 arguments = dry_runs.arguments
-SMALL = ("demo", "gsm8k", "arithmetic", "guess")
+SMALL = ("demo", "gsm8k", "arithmetic", "guess", "mix", "own-objective")
 RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in SMALL]
 
 
