@@ -4,14 +4,14 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train:
-    sums: {path: "tasks/demo.py:make_sum", weight: 1}
     games:
       path: "tasks/guess.py:make_game"
       weight: 3
       environment: &game {name: "tasks/guess.py:Game", max_turns: 4, max_turn_tokens: 8}
+    sums: {path: "tasks/demo.py:make_sum", weight: 1}
   validation:
-    sums: {path: "tasks/demo.py:make_sum", limit: 32, samples: 2, max_new_tokens: 16}
     games: {path: "tasks/guess.py:make_game", limit: 64, samples: 2, environment: *game}
+    sums: {path: "tasks/demo.py:make_sum", limit: 32, samples: 2, max_new_tokens: 16}
   system_prompt: Be brief.
 rewards: [math]  # for the sums. A source with an environment of its own gets that one's reward.
 grpo:

@@ -270,7 +270,8 @@ def test_a_saved_config_means_the_same_from_any_folder(recipe, tmp_path, monkeyp
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
     monkeypatch.chdir(tmp_path)
     assert repr(load_config("saved.yaml")) == repr(config)
-    assert load_config("saved.yaml", ["data.prompt_key=other"]).data.train.prompt_key == "other"
+    sources = load_config("saved.yaml", ["data.prompt_key=other"]).data._train_sources
+    assert {source.prompt_key for source in sources.values()} == {"other"}
 
 
 def test_help_lists_every_key(capsys):
