@@ -53,6 +53,7 @@ def mixed(tools, *overrides):
         "environment": {
             "tools": [f"{EXAMPLES}:{name}" for name in ("add", "mul", "bad")],
             "max_observation_tokens": 70,
+            "timeout": 2,
         },
     }
     plain = {"path": f"{SUPPORT}/example_sources.py:counting", "rewards": f"{SUPPORT}/example_rewards.py:spread"}
@@ -259,7 +260,8 @@ def test_a_mix_is_reported_by_source(one_rank):
     for line, name in itertools.product(lines, ["calling", "plain"]):
         rows = read_jsonl(folder / f"samples/step_{line['step']}.jsonl")
         rewards = [row["reward"] for row in rows if row["source"] == name]
-        assert line[f"train/sources/{name}/reward"] == pytest.approx(mean := sum(rewards) / len(rewards))
+        mean = line[f"train/sources/{name}/reward"]
+        assert mean == pytest.approx(sum(rewards) / len(rewards))
         assert f"step {line['step']}/3  source {name}  prompts {len(rewards) // 4}  reward {mean:.3f}" in console
         assert (f"train/sources/{name}/turns" in line) == (name == "calling")
     scores = {key for key in lines[-1] if "avg@" in key}
