@@ -352,6 +352,10 @@ def locate_tool(spec: str, info: pydantic.ValidationInfo) -> str:
     return spec if spec.isidentifier() else locate_function(spec, info)
 
 
+def _locate_schemas(value: Any, info: pydantic.ValidationInfo) -> Any:
+    return locate_function(value, info) if isinstance(value, str) and ":" in value else value
+
+
 def check_template(template: str) -> str:
     if "{prompt}" not in template:
         raise ValueError("must contain {prompt}")
@@ -716,6 +720,12 @@ class EnvironmentConfig(Section):
     tools: Annotated[list[Annotated[str, AfterValidator(locate_tool)]], BeforeValidator(list_tools)] = setting(
         [], "What the model may call: FILE.py:FUNCTION, MODULE:FUNCTION, or the name of a method of the class."
     )
+    tool_schemas: Annotated[str | list[Kwargs] | None, AfterValidator(_locate_schemas)] = setting(
+        None,
+        "Tools as JSON schemas, which the class's call_tool runs: a list, the name of a column, or a FILE.py:FUNCTION "
+        "of the row.",
+    )
+    start: str | None = setting(None, "The class's method that gives an episode's first message, such as reset.")
     tool_parser: str = setting("auto", "vLLM's tool call parser. auto picks one that matches the chat template.")
     max_turns: PositiveInt = setting(8, "The most assistant turns in an episode.")
     max_turn_tokens: PositiveInt | None = setting(None, "Tokens per turn. max_new_tokens limits the whole episode.")
@@ -731,11 +741,18 @@ class EnvironmentConfig(Section):
     def is_used(self) -> bool:
         return bool(self.name or self.tools)
 
+    @property
+    def _opening_tokens(self) -> int:
+        """By how much an episode's first message may lengthen its prompt, with the chat template's tokens."""
+        return self.max_observation_tokens + 64 if self.start else 0
+
     @pydantic.model_validator(mode="after")
     def check_methods(self) -> Self:
         for tool in self.tools:
             if tool.isidentifier() and not self.name:
                 raise ValueError(f"the tool {tool!r} must look like FILE.py:FUNCTION, as there is no class in `name`")
+        if (self.start or self.tool_schemas) and not self.name:
+            raise ValueError("start and tool_schemas need a class in `name`")
         return self
 
 
@@ -1278,7 +1295,8 @@ def idle_settings(config: Config) -> Iterator[str]:
         if config.loss.function and key in changed:
             yield f"loss.{key} does nothing with loss.function"
     for prefix, own in config._variants().items():
-        if own.environment.name and all(reward.name != "environment" for reward in own.rewards):
+        is_for_its_reward = own.environment.name and not own.environment.tool_schemas
+        if is_for_its_reward and all(reward.name != "environment" for reward in own.rewards):
             among = f"among the {prefix}rewards"
             yield f"the reward with which the environment ends does nothing without `environment` {among}"
         if not own.environment.is_used and own.environment.model_dump(exclude_defaults=True):
@@ -2798,6 +2816,7 @@ class Prompt:
     token_ids: np.ndarray
     columns: dict[str, Any]
     origin: str = field(default="", kw_only=True)  # its source in the config: train, train NAME or validation NAME
+    tool_schemas: Sequence[dict[str, Any]] = field(default=(), kw_only=True)  # from environment.tool_schemas
 
     @property
     def source_name(self) -> str:
@@ -2818,7 +2837,8 @@ class Dialogue:
     turn_start: int = 0  # where in the completion the model's latest turn begins
     reward: float | None = None  # with which the environment ended
     error: str = ""  # with which the environment failed
-    answered: bool = False  # whether the environment's `step` has returned at least once
+    answered: bool = False  # whether the environment's `step` or `call_tool` has returned at least once
+    turn_rewards: tuple[float, ...] = ()  # that came with observations. `reward` includes them.
 
     @property
     def turns(self) -> int:
@@ -3108,6 +3128,12 @@ class ModelFiles:
     def fetch(self, *patterns: str) -> Path:
         return fetch_folder(self.name, *patterns)
 
+    def _with_tools(self, schemas: Sequence[dict[str, Any]]) -> ModelFiles:
+        """The same model, whose prompts also show these tools."""
+        files = copy.copy(self)
+        files.tool_schemas = [*self.tool_schemas, *schemas]
+        return files
+
     @functools.cached_property
     def _original(self) -> _Original:
         """The one thing here that needs the weights."""
@@ -3225,6 +3251,22 @@ def lookup(row: Any, key: str) -> Any:
     if not dot:
         raise KeyError(key)
     return lookup(lookup(row, outer), inner)
+
+
+class Row(dict[str, Any]):
+    """A data row as an environment gets it. As in the data's settings, a key finds its column in any letter case."""
+
+    def __missing__(self, key: str) -> Any:
+        for name in self:
+            if same_name(name, key):
+                return self[name]
+        raise KeyError(f"{key} is none of the columns {', '.join(map(str, self))}")
+
+    def __contains__(self, key: object) -> bool:
+        return any(same_name(name, key) for name in self)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 def _file_kind(path: Path) -> str:
@@ -3662,9 +3704,12 @@ def map_row(row: object, mapper: Callable[[_Row], _Row | None]) -> _Row | None:
 
 
 def read_prompt(
-    row: _Row, source: SourceConfig, needs_answer: bool, continues: bool = False
+    row: _Row, source: SourceConfig, needs_answer: bool, continues: bool = False, needs_prompt: bool = True
 ) -> tuple[str | list[Message], _Row]:
-    """Return a row's prompt, wrapped in prompt_template, and the columns that rewards receive."""
+    """Return a row's prompt, wrapped in prompt_template, and the columns that rewards receive.
+
+    Without `needs_prompt`, a row may lack a prompt, and then gives a chat without messages.
+    """
 
     def column(key: str | None, setting_name: str) -> Any:
         try:
@@ -3672,7 +3717,9 @@ def read_prompt(
         except KeyError:
             raise InvalidRow(f"no column {key!r} among {excerpt(list(row))}; set data.{setting_name}") from None
 
-    content = column(source.prompt_key, "prompt_key")
+    content = None
+    with nullcontext() if needs_prompt or source.prompt_key != "prompt" else suppress(InvalidRow):
+        content = column(source.prompt_key, "prompt_key")
     columns = dict(row)
     if needs_answer or source.answer_key not in (None, "answer") or any(same_name(name, "answer") for name in row):
         columns["answer"] = column(source.answer_key or "answer", "answer_key")
@@ -3684,7 +3731,9 @@ def read_prompt(
     _check_text(content, "the prompt")
     _check_text(columns.get("answer"), "the answer")
     if is_blank(content) or content == []:
-        raise InvalidRow("the prompt is empty")
+        if needs_prompt:
+            raise InvalidRow("the prompt is empty")
+        return [], columns
     template = source.prompt_template or "{prompt}"
     if isinstance(content, str):
         return template.replace("{prompt}", content), columns
@@ -3696,6 +3745,43 @@ def read_prompt(
     if user_turns:
         user_turns[-1]["content"] = template.replace("{prompt}", user_turns[-1]["content"])
     return messages, columns
+
+
+def _tool_schema(tool: object) -> dict[str, Any]:
+    """A tool in the form that chat templates take, from OpenAI's two forms, MCP's or Anthropic's."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InvalidRow(f"a tool's schema needs a name, and {excerpt(tool, 80)} has none")
+    parameters = function.get("parameters") or function.get("inputSchema") or function.get("input_schema") or {}
+    if isinstance(parameters, str):  # as Parquet files often hold them
+        with suppress(ValueError):
+            parameters = json.loads(parameters)
+    if not isinstance(parameters, Mapping):
+        raise InvalidRow(f"the parameters of the tool {excerpt(function['name'], 80)} must be a JSON schema")
+    described = {"name": function["name"], "description": function.get("description") or ""}
+    parameters = {"type": "object", "properties": {}, **parameters}
+    return {"type": "function", "function": described | {"parameters": parameters}}
+
+
+def _row_tools(row: _Row, environment: EnvironmentConfig) -> list[dict[str, Any]]:
+    """What environment.tool_schemas gives for this row."""
+    tools: Any = environment.tool_schemas
+    if isinstance(tools, str) and ":" in tools:
+        try:
+            tools = _resolved_here(functools.partial(load_function(tools), Row(row), **environment.kwargs))
+        except Exception as error:
+            raise InvalidRow(f"environment.tool_schemas {describe_failure(error, 0)}") from error
+    elif isinstance(tools, str):
+        try:
+            tools = _without_nulls(lookup(row, tools))  # Arrow gives each tool the arguments of all the others
+        except KeyError:
+            raise InvalidRow(f"no column {tools!r} among {excerpt(list(row))}; set environment.tool_schemas") from None
+    if isinstance(tools, str):
+        try:
+            tools = json.loads(tools.strip() or "[]")
+        except ValueError:
+            raise InvalidRow(f"the tools must be JSON, not {excerpt(tools, 80)}") from None
+    return [_tool_schema(tool) for tool in as_list(tools)]
 
 
 def _user_texts(content: str | list[Message]) -> list[str]:
@@ -3734,8 +3820,17 @@ def _answer_problems(prompts: Sequence[Prompt], check_answer: Callable[[Any], st
 class _PromptLoader:
     """Turns one source's rows into prompts, and counts the rows that it drops."""
 
-    def __init__(self, source: SourceConfig, data: DataConfig, model: ModelFiles, longest: int, seed: int = 0) -> None:
+    def __init__(
+        self,
+        source: SourceConfig,
+        data: DataConfig,
+        model: ModelFiles,
+        longest: int,
+        environment: EnvironmentConfig,
+        seed: int = 0,
+    ) -> None:
         self.source, self.data, self.model, self.longest = source, data, model, longest
+        self.environment = environment
         self.mapper = load_function(source.map) if source.map else dict
         self.template_marks = model._template_marks(data)
         self.rows = _Rows(source, seed)
@@ -3761,7 +3856,8 @@ class _PromptLoader:
         if mapped is None:
             self.filtered += 1
             return
-        content, columns = read_prompt(mapped, self.source, needs_answer, self.data._continues)
+        needs_prompt = not self.environment.start
+        content, columns = read_prompt(mapped, self.source, needs_answer, self.data._continues, needs_prompt)
         for name in (columns.keys() & reward_columns) - {"answer"}:  # read_prompt has checked the answer
             _check_text(columns[name], f"the column {name!r}")
         if any(map(self.template_marks.search, _user_texts(content) + _questions(content, self.source))):
@@ -3772,12 +3868,18 @@ class _PromptLoader:
             if self.data.drop_duplicates:
                 return
         self.seen.add(identity)
-        text = self.model._prompt_text(content, self.source.system_prompt, self.data)
-        token_ids = self.model._encode_prompt(text, self.longest)
+        tools = _row_tools(columns, self.environment)
+        model = self.model._with_tools(tools)
+        for name, count in Counter(schema["function"]["name"] for schema in model.tool_schemas).items():
+            if count > 1:
+                raise InvalidRow(f"{count} tools are called {excerpt(name, 80)}")
+        text = model._prompt_text(content or "...", self.source.system_prompt, self.data)
+        token_ids = model._encode_prompt(text, self.longest)
         if token_ids is None:
             self.too_long += 1
         else:
-            self.prompts.append(Prompt(file, number, content, text, np.array(token_ids, np.int32), columns))
+            ids = np.array(token_ids, np.int32)
+            self.prompts.append(Prompt(file, number, content, text, ids, columns, tool_schemas=tools))
 
     def drop_bad_answers(self, check_answer: Callable[[Any], str | None]) -> None:
         checked = list(zip(self.prompts, _answer_problems(self.prompts, check_answer), strict=True))
@@ -3822,6 +3924,7 @@ def load_prompts(
     whole_rows: bool = False,
     reward_columns: Collection[str] = (),
     seed: int = 0,
+    environment: EnvironmentConfig | None = None,
 ) -> tuple[list[Prompt], str]:
     """Return a source's usable prompts, and a summary of the rows that were dropped.
 
@@ -3830,8 +3933,14 @@ def load_prompts(
     """
     if max_new_tokens >= model.context:
         raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
-    longest = min(data.max_prompt_tokens or model.context, model.context - max_new_tokens)
-    loader = _PromptLoader(source, data, model, longest, seed)
+    environment = environment or EnvironmentConfig()
+    room = model.context - max_new_tokens - environment._opening_tokens
+    if room <= 0:
+        raise ConfigError(
+            f"max_new_tokens={max_new_tokens} and a first message of environment.max_observation_tokens="
+            f"{environment.max_observation_tokens} leave no room in the model's context of {model.context}"
+        )
+    loader = _PromptLoader(source, data, model, min(data.max_prompt_tokens or room, room), environment, seed)
     for row in loader.rows:
         loader.take(row, check_answer is not None, whole_rows, reward_columns)
         if not data.drop_invalid_rows and (len(loader.invalid) >= 100 or len(loader.prompts) == source.limit):
@@ -3861,10 +3970,11 @@ class _EndlessPrompts:
     seed: int
     check_answer: Callable[[Any], str | None] | None
     reward_columns: Collection[str]
+    environment: EnvironmentConfig
 
     def make(self, index: int) -> Prompt:
         for attempt in range(self.SEEDS):
-            loader = _PromptLoader(self.source, self.data, self.model, self.longest)
+            loader = _PromptLoader(self.source, self.data, self.model, self.longest, self.environment)
             row = _generated_row(loader.rows.title, index, stable_hash(self.seed, attempt) if attempt else self.seed)
             loader.take(row, self.check_answer is not None, False, self.reward_columns)
             if self.check_answer:
@@ -4685,6 +4795,8 @@ def _completion_arguments(samples: Sequence[Sample]) -> dict[str, list[Any]]:
     """Return the arguments of a reward that differ between the samples of a group."""
     is_chat = not isinstance(samples[0].prompt.content, str)
     arguments: dict[str, list[Any]] = {
+        "prompts": [copy.deepcopy(sample.prompt.content) for sample in samples],  # an environment may begin each anew
+        "prompt_text": [sample.prompt.text for sample in samples],
         "completions": [_completion_messages(sample) if is_chat else sample.completion for sample in samples],
         "completion_ids": [sample.completion_ids for sample in samples],
         "finish_reason": [sample.finish_reason for sample in samples],
@@ -4810,8 +4922,8 @@ class Reward:
     def _arguments(self, samples: Sequence[Sample], **extras: object) -> dict[str, Any]:
         """Return the keyword arguments that the function takes."""
         prompt = samples[0].prompt
-        shared = self.columns(prompt) | {"prompts": prompt.content, "prompt_text": prompt.text}
-        columns = {name: _repeat_column(value, len(samples), name in self.named) for name, value in shared.items()}
+        shared = self.columns(prompt).items()
+        columns = {name: _repeat_column(value, len(samples), name in self.named) for name, value in shared}
         arguments = columns | _completion_arguments(samples) | extras
         if self.config.name in BUILT_IN_REWARDS:  # a column called `time_limit` is not an option
             known = self.SUPPLIED | self.OF_DIALOGUES | {"answer"}
@@ -5605,8 +5717,8 @@ def bundle_tokens(bundle: Sequence[Sample], copies_per_token: int = 8) -> int:
 
 
 def share_a_prompt(one: Sample, other: Sample) -> bool:
-    """The later sequences of an episode may each have a prompt of their own."""
-    if one.group != other.group or one.part or other.part:
+    """An environment or an agent may give each sequence of a group a prompt of its own."""
+    if one.group != other.group or not np.array_equal(one.prompt.token_ids, other.prompt.token_ids):
         return False
     return _are_routed_alike(one, other, len(one.prompt.token_ids) - 1)
 
@@ -8362,13 +8474,15 @@ TOOL_PARSERS = (
     "olmo3", "lfm2", "gemma4",
 )  # fmt: skip
 
-_StepResult = float | str | Message | list[Message]
+_Observations = str | Message | list[Message]
+_StepResult = float | _Observations | tuple[_Observations, float] | tuple[_Observations | None, float, bool]
 
 
 class Environment(Protocol):
     """The class that environment.name names. Each episode gets an instance, on a thread of its own.
 
-    It may also have `close(self)`, which is called when the episode ends, and methods that environment.tools lists.
+    It may also have `close(self)`, which is called when the episode ends, the methods that environment.tools and
+    environment.start name, and `call_tool(self, name, arguments)` for environment.tool_schemas.
     """
 
     def __init__(self, row: Row, **kwargs: Any) -> None:
@@ -8378,23 +8492,8 @@ class Environment(Protocol):
         """Reply to a message of the model that has no tool call.
 
         A number ends the episode and is its reward. Text, or messages of the roles user, tool or system, continue it.
+        Those may come with a reward for this turn, as (messages, reward) or (messages, reward, is_done).
         """
-
-
-class Row(dict[str, Any]):
-    """A data row as an environment gets it. As in the data's settings, a key finds its column in any letter case."""
-
-    def __missing__(self, key: str) -> Any:
-        for name in self:
-            if same_name(name, key):
-                return self[name]
-        raise KeyError(f"{key} is none of the columns {', '.join(map(str, self))}")
-
-    def __contains__(self, key: object) -> bool:
-        return any(same_name(name, key) for name in self)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
 
 
 def tool_call(number: int, name: str, arguments: Any) -> dict[str, Any]:
@@ -8436,6 +8535,11 @@ class TurnTemplate:
 
     def render(self, *messages: Message, **options: Any) -> str:
         return self.files.apply_template([{"role": "user", "content": "?"}, *messages], self.data, **options)
+
+    def _with_tools(self, schemas: Sequence[dict[str, Any]]) -> TurnTemplate:
+        template = copy.copy(self)
+        template.files = self.files._with_tools(schemas)
+        return template
 
     def between_turns(self, observations: Sequence[Message], last_token: int) -> list[int]:
         """The tokens from after the model's last one to the opening of its next turn."""
@@ -8481,6 +8585,13 @@ class TurnTemplate:
         return self.end.split(whole[len(opening) :])[0].rpartition("</think>")[2]
 
 
+_TRIAL_TOOL = _tool_schema({"name": "trial", "parameters": {"properties": {"x": {"type": "string"}}}})
+
+
+def _untagged_calls(files: ModelFiles) -> list[str]:
+    return [f'{{"name": "{schema["function"]["name"]}"' for schema in files.tool_schemas]
+
+
 class ToolCalls:
     """Reads the model's tool calls with one of vLLM's parsers, once that has read a call from the chat template."""
 
@@ -8495,8 +8606,8 @@ class ToolCalls:
         if files._family.turn_text:
             written = files._decode_turn(files.encode(written), special_tokens=True)
         # A text with one of these and no call has a malformed call. Llama's calls have no tag.
-        tags = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written)
-        self.opening = tags or [f'{{"name": "{tool["name"]}"' for tool in tools]
+        self._tags = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written)
+        self.opening = self._tags or _untagged_calls(files)
         is_mistrals = "[THINK]" in files.tokenizer.get_added_vocab()
         self._think_tags = ("[THINK]", "[/THINK]") if is_mistrals else ("<think>", "</think>")
         self.begins_in_thought = template.render().rstrip().endswith(self._think_tags[0])
@@ -8514,6 +8625,13 @@ class ToolCalls:
         if name == "auto" and not written:
             problem = "the chat template does not show how a call is written, so name the model's parser"
         raise ConfigError(f"environment.tool_parser: {problem}. vLLM has {', '.join(known)}.")
+
+    def _for_tools_of(self, files: ModelFiles) -> ToolCalls:
+        """The same reader for other tools. Some parsers convert arguments by their schemas."""
+        calls = copy.copy(self)
+        calls._parser = _ToolParser(self.name, files)
+        calls.opening = self._tags or _untagged_calls(files)
+        return calls
 
     def read(self, text: str) -> tuple[str, list[dict[str, Any]]]:
         """The text beside the calls, and the calls. A call within think tags does not count. A malformed one raises."""
@@ -8533,6 +8651,50 @@ class ToolCalls:
         return thought + closed + content + opened + unfinished, calls
 
 
+class _ToolFormats:
+    """The template and the reader of calls for each set of tools, where those differ by row or by request."""
+
+    def __init__(self, template: TurnTemplate, parser: str) -> None:
+        self.template, self.parser = template, parser
+        self.by_json = functools.lru_cache(maxsize=256)(self.make)
+
+    @functools.cached_property
+    def tried(self) -> ToolCalls:
+        trial = self.template._with_tools([_TRIAL_TOOL])
+        _check_dialogue_template(trial, has_user_turns=False)
+        return ToolCalls(self.parser, trial)
+
+    def make(self, schemas: str) -> tuple[TurnTemplate, ToolCalls | None]:
+        template = self.template._with_tools(json.loads(schemas))
+        return template, self.tried._for_tools_of(template.files) if template.files.tool_schemas else None
+
+    def of(self, schemas: Sequence[dict[str, Any]]) -> tuple[TurnTemplate, ToolCalls | None]:
+        return self.by_json(json.dumps(schemas))
+
+
+def _check_dialogue_template(template: TurnTemplate, has_user_turns: bool) -> None:
+    """Some templates leave out tools, or the messages of a role, in silence."""
+    from jinja2 import TemplateError
+
+    files, trials = template.files, []
+    tools = [schema["function"]["name"] for schema in files.tool_schemas]
+    if has_user_turns:
+        trials.append({"role": "user", "content": "4711"})
+    if tools:
+        trials.append(tool_result(tool_call(0, tools[0], {}), "4711"))
+    try:
+        if tools and (template.is_plain or not all(name in template.render() for name in tools)):
+            raise ValueError("it does not show the model its tools")
+        for trial in trials:
+            if "4711" not in files.decode(template.between_turns([trial], -1)):
+                raise ValueError(f"it does not show the model a message of the role {trial['role']}")
+    except (ValueError, TypeError, TemplateError) as error:
+        raise ConfigError(
+            f"environment: the chat template of {files.name} does not suit: {error}. Use another model, or "
+            "name another template's file in data.chat_template_kwargs.chat_template."
+        ) from error
+
+
 @dataclass
 class Reply:
     """What follows a turn of the model: observations, or the episode's end. It goes to every rank of the engine."""
@@ -8540,8 +8702,12 @@ class Reply:
     dialogue: Dialogue
     token_ids: Sequence[int] = ()
     finish_reason: str = ""
+    prompt: Prompt | None = None  # before the first turn: the row's, with the environment's first message
 
     def apply(self, sample: Sample, version: int) -> None:
+        if self.prompt:
+            begun = Sample.start(self.prompt, sample.group, sample.index)
+            sample.prompt, sample.token_ids, sample.streams = begun.prompt, begun.token_ids, begun.streams
         sample.extend(self.token_ids, [0.0] * len(self.token_ids), version, chosen=False)
         sample.dialogue = self.dialogue
         sample.finish_reason = self.finish_reason
@@ -8565,6 +8731,9 @@ class Dialogues:
             self.add_tool(spec)
         self.check_template()
         self.calls = ToolCalls(self.config.tool_parser, self.template) if self.tools else None
+        self._formats = _ToolFormats(self.template, self.config.tool_parser)
+        if self.config.tool_schemas:
+            self.calls = self.calls or self._formats.tried
         self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
         self.loop = start_event_loop()  # not the rewards', which a tool that blocks it would make fail
         self.has_worked = False  # whether any episode has succeeded
@@ -8581,9 +8750,15 @@ class Dialogues:
             inspect.signature(environment).bind({}, **self.config.kwargs)
             wanted = "step(self, message)"
             inspect.signature(environment.step).bind(None, {})
+            if self.config.start:
+                wanted = f"{self.config.start}(self), for environment.start"
+                inspect.signature(getattr(environment, self.config.start)).bind(None)
+            if self.config.tool_schemas:
+                wanted = "call_tool(self, name, arguments), for environment.tool_schemas"
+                inspect.signature(cast(Any, environment).call_tool).bind(None, "", {})
         except (TypeError, AttributeError) as error:
             message = f"environment.name: {spec} must be a class that has a method {wanted}: {error}"
-            if hasattr(environment, "reset"):
+            if hasattr(environment, "reset") and wanted.startswith(("__init__", "step")):
                 message += ". TRL's reset and get_reward map to __init__ and step."
             raise ConfigError(message) from error
         return environment
@@ -8605,28 +8780,10 @@ class Dialogues:
         self.files.tool_schemas.append(schema)
 
     def check_template(self) -> None:
-        """Some templates leave out tools, or the messages of a role, in silence."""
-        from jinja2 import TemplateError
-
-        template, trials = self.template, []
-        if self.environment:
-            trials.append({"role": "user", "content": "4711"})
-        if self.tools:
-            trials.append(tool_result(tool_call(0, next(iter(self.tools)), {}), "4711"))
-        try:
-            if self.tools and (template.is_plain or not all(name in template.render() for name in self.tools)):
-                raise ValueError("it does not show the model its tools")
-            for trial in trials:
-                if "4711" not in self.files.decode(template.between_turns([trial], -1)):
-                    raise ValueError(f"it does not show the model a message of the role {trial['role']}")
-        except (ValueError, TypeError, TemplateError) as error:
-            raise ConfigError(
-                f"environment: the chat template of {self.files.name} does not suit: {error}. Use another model, or "
-                "name another template's file in data.chat_template_kwargs.chat_template."
-            ) from error
+        _check_dialogue_template(self.template, has_user_turns=bool(self.environment))
 
     def ask(self, sample: Sample, max_new_tokens: int) -> None:
-        """Begin, in the background, to reply to the turn that the engine has just finished."""
+        """Begin, in the background, to reply to the turn that the engine has just finished, or to open an episode."""
         sample.episode = sample.episode or Episode(self, sample.prompt)
         sample.episode.reply = self.pool.submit(sample.episode.answer, sample._copy(), max_new_tokens)
 
@@ -8682,6 +8839,29 @@ def _is_observation(message: object) -> bool:
     return isinstance(message.get("content"), str) and message.get("role") in ("user", "tool", "system")
 
 
+def _observations(result: object, method: str) -> list[Message]:
+    messages = [{"role": "user", "content": result}] if isinstance(result, str) else as_list(result)
+    if not messages or not all(map(_is_observation, messages)):
+        wanted = "text, messages or a finite reward" if method == "step" else "text or messages"
+        raise WrongResult(f"returned {excerpt(result, 80)} from {method}, and not {wanted},")
+    kept = ("role", "content", "name", "tool_call_id")  # others might not reach another rank or the logs
+    return [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
+
+
+def _is_reward(value: object) -> bool:
+    return isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
+
+
+def _with_first_messages(content: str | list[Message], first: list[Message]) -> str | list[Message]:
+    """A row's prompt, followed by these. Many templates refuse two turns of the user in a row, so those are joined."""
+    messages = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+    if messages and messages[-1]["role"] == first[0]["role"] == "user":
+        first = [first[0] | {"content": f"{messages.pop()['content']}\n\n{first[0]['content']}"}, *first[1:]]
+    messages += first
+    was_a_chat = bool(content) and not isinstance(content, str)
+    return messages if was_a_chat or len(messages) > 1 else messages[0]["content"]
+
+
 class Episode:
     """One sample's live environment. It replies off the engine's thread, and catches whatever the user's code does."""
 
@@ -8696,6 +8876,14 @@ class Episode:
         self.messages: list[Message] = []
         self.events: list[str] = []
         self.answered = False
+        self._turn_rewards: list[float] = []
+        self._is_done = False  # by the environment's word
+
+    @property
+    def _format(self) -> tuple[TurnTemplate, ToolCalls | None]:
+        if self.config.tool_schemas:
+            return self.dialogues._formats.of(self.prompt.tool_schemas)
+        return self.dialogues.template, self.dialogues.calls
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the user's code on this episode's thread, within environment.timeout."""
@@ -8707,7 +8895,8 @@ class Episode:
 
     def answer(self, sample: Sample, max_new_tokens: int) -> Reply:
         try:
-            reply = self.advance(sample, room=max_new_tokens - sample.completion_length)
+            room = max_new_tokens - sample.completion_length
+            reply = self.advance(sample, room) if sample.finish_reason else self._begin()
         except Exception as error:
             reply = self.end("error", None, describe_failure(error, self.config.timeout))
         if reply.finish_reason:
@@ -8728,10 +8917,33 @@ class Episode:
         self.reply.add_done_callback(lambda _: self.dialogues.pool.submit(self.close))
 
     def record(self, **fields: Any) -> Dialogue:
-        return Dialogue(tuple(self.messages), tuple(self.events), answered=self.answered, **fields)
+        fields |= {"answered": self.answered, "turn_rewards": tuple(self._turn_rewards)}
+        return Dialogue(tuple(self.messages), tuple(self.events), **fields)
 
     def end(self, reason: str, reward: float | None, error: str = "") -> Reply:
-        return Reply(self.record(reward=reward, error=error), finish_reason=reason)
+        total = None if reward is None else math.fsum([*self._turn_rewards, reward])
+        return Reply(self.record(reward=total, error=error), finish_reason=reason)
+
+    def _create_environment(self) -> None:
+        if self.dialogues.environment and self.environment is None:
+            row = Row(copy.deepcopy(self.prompt.columns))
+            self.environment = self.call(self.dialogues.environment, row, **self.config.kwargs)
+
+    def _begin(self) -> Reply:
+        """Add what environment.start gives to the prompt."""
+        prompt, method, (template, _) = self.prompt, str(self.config.start), self._format
+        self._create_environment()
+        given = _observations(self.call(getattr(self.environment, method)), method)
+        content = _with_first_messages(prompt.content, [m | {"content": self.bounded(m["content"])} for m in given])
+        data = template.data
+        text = template.files._prompt_text(content, data._sources.get(prompt.origin, data).system_prompt, data)
+        token_ids = template.files._encode_prompt(text, len(prompt.token_ids) + self.config._opening_tokens)
+        if token_ids is None:
+            raise WrongResult(
+                f"returned messages from {method} that together exceed environment.max_observation_tokens"
+            )
+        begun = replace(prompt, content=content, text=text, token_ids=np.array(token_ids, np.int32))
+        return Reply(self.record(), prompt=begun)
 
     def advance(self, sample: Sample, room: int) -> Reply:
         """Reply to the sample's latest turn, whose finish reason it has. `room` is what is left of max_new_tokens."""
@@ -8743,9 +8955,7 @@ class Episode:
             if not room:
                 return self.end("length", unfinished_reward)
             self.events.append("cut_turns")
-        if dialogues.environment and self.environment is None:
-            row = Row(copy.deepcopy(self.prompt.columns))
-            self.environment = self.call(dialogues.environment, row, **config.kwargs)
+        self._create_environment()
         if calls:
             observations = [] if is_last_turn else self.run_tools(calls)
         elif self.environment is None:
@@ -8755,10 +8965,12 @@ class Episode:
             if isinstance(result, float):
                 return self.end("stop", result)
             observations = result
+        if self._is_done:
+            return self.end("stop", 0.0)
         if is_last_turn:
             return self.end("turns", unfinished_reward)
         observations = [message | {"content": self.bounded(message["content"])} for message in observations]
-        token_ids = dialogues.template.between_turns(observations, int(sample.token_ids[-1]))
+        token_ids = self._format[0].between_turns(observations, int(sample.token_ids[-1]))
         if len(token_ids) >= room:
             return self.end("length", unfinished_reward)
         self.messages += observations
@@ -8766,14 +8978,14 @@ class Episode:
 
     def read(self, sample: Sample) -> list[dict[str, Any]]:
         """Record the model's message, and return its tool calls. A malformed call has None as its arguments."""
-        files = self.dialogues.files
+        files, (_, reader) = self.dialogues.files, self._format
         message: Message = {"role": "assistant", "content": sample.completion}
         self.messages.append(message)
-        if not self.dialogues.calls:
+        if not reader:
             return []
         written = [token for token in sample.turn_ids if token not in files.stop_ids]  # a call's tags may be special
         try:
-            content, calls = self.dialogues.calls.read(files._decode_turn(written, special_tokens=True))
+            content, calls = reader.read(files._decode_turn(written, special_tokens=True))
         except Exception:  # a parser may raise anything at a model's text
             return [tool_call(0, "unknown", None)]
         if calls:
@@ -8784,7 +8996,7 @@ class Episode:
         """Run the calls in order. After a time-out the rest are skipped, since a message may hold any number."""
         results = []
         earlier_events = len(self.events)
-        for call in calls:
+        for call in itertools.takewhile(lambda _: not self._is_done, calls):
             if "tool_timeouts" in self.events[earlier_events:]:
                 content = str({"error": "An earlier call took too long."})
             else:
@@ -8794,7 +9006,8 @@ class Episode:
 
     def run_tool(self, name: str, arguments: Any) -> str:
         """The tool's result as text, or its error in the form that TRL gives it."""
-        tools = self.dialogues.tools
+        functions = self.dialogues.tools
+        tools = [*functions, *(schema["function"]["name"] for schema in self.prompt.tool_schemas)]
         self.events.append("tool_calls")
         if name not in tools or not isinstance(arguments, dict):
             self.events.append("malformed_calls")
@@ -8803,8 +9016,11 @@ class Episode:
                 problem = f"There is no tool {excerpt(name, 80)}."
             return str({"error": f"{problem} The tools are: {', '.join(tools)}."})
         try:
-            function = tools[name] or getattr(self.environment, name)
-            result = str(self.call(function, **copy.deepcopy(arguments)))
+            if name in functions:
+                result = str(self.call(functions[name] or getattr(self.environment, name), **copy.deepcopy(arguments)))
+            else:
+                result = self.call(cast(Any, self.environment).call_tool, name, copy.deepcopy(arguments))
+                self.answered = True
         except Exception as error:
             self.dialogues.tool_failures[name] = describe_failure(error, self.config.timeout)
             if isinstance(error, TimedOut):
@@ -8814,20 +9030,33 @@ class Episode:
             return str({"error": str(error) or repr(error)})
         self.dialogues.working_tools.add(name)
         self.dialogues._lately_working_tools.add(name)
-        return result
+        return str(self._without_reward(result, "call_tool"))
+
+    def _without_reward(self, result: object, method: str) -> object:
+        """Note the reward in (observations, reward) or (observations, reward, is_done), and return the first."""
+        match result:
+            case tuple((observations, reward)) if _is_reward(reward):
+                is_done = False
+            case tuple((observations, reward, bool() | np.bool_() as flag)) if _is_reward(reward):
+                is_done = bool(flag)
+            case tuple():
+                wanted = "(message, reward) or (message, reward, done) with a finite reward"
+                raise WrongResult(f"returned {excerpt(result, 80)} from {method}, and not {wanted},")
+            case _:
+                return result
+        self._turn_rewards.append(float(reward))
+        self._is_done = is_done
+        return observations
 
     def step(self) -> float | list[Message]:
         """Call the environment's `step`, and return its reward or its observations."""
         assert self.environment is not None
         result = self.call(self.environment.step, copy.deepcopy(self.messages[-1]))
         self.answered = True
-        if isinstance(result, numbers.Real | np.bool_) and math.isfinite(result):
+        if _is_reward(result):
             return float(result)
-        messages = [{"role": "user", "content": result}] if isinstance(result, str) else as_list(result)
-        if not messages or not all(map(_is_observation, messages)):
-            raise WrongResult(f"returned {excerpt(result, 80)} from step, and not text, messages or a finite reward,")
-        kept = ("role", "content", "name", "tool_call_id")  # others might not reach another rank or the logs
-        return [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
+        observations = self._without_reward(result, "step")
+        return [] if self._is_done else _observations(observations, "step")
 
     def bounded(self, content: str) -> str:
         """An observation's text, cut to environment.max_observation_tokens."""
@@ -9198,7 +9427,10 @@ class _Rollout:
 
     def enqueue(self, groups: Iterable[list[Sample]]) -> None:
         for sample in itertools.chain(*groups):
-            if sample.awaits_reply:
+            dialogues = self.engine._dialogues_of(sample)
+            if dialogues and dialogues.config.start and not (sample.dialogue or sample.awaits_reply):
+                self.ask(dialogues, sample)
+            elif sample.awaits_reply:
                 self.awaiting.append(sample)
             elif not sample.finish_reason:
                 self.waiting.append(sample)
@@ -9242,19 +9474,23 @@ class _Rollout:
 
     def step(self) -> Iterator[Sample]:
         """Run the engine once, and yield the samples that are finished. In a dialogue, they await a reply instead."""
-        engine = self.engine
         for request in self.in_flight.step():
-            sample = request.sample
             self.flush(request)
-            engine.finish(sample, request.finish_reason)
-            if dialogues := engine._dialogues_of(sample):
-                if engine.leads:
-                    dialogues.ask(sample, self.sampling.max_new_tokens)
-                sample.finish_reason = ""
-                sample.awaits_reply = True
-                self.awaiting.append(sample)
-            else:
-                yield sample
+            self.engine.finish(request.sample, request.finish_reason)
+            yield from self.end_turn(request.sample)
+
+    def end_turn(self, sample: Sample) -> Iterator[Sample]:
+        if dialogues := self.engine._dialogues_of(sample):
+            self.ask(dialogues, sample)
+        else:
+            yield sample
+
+    def ask(self, dialogues: Dialogues, sample: Sample) -> None:
+        if self.engine.leads:
+            dialogues.ask(sample, self.sampling.max_new_tokens)
+        sample.finish_reason = ""
+        sample.awaits_reply = True
+        self.awaiting.append(sample)
 
     def take_replies(self, idle: bool) -> Iterator[Sample]:
         """Apply the replies that the engine's first rank has by now, on all its ranks. Yields the finished samples."""
@@ -9273,7 +9509,8 @@ class _Rollout:
             sample = self.awaiting.pop(place)
             reply.apply(sample, engine.version or 0)
             if sample.finish_reason:
-                sample.completion = reply.dialogue.messages[-1]["content"]
+                messages = reply.dialogue.messages  # none, if the environment failed to begin
+                sample.completion = messages[-1]["content"] if messages else ""
                 yield sample
             else:
                 self.waiting.appendleft(sample)
@@ -9577,7 +9814,7 @@ def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
         "max_completion_length": max(lengths),
         "completion_tokens": sum(lengths),
         "prompt_tokens": sum(len(sample.prompt.token_ids) for sample in samples),
-        "approx_entropy": -sum(float(sample.logprobs.sum()) for sample in samples) / sum(lengths),
+        "approx_entropy": -sum(float(sample.logprobs.sum()) for sample in samples) / max(sum(lengths), 1),
     }
 
 
@@ -9623,6 +9860,8 @@ def dialogue_record(sample: Sample, dialogue: Dialogue) -> dict[str, Any]:
         "completion_mask": sample.loss_mask[len(sample.prompt.token_ids) :].astype(int).tolist(),
         "events": Counter(dialogue.events),
     }
+    if dialogue.turn_rewards:
+        record["turn_rewards"] = dialogue.turn_rewards
     if dialogue.error:
         record["environment_error"] = dialogue.error
     return record
@@ -10344,6 +10583,10 @@ class _Task(NamedTuple):
         return bool(self.dialogues and self.dialogues.environment)
 
     @property
+    def environment(self) -> EnvironmentConfig:
+        return self.dialogues.config if self.dialogues else EnvironmentConfig()
+
+    @property
     def reward_columns(self) -> set[str]:
         return {name for reward in self.scorer.rewards for name in reward.named}
 
@@ -10356,7 +10599,10 @@ def _open_dialogues(config: Config, files: ModelFiles, say: Callable[[str], None
     dialogues = Dialogues(config, files) if config.environment.is_used else None
     if dialogues and dialogues.calls:
         heading = f"Tools, {title}" if title else "Tools"
-        say(f"{heading}: {', '.join(dialogues.tools)}, read with vLLM's parser {dialogues.calls.name}")
+        tools = list(dialogues.tools)
+        if config.environment.tool_schemas:
+            tools.append("those of environment.tool_schemas")
+        say(f"{heading}: {', '.join(tools)}, read with vLLM's parser {dialogues.calls.name}")
     return dialogues
 
 
@@ -10402,9 +10648,9 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             self.validation_sets[name] = load(f"validation {name}", held_out, sampling), sampling
 
         sets = [(self.prompts, self.sampling), *self.validation_sets.values()]
-        self.max_length = max(len(prompt.token_ids) + how.max_new_tokens for prompts, how in sets for prompt in prompts)
-        for endless in self._endless.values():
-            self.max_length = max(self.max_length, endless.longest + self.sampling.max_new_tokens)
+        self.max_length = max(
+            map(self._longest_sequence, [*training, *(f"validation {n}" for n in self.validation_sets)])
+        )
         _check_sample_columns(config.logger.sample_columns, [prompt for prompts, _ in sets for prompt in prompts])
         if training and self.validation_sets:
             once(self._warn_of_overlap)
@@ -10432,6 +10678,15 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
     def _tasks(self) -> list[_Task]:
         return [self._task(), *self._own_tasks.values()]
 
+    def _longest_sequence(self, title: str) -> int:
+        """Of the source with this title, in tokens."""
+        if title in self._training_sets:
+            prompts, sampling = self._training_sets[title], self.sampling
+        else:
+            prompts, sampling = self.validation_sets[title.removeprefix("validation ")]
+        longest = self._endless[title].longest if title in self._endless else max(len(p.token_ids) for p in prompts)
+        return longest + self._task(title).environment._opening_tokens + sampling.max_new_tokens
+
     def _seed_of(self, title: str) -> int:
         """For a source that is a function. A validation set is the same in every run."""
         return stable_hash(title, self.config.seed if title in self.config.data._train_sources else 0)
@@ -10439,11 +10694,12 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
     def _endless_prompts(self, title: str, source: SourceConfig) -> _EndlessPrompts:
         task, data = self._task(title), self.config.data
         longest_seen = max(len(prompt.token_ids) for prompt in self._training_sets[title])
-        longest = min(data.max_prompt_tokens or 2 * longest_seen, task.files.context - self.sampling.max_new_tokens)
+        room = task.files.context - self.sampling.max_new_tokens - task.environment._opening_tokens
+        longest = min(data.max_prompt_tokens or 2 * longest_seen, room)
         self.say(
             f"Data, {title}: more are made as they are needed, of up to {longest:,} tokens (data.max_prompt_tokens)"
         )
-        checks = task.scorer.check_answer, task.reward_columns
+        checks = task.scorer.check_answer, task.reward_columns, task.environment
         return _EndlessPrompts(source, data, task.files, longest, self._seed_of(title), *checks)
 
     def _training_prompt(self, title: str, position: int) -> Prompt:
@@ -10480,6 +10736,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             whole_rows=task.has_environment_class,
             reward_columns=task.reward_columns,
             seed=self._seed_of(title),
+            environment=task.environment,
         )
         task.check_columns(prompts)
         if (source.map or _names_a_function(source.path)) and self.layout.ranks > 1:
@@ -10694,6 +10951,7 @@ def few_to_probe(samples: Sequence[Sample]) -> Sequence[Sample]:
 
 def _few_of_each_engine(samples: Sequence[Sample], leaving_out: Collection[int] = ()) -> list[Sample]:
     few: list[Sample] = []
+    samples = [sample for sample in samples if sample.length]  # an episode can fail before its first turn
     for engine in sorted({sample.engine for sample in samples}.difference(leaving_out)):
         few += few_to_probe([sample for sample in samples if sample.engine == engine])
     return few
@@ -11171,6 +11429,8 @@ def _restore_sample(sample: Sample, stored: Mapping[str, Any]) -> None:
 def staleness_metrics(samples: Sequence[Sample], version: int) -> Metrics:
     """A token's staleness is the number of updates since it was sampled."""
     ages = version - np.concatenate([sample.versions[sample.loss_mask] for sample in samples])
+    if not len(ages):
+        return {}
     return {
         "staleness": float(ages.mean()),
         "max_staleness": int(ages.max()),
