@@ -38,6 +38,7 @@ Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO an
 # vLLM adapter       the only code that touches vLLM
 # Dialogues          environments and tools, for episodes of several turns
 # Engine             the weight sync, requests in flight, and a rollout
+# Agents             the user's own agent, which calls the engine as an OpenAI-compatible endpoint
 # Checkpoints        the stored format
 # Metrics            the figures and records that are logged of samples
 # Run                the output folder and the console
@@ -716,7 +717,10 @@ class EnvironmentConfig(Section):
     name: Function | None = setting(
         None, "FILE.py:CLASS. Each episode builds one from its data row, and it replies to the model's messages."
     )
-    kwargs: _UserKwargs = setting({}, "Extra keyword arguments for the class.")
+    agent: Function | None = setting(
+        None, "FILE.py:FUNCTION, in place of a class. It plays an episode through an OpenAI-compatible endpoint."
+    )
+    kwargs: _UserKwargs = setting({}, "Extra keyword arguments for the class or the agent.")
     tools: Annotated[list[Annotated[str, AfterValidator(locate_tool)]], BeforeValidator(list_tools)] = setting(
         [], "What the model may call: FILE.py:FUNCTION, MODULE:FUNCTION, or the name of a method of the class."
     )
@@ -727,19 +731,28 @@ class EnvironmentConfig(Section):
     )
     start: str | None = setting(None, "The class's method that gives an episode's first message, such as reset.")
     tool_parser: str = setting("auto", "vLLM's tool call parser. auto picks one that matches the chat template.")
-    max_turns: PositiveInt = setting(8, "The most assistant turns in an episode.")
+    max_turns: PositiveInt = setting(8, "The most assistant turns in an episode, or requests of an agent.")
     max_turn_tokens: PositiveInt | None = setting(None, "Tokens per turn. max_new_tokens limits the whole episode.")
     max_observation_tokens: PositiveInt = setting(1024, "Longer observations (tool or environment replies) are cut.")
-    timeout: Seconds = setting(60, "Seconds allowed for one call of a tool or the environment.")
+    timeout: Seconds = setting(60, "Seconds for a call of a tool or the environment, or between an agent's requests.")
     concurrency: PositiveInt | None = setting(
         None, "The most episodes that run your code at once, per engine. null: all."
     )
     unfinished_reward: float = setting(0.0, "The environment's reward if a turn or token limit ends the episode.")
     max_failure_rate: float = setting(0.9, "Stop if a larger share of episodes fails 3 rollouts in a row.", ge=0, le=1)
+    context_tokens: PositiveInt | None = setting(
+        None, "The most tokens in an agent's request with its reply. null: generation.max_new_tokens + 4096."
+    )
+    agent_processes: PositiveInt | Auto = setting("auto", "That run the agents of each engine. auto: by the cores.")
+    agent_host: str = setting("127.0.0.1", "The address at which the agents' endpoint listens.")
 
     @property
     def is_used(self) -> bool:
-        return bool(self.name or self.tools)
+        return bool(self.name or self.tools or self.agent)
+
+    @property
+    def _gives_reward(self) -> bool:
+        return bool(self.name or self.agent)
 
     @property
     def _opening_tokens(self) -> int:
@@ -753,6 +766,8 @@ class EnvironmentConfig(Section):
                 raise ValueError(f"the tool {tool!r} must look like FILE.py:FUNCTION, as there is no class in `name`")
         if (self.start or self.tool_schemas) and not self.name:
             raise ValueError("start and tool_schemas need a class in `name`")
+        if self.agent and (self.name or self.tools):
+            raise ValueError("an agent brings its own tools and replies, so remove `name` and `tools`")
         return self
 
 
@@ -1129,8 +1144,10 @@ class CheckpointConfig(Section):
 
 class LoggerConfig(Section):
     max_samples: int | None = setting(None, "Training samples saved each step. null is all.", ge=0)
-    sample_fields: Annotated[list[Literal["prompt_text", "logprobs"]], BeforeValidator(_split_at_commas)] = setting(
-        [], "Also saved with each sample: prompt_text, as the model saw it, and the engine's logprobs."
+    sample_fields: Annotated[
+        list[Literal["prompt_text", "prompt_ids", "logprobs"]], BeforeValidator(_split_at_commas)
+    ] = setting(
+        [], "Also saved with each sample: prompt_text and prompt_ids, as the model saw them, and the engine's logprobs."
     )
     sample_columns: Annotated[list[str], BeforeValidator(_split_at_commas)] = setting(
         [], "The data's columns that are saved with each sample. May be nested."
@@ -1147,7 +1164,7 @@ class Config(Section):
     data: DataConfig = setting({}, "")
     rewards: _Rewards = setting(
         ["math"],
-        "Reward names or mappings, weighted and summed. With environment.name, the default is [environment].",
+        "Reward names or mappings, weighted and summed. With a class or an agent in environment: [environment].",
         min_length=1,
     )
     environment: _Environment = setting({}, "")
@@ -1174,7 +1191,7 @@ class Config(Section):
         if not source or not (source.rewards or source.environment):
             return self
         rewards = self.rewards
-        if source.environment and source.environment.name:
+        if source.environment and source.environment._gives_reward:
             rewards = [RewardConfig.model_validate({"name": "environment"})]
         environment = source.environment or self.environment
         return self.model_copy(update={"rewards": source.rewards or rewards, "environment": environment})
@@ -1186,11 +1203,13 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def fill_rewards(self) -> Self:
-        if self.environment.name and "rewards" not in self.model_fields_set:
+        if self.environment._gives_reward and "rewards" not in self.model_fields_set:
             self.rewards = [RewardConfig.model_validate({"name": "environment"})]
         for prefix, config in self._variants().items():
-            if not config.environment.name and any(reward.name == "environment" for reward in config.rewards):
-                raise ValueError(f"{prefix}rewards: `environment` needs a class in {prefix}environment.name")
+            if not config.environment._gives_reward and any(reward.name == "environment" for reward in config.rewards):
+                raise ValueError(
+                    f"{prefix}rewards: `environment` needs a class in {prefix}environment.name, or an agent"
+                )
         return self
 
     @pydantic.model_validator(mode="after")
@@ -1222,6 +1241,13 @@ class Config(Section):
         if grpo.carry_over_steps and not loss.use_importance_sampling_correction:
             raise ValueError(
                 "grpo.carry_over_steps: needs loss.use_importance_sampling_correction for the older tokens"
+            )
+        if grpo.carry_over_steps and any(
+            self._for_source(title).environment.agent for title in self.data._train_sources
+        ):
+            raise ValueError(
+                "grpo.carry_over_steps: does not work with an agent, whose requests would stay open through an update "
+                "and run into its client's time-outs"
             )
         if grpo.carry_over_steps and loss.seq_logprob_error_threshold:
             raise ValueError("grpo.carry_over_steps: loss.seq_logprob_error_threshold would drop samples for their age")
@@ -1539,7 +1565,7 @@ def _given_settings(
         if not equals or not key:
             raise ConfigError(f"{override!r} must look like key.path=value. A config file goes after --config.")
         match tree.get("environment"):
-            case str() | {"name": str()} if key.startswith("rewards."):
+            case str() | {"name": str()} | {"agent": str()} if key.startswith("rewards."):
                 tree = {"rewards": ["environment"]} | tree
         tree = apply_override(tree, key.strip().split("."), parse_override_value(text, _SpellingLoader))
     return tree
@@ -2839,6 +2865,8 @@ class Dialogue:
     error: str = ""  # with which the environment failed
     answered: bool = False  # whether the environment's `step` or `call_tool` has returned at least once
     turn_rewards: tuple[float, ...] = ()  # that came with observations. `reward` includes them.
+    is_agents: bool = False  # the sequence's prompt is then a request, and not the row's
+    overruled: tuple[str, ...] = ()  # the sampling settings that an agent asked for in vain
 
     @property
     def turns(self) -> int:
@@ -2911,6 +2939,12 @@ class Sample:
         """A copy that can be extended and scored on its own, with some streams replaced."""
         outcome = _Outcome(*map(copy.copy, vars(self.outcome).values()))
         return replace(self, streams=self.streams | streams, outcome=outcome)
+
+    def _prefix(self, length: int) -> Sample:
+        """A copy with only the first tokens."""
+        sample = self._copy(**{name: values[:length] for name, values in self.streams.items()})
+        sample.token_ids = self.token_ids[:length]
+        return sample
 
     def owed_to(self, version: int) -> np.ndarray:
         """The tokens that the mismatch check can compare: sampled by this version, on a KV cache that it computed."""
@@ -3856,7 +3890,7 @@ class _PromptLoader:
         if mapped is None:
             self.filtered += 1
             return
-        needs_prompt = not self.environment.start
+        needs_prompt = not (self.environment.start or self.environment.agent)
         content, columns = read_prompt(mapped, self.source, needs_answer, self.data._continues, needs_prompt)
         for name in (columns.keys() & reward_columns) - {"answer"}:  # read_prompt has checked the answer
             _check_text(columns[name], f"the column {name!r}")
@@ -4826,10 +4860,15 @@ def describe_failure(error: Exception, timeout: float) -> str:
         return f"timed out after {timeout:g} s"
     if isinstance(error, WrongResult):
         return str(error)
+    return f"raised {excerpt(error)} at {_place_of(error)}"
+
+
+def _place_of(error: BaseException, own_files: Iterable[str] = ()) -> str:
+    """The last line of the user's code that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    users = [frame for frame in frames if not frame.filename.startswith((__file__, sys.prefix, sys.base_prefix, "<"))]
-    frame = (users or frames)[-1]
-    return f"raised {excerpt(error)} at {frame.filename}:{frame.lineno}"
+    not_users = (__file__, *own_files, sys.prefix, sys.base_prefix, "<")
+    frame = ([frame for frame in frames if not frame.filename.startswith(not_users)] or frames)[-1]
+    return f"{frame.filename}:{frame.lineno}"
 
 
 class WrongResult(ValueError):
@@ -5192,7 +5231,8 @@ def _assign_advantages(samples: Sequence[Sample], config: Config, ranks: Ranks |
     for episode in episodes:
         outcome = episode[0].outcome
         if buffer and outcome.reward is not None:
-            length = sum(sample.completion_length for sample in episode)
+            is_agents = episode[0].dialogue and episode[0].dialogue.is_agents  # whose limit leaves out observations
+            length = sum(sample.length if is_agents else sample.completion_length for sample in episode)
             penalty = overlong_penalty(length, config.generation.max_new_tokens, buffer)
             outcome.rewards[OVERLONG_PENALTY] = penalty
             outcome.reward += config.grpo.reward_shaping.overlong_buffer_penalty * penalty
@@ -8588,6 +8628,11 @@ class TurnTemplate:
 _TRIAL_TOOL = _tool_schema({"name": "trial", "parameters": {"properties": {"x": {"type": "string"}}}})
 
 
+def _think_tags(files: ModelFiles) -> tuple[str, str]:
+    is_mistrals = "[THINK]" in files.tokenizer.get_added_vocab()
+    return ("[THINK]", "[/THINK]") if is_mistrals else ("<think>", "</think>")
+
+
 def _untagged_calls(files: ModelFiles) -> list[str]:
     return [f'{{"name": "{schema["function"]["name"]}"' for schema in files.tool_schemas]
 
@@ -8608,8 +8653,7 @@ class ToolCalls:
         # A text with one of these and no call has a malformed call. Llama's calls have no tag.
         self._tags = re.findall(r"^\s*(<[^<>]+>|\[[A-Z_]+\])", written)
         self.opening = self._tags or _untagged_calls(files)
-        is_mistrals = "[THINK]" in files.tokenizer.get_added_vocab()
-        self._think_tags = ("[THINK]", "[/THINK]") if is_mistrals else ("<think>", "</think>")
+        self._think_tags = _think_tags(files)
         self.begins_in_thought = template.render().rstrip().endswith(self._think_tags[0])
         self.takes_several = template.takes_several_results()
         for candidate in TOOL_PARSERS if name == "auto" else [name]:
@@ -8720,6 +8764,7 @@ class Dialogues:
     """The run's environment and tools, checked against the model's chat template."""
 
     _MAX_FAILED_ROLLOUTS = 3  # in a row, so that a short outage does not end the run
+    _TITLE = "The environment"
 
     def __init__(self, config: Config, files: ModelFiles) -> None:
         self.config = config.environment
@@ -8810,7 +8855,7 @@ class Dialogues:
         if not failed:
             return warnings
         sample, error = failed[0]
-        blame = f"The environment {error} on {sample.place}"
+        blame = f"{self._TITLE} {error} on {sample.place}"
         summary = f"{blame}\nIt failed on {len(failed)} of {len(samples)} samples"
         if not self.has_worked:
             raise RewardError(f"{summary}, and no episode has succeeded since the launch.")
@@ -9268,7 +9313,7 @@ class Engine:
                 f"The engine returned logprobs that are NaN or infinite: {sample.place}.{self._nan_advice}"
             )
 
-    def _until_idle(self, awaiting: Collection[Sample] = ()) -> Iterator[bool]:
+    def _until_idle(self, *awaiting: Collection[object]) -> Iterator[bool]:
         """Yield whether vLLM has a step to run, until it has none and no sample is `awaiting` a reply.
 
         It ends early if the run is asked to stop.
@@ -9278,7 +9323,7 @@ class Engine:
                 (is_stopping,) = self.ranks.maximum([bool(self.ranks.stop_reason)], self.model_group)
                 if is_stopping:
                     return
-            has_work, awaits_replies = self._vllm.poll(bool(awaiting))
+            has_work, awaits_replies = self._vllm.poll(any(awaiting))
             if not (has_work or awaits_replies):
                 return
             yield has_work
@@ -9315,6 +9360,7 @@ class _Request:
     logprobs: list[float] = field(default_factory=list)  # of the last of those: the ones that the sample lacks
     routes: list[np.ndarray] = field(default_factory=list)  # with routing replay, from the prompt's first token on
     finish_reason: str = ""
+    stops: StopStrings | None = None  # in place of the rollout's
 
 
 class _Requests:
@@ -9327,7 +9373,7 @@ class _Requests:
         self.paused: dict[Hashable, _Request] = {}  # between two rollouts, with their KV cache
         self.sampled_tokens = 0  # that samples have got since this was last reset
 
-    def submit(self, samples: Iterable[Sample], sampling: Sampling, seed: int) -> None:
+    def submit(self, samples: Iterable[Sample], sampling: Sampling, seed: int) -> list[_Request]:
         engine, submitted = self.engine, []
         for sample in samples:
             part = f", part {sample.part}" if sample.part else ""
@@ -9338,6 +9384,7 @@ class _Requests:
             self.vllm.submit(name, sample.token_ids.tolist(), engine.cache_salt, parameters)
             submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
         engine.check_alike("was given other input", submitted)
+        return [self.running[name] for name, _ in submitted]
 
     def step(self) -> list[_Request]:
         """Run vLLM once, and return the requests that ended."""
@@ -9355,7 +9402,7 @@ class _Requests:
         return ended
 
     def add_output(self, request: _Request, output: _StepOutput) -> None:
-        stops = self.engine.stops
+        stops = request.stops or self.engine.stops
         request.finish_reason = output.finish_reason
         if output.routes is not None:
             request.routes.append(output.routes)
@@ -9385,6 +9432,9 @@ class _Requests:
             _store_routes(sample, request.routes)
         request.logprobs = []
         self.sampled_tokens += count
+
+    def abort(self, request: _Request) -> None:
+        self.vllm.abort([self.running.pop(request.name).name])
 
     def abort_running(self) -> list[_Request]:
         aborted = list(self.running.values())
@@ -9514,6 +9564,204 @@ class _Rollout:
                 yield sample
             else:
                 self.waiting.appendleft(sample)
+
+
+# ============================================================ Agents
+# An agent is the user's function that plays a whole episode, and calls the model through an OpenAI-compatible endpoint.
+# Both run in other processes, from configs/agents/. Those turn chats into token ids, and this section samples for them.
+
+
+class _Agents(Dialogues):
+    """A source's agent, and on an engine's first rank the processes that run it."""
+
+    _TITLE = "The agent"
+    ROOM_FOR_PROMPTS = 4096  # in the default context
+
+    def __init__(self, config: Config, files: ModelFiles) -> None:
+        super().__init__(config, files)
+        self.pool_file = _shipped_files() / "configs" / "agents" / "agent_pool.py"
+        if not self.pool_file.is_file():
+            raise ConfigError("environment.agent: needs configs/agents/ beside the script, or the installed package.")
+        self.context = self.config.context_tokens or config.generation.max_new_tokens + self.ROOM_FOR_PROMPTS
+        if self.config.context_tokens and self.context > files.context:
+            raise ConfigError(f"environment.context_tokens: is more than the model's context of {files.context:,}.")
+        self.context = min(self.context, files.context)
+        function = load_function(str(self.config.agent))
+        _restore_text(self.config.kwargs, function)
+        self.signature = inspect.signature(function)
+        self.check_call(self.signature.bind_partial, {}, "environment.agent")
+        self.settings = {
+            "script": str(Path(__file__).absolute()),
+            "model": config.model.model_dump(include={"name", "trust_remote_code"}),
+            "data": config.data.model_dump(include={"use_chat_template", "chat_template_kwargs"}),
+            "generation": config.generation.model_dump(),
+            "environment": self.config.model_dump(exclude={"kwargs"}),
+            "context": self.context,
+            "needs_reward": all(reward.name == "environment" for reward in config.rewards) and bool(config.rewards),
+        }
+        self.processes: Any = None  # a Pool of agent_pool.py
+        self.reported: set[str] = set()
+
+    def check_call(self, bind: Callable[..., object], columns: Mapping[str, Any], place: str) -> None:
+        try:
+            bind(**{**columns, **self.config.kwargs, "base_url": "", "api_key": ""})
+        except TypeError as error:
+            wanted = "base_url, api_key, columns of the row and environment.kwargs"
+            raise ConfigError(f"{place}: {self.config.agent} must take {wanted}, by name: {error}") from None
+
+    def arguments(self, prompt: Prompt) -> dict[str, Any]:
+        """The columns that the agent names, in any letter case, or all if it takes **columns."""
+        row = Row(prompt.columns | ({"prompt": prompt.content} if prompt.content else {}))
+        parameters = self.signature.parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        named = {name: row[name] for name in parameters if name in row}
+        return {**(row if takes_all else {}), **named, **self.config.kwargs}
+
+    def check_columns(self, prompts: Iterable[Prompt]) -> None:
+        for prompt in prompts:
+            self.check_call(self.signature.bind, self.arguments(prompt), prompt.place)
+
+    def start_processes(self, layout: Layout) -> None:
+        cores = len(os.sched_getaffinity(0)) * layout.engine_ranks // _ranks_on_this_node()
+        workers = chosen(self.config.agent_processes, min(max(cores - 2 * layout.engine_ranks, 1), 16))
+        self.processes = load_function(f"{self.pool_file}:Pool")(self.settings, workers, self.config.concurrency)
+
+    def poll(self, seconds: float) -> list[tuple[Any, ...]]:
+        try:
+            return self.processes.poll(seconds)
+        except ChildProcessError as error:
+            raise RewardError(f"The agent cannot run: {error}") from None
+
+    def check_failures(self, samples: Sequence[Sample]) -> list[str]:
+        asked = {name for sample in samples if sample.dialogue for name in sample.dialogue.overruled} - self.reported
+        self.reported |= asked
+        warnings = super().check_failures(samples)
+        if asked:
+            warnings.append(f"The agent asks for its own {', '.join(sorted(asked))}. The run's settings apply instead.")
+        return warnings
+
+
+@dataclass
+class _AgentEpisode:
+    """An agent's episode while it is played."""
+
+    agents: _Agents
+    start: Sample  # which holds its place in the group
+    sequences: dict[int, Sample] = field(default_factory=dict)
+    requests: dict[int, _Request] = field(default_factory=dict)  # under way, by the number of the agent's call
+
+    def prepare(self, call: int, sequence: int, kept: int, token_ids: np.ndarray) -> Sample:
+        """The sample for a call: the first `kept` tokens of a sequence, and then these."""
+        if kept:
+            sample = self.sequences[sequence]._prefix(kept)
+            sample.extend(token_ids.tolist(), [0.0] * len(token_ids), 0, chosen=False)
+        else:
+            sample = Sample.start(replace(self.start.prompt, token_ids=token_ids), self.start.group, self.start.index)
+        sample.part = call  # for now, so that each request has a name of its own
+        sample.dialogue = Dialogue(turn_start=sample.completion_length)
+        self.sequences[sequence] = sample
+        return sample
+
+    def parts(self, result: Mapping[str, Any]) -> list[Sample]:
+        """The episode's finished samples. Tokens that never reached the agent are left out."""
+        samples = []
+        for number, length, text, messages, events in result.get("sequences", []):
+            sample = self.sequences[number]._prefix(length)
+            sample.prompt, sample.completion = replace(sample.prompt, text=text), messages[-1]["content"]
+            sample.dialogue = Dialogue(tuple(messages), tuple(events), is_agents=True)
+            samples.append(sample)
+        samples = samples or [self.start]
+        for part, sample in enumerate(samples):
+            sample.part, sample.finish_reason, sample.outcome = part, result["finish_reason"], samples[0].outcome
+        ending = {
+            "reward": result.get("reward"),
+            "error": result["error"],
+            "overruled": tuple(result.get("notices", ())),
+        }
+        samples[0].dialogue = replace(samples[0].dialogue or Dialogue(), **ending)
+        return samples
+
+
+class _AgentRollout(_Rollout):
+    """A rollout in which agents play some groups. The engine's first rank hears from them, and tells the others."""
+
+    def __init__(self, engine: Engine, groups: Sequence[list[Sample]], sampling: Sampling, seed: int) -> None:
+        self.playing: dict[tuple[int, int, int], _AgentEpisode] = {}  # by rollout, group and index
+        super().__init__(engine, groups, sampling, seed)
+        self.agents = list(dict.fromkeys(episode.agents for episode in self.playing.values()))
+        self.stop_strings = functools.cache(lambda strings: StopStrings(strings, engine.files.tokenizer))
+
+    def enqueue(self, groups: Iterable[list[Sample]]) -> None:
+        for group in groups:
+            agents = self.engine._dialogues_of(group[0])
+            if not isinstance(agents, _Agents):
+                super().enqueue([group])
+                continue
+            for sample in group:
+                self.playing[self.engine.rollouts + 1, sample.group, sample.index] = _AgentEpisode(agents, sample)
+
+    def generate(self) -> Iterator[list[Sample]]:
+        if not self.engine.leads:
+            yield from super().generate()
+            return
+        for name, episode in self.playing.items():
+            arguments = episode.agents.arguments(episode.start.prompt)
+            episode.agents.processes.start(name, arguments, self.sampling.max_new_tokens)
+        try:
+            yield from super().generate()
+        finally:
+            for agents in self.agents:
+                agents.processes.abandon_all()
+
+    def rounds(self) -> Iterator[bool]:
+        return self.engine._until_idle(self.awaiting, self.playing)
+
+    def end_turn(self, sample: Sample) -> Iterator[Sample]:
+        name = self.engine.rollouts, sample.group, sample.index
+        if name not in self.playing:
+            yield from super().end_turn(sample)
+            return
+        del self.playing[name].requests[sample.part]
+        if self.engine.leads:
+            self.playing[name].agents.processes.answer(name, sample.part, sample.turn_ids, sample.finish_reason)
+
+    def take_replies(self, idle: bool) -> Iterator[Sample]:
+        yield from super().take_replies(idle)
+        if not self.playing:
+            return
+        engine, events = self.engine, []
+        if engine.leads:
+            events = [event for agents in self.agents for event in agents.poll(0.002 if idle else 0)]
+        for kind, name, *details in engine.ranks.gather(events, engine.group)[0]:
+            engine.ranks.advance()
+            episode = self.playing[name]
+            if kind == "call":
+                self.submit_call(episode, details[0], **details[1])
+            elif kind == "cancel" and details[0] in episode.requests:
+                self.in_flight.abort(episode.requests.pop(details[0]))
+            elif kind == "end":
+                yield self.end_episode(self.playing.pop(name), details[0])
+
+    def submit_call(
+        self, episode: _AgentEpisode, call: int, max_tokens: int, stop: tuple[str, ...], repeat: int, **tokens: Any
+    ) -> None:
+        """`repeat` counts the episode's earlier calls with the same tokens, which would else get the same reply."""
+        sample = episode.prepare(call, **tokens)
+        sampling = replace(self.sampling, max_new_tokens=sample.completion_length + max_tokens)
+        (request,) = self.in_flight.submit([sample], sampling, stable_hash(self.seed, repeat) if repeat else self.seed)
+        request.stops = self.stop_strings((*sampling.stop_strings, *stop))
+        episode.requests[call] = request
+
+    def end_episode(self, episode: _AgentEpisode, result: Mapping[str, Any]) -> Sample:
+        """Put its samples into its group, and return the first."""
+        for request in episode.requests.values():
+            self.in_flight.abort(request)
+        parts, home = episode.parts(result), self.homes.pop(id(episode.start))
+        group = self.groups[home]
+        place = [sample is episode.start for sample in group].index(True)
+        group[place : place + 1] = parts
+        self.homes[id(parts[0])] = home
+        return parts[0]
 
 
 # ============================================================ Checkpoints
@@ -9794,12 +10042,15 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
         for name, value in outcome.logged_metrics:
             series[f"logged/{name}"].append(value)
         if last.dialogue:
-            series["turns"].append(last.dialogue.turns)
+            dialogues = [sample.dialogue for sample in episode if sample.dialogue]
+            if last.dialogue.is_agents:
+                series["sequences"].append(len(episode))
+            series["turns"].append(sum(dialogue.turns for dialogue in dialogues))
             series["observation_length"].append(sum(sample.completion_length for sample in episode) - length)
             series["turn_limit_rate"].append(last.finish_reason == "turns")
             series["environment_error_rate"].append(last.finish_reason == "error")
             for event in DIALOGUE_EVENTS:
-                series[event].append(last.dialogue.events.count(event))
+                series[event].append(sum(dialogue.events.count(event) for dialogue in dialogues))
     return mean_metrics(series)
 
 
@@ -9920,8 +10171,10 @@ def _optional_fields(sample: Sample, logger: LoggerConfig, source: SourceConfig 
     fields: dict[str, Any] = {"source": prompt.source_name} if prompt.source_name else {}
     if source and prompt.source != source.path:  # one of several files, in each of which rows count from 1
         fields["file"] = prompt.source
-    if "prompt_text" in logger.sample_fields:
+    if "prompt_text" in logger.sample_fields or (sample.dialogue and sample.dialogue.is_agents):
         fields["prompt_text"] = prompt.text
+    if "prompt_ids" in logger.sample_fields:
+        fields["prompt_ids"] = prompt.token_ids.tolist()
     if "logprobs" in logger.sample_fields:
         start = len(prompt.token_ids)
         pairs = zip(sample.logprobs[start:].tolist(), sample.loss_mask[start:].tolist(), strict=True)
@@ -10580,7 +10833,7 @@ class _Task(NamedTuple):
 
     @property
     def has_environment_class(self) -> bool:
-        return bool(self.dialogues and self.dialogues.environment)
+        return self.environment._gives_reward
 
     @property
     def environment(self) -> EnvironmentConfig:
@@ -10593,9 +10846,13 @@ class _Task(NamedTuple):
     def check_columns(self, prompts: Sequence[Prompt]) -> None:
         for reward in self.scorer.rewards:
             reward.check_columns(prompts, bool(self.dialogues))
+        if isinstance(self.dialogues, _Agents):
+            self.dialogues.check_columns(prompts)
 
 
 def _open_dialogues(config: Config, files: ModelFiles, say: Callable[[str], None], title: str = "") -> Dialogues | None:
+    if config.environment.agent:
+        return _Agents(config, files)
     dialogues = Dialogues(config, files) if config.environment.is_used else None
     if dialogues and dialogues.calls:
         heading = f"Tools, {title}" if title else "Tools"
@@ -10680,12 +10937,23 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
 
     def _longest_sequence(self, title: str) -> int:
         """Of the source with this title, in tokens."""
+        if isinstance(agents := self._task(title).dialogues, _Agents):
+            return agents.context
         if title in self._training_sets:
             prompts, sampling = self._training_sets[title], self.sampling
         else:
             prompts, sampling = self.validation_sets[title.removeprefix("validation ")]
         longest = self._endless[title].longest if title in self._endless else max(len(p.token_ids) for p in prompts)
         return longest + self._task(title).environment._opening_tokens + sampling.max_new_tokens
+
+    def _start_helpers(self, ranks: Ranks) -> None:
+        """What the rewards and the agents need besides their functions. An engine's first rank runs them."""
+        for task in self._tasks:
+            task.scorer._connect(ranks, self.say)
+        if ranks.rank % self.layout.engine_ranks == 0:
+            for dialogues in dict.fromkeys(task.dialogues for task in self._tasks):
+                if isinstance(dialogues, _Agents):
+                    dialogues.start_processes(self.layout)
 
     def _seed_of(self, title: str) -> int:
         """For a source that is a function. A validation set is the same in every run."""
@@ -11089,7 +11357,9 @@ class _Collector:
         engine = self.engine
         own = list(prompts.items())[engine.number :: engine.layout.engines]
         groups = [start_group(prompt, number, size) for number, prompt in own]
-        return self.generate_and_score(_Rollout(engine, groups, sampling, seed), steps_done)
+        has_agents = any(isinstance(engine._dialogues_of(group[0]), _Agents) for group in groups)
+        rollout = _AgentRollout if has_agents else _Rollout
+        return self.generate_and_score(rollout(engine, groups, sampling, seed), steps_done)
 
     def generate_and_score(self, rollout: _Rollout, steps_done: int) -> list[Sample]:
         from transformers import TrainerState
@@ -11111,7 +11381,7 @@ class _Collector:
         samples = list(itertools.chain(*by_group(everyone)))
         for dialogues, played in _grouped(samples, engine._dialogues_of).items():
             if dialogues:
-                self.warn(dialogues.check_failures(played))
+                self.warn(dialogues.check_failures(_first_parts(played)))
         for scorer, scored in self.by_scorer(samples).items():
             self.warn(scorer.check_failures(scored))
         return samples
@@ -11759,13 +12029,22 @@ class _Updater:
             counted = list(itertools.chain(*filter(self.is_in_loss, episodes[start : start + size])))
             normaliser = {
                 "token": sum(sample.length for sample in counted),
-                "sequence": len(counted),
+                "sequence": len(_outcomes(counted)),
                 "constant": len(_outcomes(counted)) * config.generation.max_new_tokens,
             }[config.loss.normalization]
             active = [sample for sample in counted if sample.outcome.advantage or learns_without_advantage]
             if active:
-                batches.append(Batch(active, self.policy.make_packs(active), normaliser))
+                batches.append(Batch(active, self.make_packs(active), normaliser))
         return batches
+
+    def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
+        packs = self.policy.make_packs(samples)
+        if any(sample.part for sample in samples):  # a mean over a sample's tokens is then one over its episode's
+            episodes = _grouped(samples, lambda sample: (sample.group, sample.index))
+            for pack in packs:
+                totals = [sum(part.length for part in episodes[one.group, one.index]) for one in pack.samples]
+                pack.lengths = pack.sampled.new_tensor(totals)[pack.sequences]
+        return packs
 
     def is_in_loss(self, episode: Sequence[Sample]) -> bool:
         is_filtered = self.config.grpo.overlong_filtering and episode[-1].finish_reason == "length"
@@ -11994,8 +12273,6 @@ class Trainer:
 
         # All that can be refused comes before anything is loaded or written.
         self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains)
-        for task in inputs._tasks:
-            task.scorer._connect(ranks, run.say)
         if layout.engine_ranks > 1 or layout.expert > 1:
             run.say(f"Layout: {layout}")
         if layout.expert > 1 and not ranks.gpu:
@@ -12011,6 +12288,7 @@ class Trainer:
         run.save_settings(plan)
 
         run.say("Loading the policy and starting vLLM")
+        inputs._start_helpers(ranks)
         self.policy = setup.load_policy(plan, ranks, start)
         reference = setup.load_reference(self.policy)
         self.engine = Engine(config, inputs.files, setup.dtype, plan, ranks, inputs.dialogues)

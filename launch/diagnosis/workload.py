@@ -66,14 +66,15 @@ def read_saved(path: Path) -> Saved:
 
 def first_prompts(config: Config, files: ModelFiles) -> list[Prompt]:
     """Equally many of each training source."""
-    sources, new_tokens = config.data._required_train().values(), config.generation.max_new_tokens
+    sources, new_tokens = config.data._required_train(), config.generation.max_new_tokens
     prompts = []
-    for source in sources:
+    for title, source in sources.items():
+        environment = config._for_source(title).environment
         source = source.model_copy(update={"limit": max(PROMPTS // len(sources), 1)})
         try:
-            prompts += load_prompts(source, config.data, files, new_tokens)[0]
+            prompts += load_prompts(source, config.data, files, new_tokens, environment=environment)[0]
         except ConfigError:  # max_new_tokens may leave no room for any prompt, which context_findings reports
-            prompts += load_prompts(source, config.data, files, 1)[0]
+            prompts += load_prompts(source, config.data, files, 1, environment=environment)[0]
     return prompts[:PROMPTS]
 
 

@@ -307,6 +307,9 @@ def main(jobs):
             outcomes = faults.plant_each(trainer) if job.get("faults") else {}
         if run.first:
             (run.folder / "faults.json").write_text(json.dumps(outcomes))
+        for task in trainer._inputs._tasks:
+            if agents := getattr(task.dialogues, "processes", None):
+                agents.close()
         forget_vllm_groups()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

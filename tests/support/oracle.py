@@ -137,18 +137,22 @@ def truncated(everything, token_ids, top_p, top_k):
 def read_rollout(folder, step, tokenizer, config, tools=None):
     grpo, longest = config["grpo"], config["generation"]["max_new_tokens"]
     samples = [s for s in read_jsonl(folder / "samples" / f"step_{step}.jsonl") if not s.get("dropped")]
-    for number, sample in enumerate(samples):
+    episodes = [sample for sample in samples if not sample.get("part")]  # an agent's may have further sequences
+    for number, sample in enumerate(episodes):
         sample["index"] = number % grpo["num_generations_per_prompt"]
-    scored = [sample for sample in samples if sample["reward"] is not None]
+    scored = [sample for sample in episodes if sample["reward"] is not None]
     cache, factor = grpo["reward_shaping"].values()
     cache *= longest if cache < 1 else 1
     for sample in scored:
         chat = sample["prompt"]
         chat = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
         shown = tools.get(sample["source"]) if isinstance(tools, dict) else tools
-        sample["prompt_ids"] = tokenizer.apply_chat_template(chat, shown, add_generation_prompt=True, return_dict=False)
+        shown = shown(sample) if callable(shown) else shown
+        if "prompt_ids" not in sample:
+            options = {"add_generation_prompt": True, "return_dict": False}
+            sample["prompt_ids"] = tokenizer.apply_chat_template(chat, shown, **options)
         sample["total"] = sum(score for name, score in sample["rewards"].items() if name != "overlong_penalty")
-        if len(sample["completion_ids"]) > longest - cache:
+        if cache and len(sample["completion_ids"]) > longest - cache:
             sample["total"] += factor * ((longest - cache) - len(sample["completion_ids"])) / cache
     for sample in scored:
         group = [other for other in scored if other["group"] == sample["group"]]
@@ -159,6 +163,9 @@ def read_rollout(folder, step, tokenizer, config, tools=None):
         elif among := {"group": group, "batch": scored, "none": None}[grpo["normalize_rewards"]]:
             advantage /= statistics.stdev(other["total"] for other in among) + 1e-6
         sample["expected_advantage"] = advantage
+    for earlier, sample in itertools.pairwise(samples):
+        if sample.get("part"):
+            sample |= {key: earlier.get(key) for key in ("index", "expected_advantage")}
     return samples
 
 
@@ -195,8 +202,8 @@ def sample_losses(loss, advantage, new, old, sampled, whole, reference, entropy)
 def replay(folder, tools=None, lora=None):
     """Yield what each optimizer step of a recorded run should have seen, beside what it did see.
 
-    `tools` may be by the name of a source. `lora` changes the run's model.lora, for a family in which all-linear
-    does not mean what it does in peft.
+    `tools` may be by the name of a source, or a function of the sample. `lora` changes the run's model.lora, for a
+    family in which all-linear does not mean what it does in peft.
     """
     config = yaml.safe_load((folder / "config.yaml").read_text())
     name, grpo, loss, generation = config["model"]["name"], config["grpo"], config["loss"], config["generation"]
@@ -254,10 +261,12 @@ def replay(folder, tools=None, lora=None):
                 losses, clipped = sample_losses(
                     loss, advantage, new[n], old, sampled[n], whole[n], reference[n], entropies[n]
                 )
+                episode = [(other["group"], other["index"]) == (sample["group"], sample["index"]) for other in batch]
+                episodes = sum(not other.get("part") for other in batch)
                 total += {
                     "token": losses.sum() / sum(map(len, new)),
-                    "sequence": losses.mean() / len(batch),
-                    "constant": losses.sum() / len(batch) / generation["max_new_tokens"],
+                    "sequence": losses.sum() / sum(map(len, itertools.compress(new, episode))) / episodes,
+                    "constant": losses.sum() / episodes / generation["max_new_tokens"],
                 }[loss["normalization"]]
                 if trains_all or advantage:
                     trained_entropies.append(entropies[n])
