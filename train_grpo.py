@@ -781,6 +781,7 @@ class SourceConfig(Section):
         "A JSONL, JSON, CSV or Parquet file, a pattern or list of them, a data set's folder, a hub id, "
         "or a FILE.py:FUNCTION that makes a row from an index and a seed.",
     )
+    kwargs: _UserKwargs = setting({}, "Extra keyword arguments for a function in `path`.")
     subset: str | None = setting(None, "The subset of a folder or hub id.")
     split: str | None = setting("train", "The split of a folder or hub id.")
     limit: PositiveInt | None = setting(None, "Use only the first N usable rows.")
@@ -801,6 +802,8 @@ class SourceConfig(Section):
     def _settle_environment(self) -> Self:
         if self.environment is None and "environment" in self.model_fields_set:
             self.environment = EnvironmentConfig()
+        if self.kwargs and not _names_a_function(self.path):
+            raise ValueError("kwargs are for a function, and `path` names none")
         return self
 
     @property
@@ -912,7 +915,7 @@ class DataConfig(Section):
             return {name: self.without_inherited_keys(source, dump) for name, source in value.items()}
         if value is None:
             return None
-        inherited = {*DataConfig.model_fields, "rewards", "environment", "weight"}
+        inherited = {*DataConfig.model_fields, "rewards", "environment", "weight", "kwargs"}
         return value.model_dump(exclude=inherited - value.model_fields_set)
 
 
@@ -3523,11 +3526,12 @@ def _numbered(path: str, rows: Iterable[Any]) -> Iterator[_PlacedRow]:
     return ((path, number, row) for number, row in enumerate(rows, 1))
 
 
-def _generated_row(path: str, index: int, seed: int) -> _PlacedRow:
+def _generated_row(source: SourceConfig, index: int, seed: int) -> _PlacedRow:
     """Call a source's function. Each row gets a seed of its own, in the range that every library takes."""
+    path = str(source.path)
     function = load_function(path)
     try:
-        return path, index + 1, function(index, (seed + index) % 2**31)
+        return path, index + 1, function(index, (seed + index) % 2**31, **source.kwargs)
     except Exception as error:
         return path, index + 1, InvalidRow(f"the function, called with an index and a seed, raised {excerpt(error)}")
 
@@ -3543,7 +3547,7 @@ class _Rows:
     def __iter__(self) -> Iterator[_PlacedRow]:
         if _names_a_function(self.source.path):
             count = self.source.limit or _EndlessPrompts.CHECKED_ROWS
-            yield from (_generated_row(self.title, index, self.seed) for index in range(count))
+            yield from (_generated_row(self.source, index, self.seed) for index in range(count))
             return
         for name in as_list(self.source.path):
             for path in self.matches(name):
@@ -4009,7 +4013,7 @@ class _EndlessPrompts:
     def make(self, index: int) -> Prompt:
         for attempt in range(self.SEEDS):
             loader = _PromptLoader(self.source, self.data, self.model, self.longest, self.environment)
-            row = _generated_row(loader.rows.title, index, stable_hash(self.seed, attempt) if attempt else self.seed)
+            row = _generated_row(self.source, index, stable_hash(self.seed, attempt) if attempt else self.seed)
             loader.take(row, self.check_answer is not None, False, self.reward_columns)
             if self.check_answer:
                 loader.drop_bad_answers(self.check_answer)
@@ -10917,7 +10921,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         if source.map:
             load_function(source.map)
         if _names_a_function(source.path):
-            load_function(str(source.path))
+            _restore_text(source.kwargs, load_function(str(source.path)))
         own, task = self.config._for_source(title), self._task()
         if own.rewards is not self.config.rewards:
             task = task._replace(scorer=Scorer(own.rewards))
