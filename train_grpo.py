@@ -34,6 +34,7 @@ Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO an
 # Model              the forward pass over a pack, and the chunked output head
 # DeepSpeed adapter  the only code that touches DeepSpeed
 # Policy             the model in ZeRO-3: logprobs, gradients, the optimizer step
+# Distillation       a teacher that scores the policy's samples
 # Fingerprints       proving that the engine holds the weights that it was sent
 # vLLM adapter       the only code that touches vLLM
 # Dialogues          environments and tools, for episodes of several turns
@@ -273,6 +274,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 # ============================================================ Config
 
 BUILT_IN_REWARDS = ("math", "exact_match", "format", "environment")
+_REWARD_MODEL = "reward_model"  # the name of a reward that has a `model`
 OVERLONG_PENALTY = "overlong_penalty"  # its name among a sample's rewards
 # The memory plan and the agreement of trainer and engine rest on these, so vllm.kwargs may not change them.
 RESERVED_VLLM_KWARGS = {
@@ -342,6 +344,8 @@ def locate_function(spec: str, info: pydantic.ValidationInfo) -> str:
 
 
 def locate_reward(name: str, info: pydantic.ValidationInfo) -> str:
+    if name == _REWARD_MODEL:
+        return name
     if name not in BUILT_IN_REWARDS and ":" not in name:
         choices = ", ".join(BUILT_IN_REWARDS)
         advice = did_you_mean(name, BUILT_IN_REWARDS) or " A module's function is MODULE:FUNCTION."
@@ -696,6 +700,7 @@ class RewardConfig(Section):
     name: Annotated[str, AfterValidator(locate_reward)] = setting(
         ..., "math, exact_match, format, environment, FILE.py:FUNCTION or MODULE:FUNCTION."
     )
+    model: Location | None = setting(None, "In place of `name`: the hub id or folder of a sequence classifier.")
     label: Name | None = setting(None, "Its name in metrics and samples. null is the function's name.")
     weight: float = setting(1.0, "Its weight in the total reward.")
     kwargs: _UserKwargs = setting({}, "Extra keyword arguments for the function.")
@@ -711,6 +716,17 @@ class RewardConfig(Section):
     @property
     def title(self) -> str:
         return self.label or self.name.rpartition(":")[2]
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _name_a_model(cls, given: Any) -> Any:
+        return {"name": _REWARD_MODEL} | given if isinstance(given, dict) and given.get("model") else given
+
+    @pydantic.model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if bool(self.model) != (self.name == _REWARD_MODEL):
+            raise ValueError("a reward model is {model: HUB_ID_OR_FOLDER}, without a name. A function's go into kwargs")
+        return self
 
 
 class EnvironmentConfig(Section):
@@ -790,7 +806,7 @@ class SourceConfig(Section):
     prompt_template: Template | None = setting(None, "Overrides data.prompt_template.")
     system_prompt: str | None = setting(None, "Overrides data.system_prompt.")
     map: Function | None = setting(None, "Overrides data.map.")
-    rewards: Annotated[_Rewards, Field(min_length=1)] | None = setting(
+    rewards: _Rewards | None = setting(
         None, "Replaces `rewards` for this source. With a class in its own environment, the default is [environment]."
     )
     environment: _Environment | None = setting(None, "Replaces `environment` for this source. If given, null is none.")
@@ -935,7 +951,7 @@ class _AdvantageFunctionConfig(Section):
 
 class GrpoConfig(Section):
     num_prompts_per_step: PositiveInt = setting(32, "Prompts in a rollout, over all ranks.")
-    num_generations_per_prompt: int = setting(16, "Completions sampled for each prompt: the group size.", ge=2)
+    num_generations_per_prompt: int = setting(16, "Completions sampled for each prompt: the group size.", ge=1)
     max_num_steps: int = setting(100, "Steps in the run. Each samples one rollout and trains on it.", ge=0)
     val_period: int = setting(10, "Validate every N steps. 0 turns periodic validation off.", ge=0)
     val_at_start: bool = setting(True, "Validate before the first step.")
@@ -1054,6 +1070,12 @@ class LossConfig(Section):
         return self
 
 
+class _DistillationConfig(Section):
+    teacher: Location | None = setting(None, "Hub id or folder of a model with the policy's token ids. null is off.")
+    weight: float = setting(1.0, "A token's advantage gains this times (teacher's logprob - policy's).", ge=0)
+    offload: bool | Auto = setting("auto", "Offload the teacher's weight shards to CPU memory.")
+
+
 class OptimizerConfig(Section):
     lr: float = setting(1e-6, "AdamW's peak learning rate.", ge=0)
     betas: tuple[Fraction, Fraction] = setting([0.9, 0.999], "AdamW's decay rates.")
@@ -1168,12 +1190,14 @@ class Config(Section):
     rewards: _Rewards = setting(
         ["math"],
         "Reward names or mappings, weighted and summed. With a class or an agent in environment: [environment].",
-        min_length=1,
     )
     environment: _Environment = setting({}, "")
     grpo: GrpoConfig = setting({}, "")
     generation: GenerationConfig = setting({}, "")
     loss: LossConfig = setting({}, "")
+    distillation: Annotated[_DistillationConfig, BeforeValidator(lambda v: expand(v or {}, "teacher"))] = setting(
+        {}, ""
+    )
     optimizer: OptimizerConfig = setting({}, "")
     packing: PackingConfig = setting({}, "")
     vllm: VllmConfig = setting({}, "")
@@ -1191,13 +1215,15 @@ class Config(Section):
     def _for_source(self, title: str) -> Config:
         """These settings, with the rewards and the environment that apply to the source of this title."""
         source = self.data._sources.get(title)
-        if not source or not (source.rewards or source.environment):
+        if not source or (source.rewards is None and not source.environment):
             return self
         rewards = self.rewards
-        if source.environment and source.environment._gives_reward:
+        if source.rewards is not None:
+            rewards = source.rewards
+        elif source.environment and source.environment._gives_reward:
             rewards = [RewardConfig.model_validate({"name": "environment"})]
         environment = source.environment or self.environment
-        return self.model_copy(update={"rewards": source.rewards or rewards, "environment": environment})
+        return self.model_copy(update={"rewards": rewards, "environment": environment})
 
     def _variants(self) -> dict[str, Config]:
         """These settings, and those of each source that has its own, by the prefix of their keys."""
@@ -1219,9 +1245,11 @@ class Config(Section):
     def check_reward_names(self) -> Self:
         for prefix, config in self._variants().items():
             titles = Counter(reward.title for reward in config.rewards)
-            title, count = titles.most_common(1)[0]
-            if count > 1:
-                raise ValueError(f"{prefix}rewards: {count} are called {title!r}; give each its own label")
+            if not titles and not self.distillation.teacher:
+                raise ValueError(f"{prefix}rewards: needs at least 1 item, unless there is a distillation.teacher")
+            for title, count in titles.items():
+                if count > 1:
+                    raise ValueError(f"{prefix}rewards: {count} are called {title!r}; give each its own label")
             if self.overlong_buffer_tokens and OVERLONG_PENALTY in titles:
                 raise ValueError(
                     f"{prefix}rewards: {OVERLONG_PENALTY!r} is the name of grpo.reward_shaping; choose another label"
@@ -1254,6 +1282,27 @@ class Config(Section):
             )
         if grpo.carry_over_steps and loss.seq_logprob_error_threshold:
             raise ValueError("grpo.carry_over_steps: loss.seq_logprob_error_threshold would drop samples for their age")
+        return self
+
+    @property
+    def _distils(self) -> bool:
+        return bool(self.distillation.teacher and self.distillation.weight)
+
+    @pydantic.model_validator(mode="after")
+    def _check_signal(self) -> Self:
+        """Refuse settings under which no sample can have an advantage."""
+        grpo = self.grpo
+        is_alone = grpo.num_generations_per_prompt == 1
+        has_no_rewards = any(not self._for_source(title).rewards for title in self.data._train_sources)
+        if is_alone and not (self._distils or grpo.advantage_function):
+            raise ValueError(
+                "grpo.num_generations_per_prompt: must be greater than or equal to 2, since a group of one has no "
+                "baseline. 1 is for distillation, or for a grpo.advantage_function"
+            )
+        if has_no_rewards and not self._distils:
+            raise ValueError("distillation.weight: is 0, so a source without rewards would have nothing to learn from")
+        if grpo.use_dynamic_sampling and (is_alone or has_no_rewards):
+            raise ValueError("grpo.use_dynamic_sampling: would drop every group of one, and every one without rewards")
         return self
 
     @pydantic.model_validator(mode="after")
@@ -1298,7 +1347,7 @@ class Config(Section):
             if not self.data.validation:
                 raise ValueError(f"checkpoint.metric_name: {metric} needs data.validation, or keep_top_k=0")
             sets = tuple(f"val/{name}/" for name in self.data.validation)
-            if metric != "val/reward" and not metric.startswith(sets):
+            if metric not in ("val/reward", "val/teacher_kl") and not metric.startswith(sets):
                 raise ValueError(f"checkpoint.metric_name: must be val/reward or begin with {' or '.join(sets)}")
         return self
 
@@ -1319,6 +1368,11 @@ def idle_settings(config: Config) -> Iterator[str]:
         yield "grpo.reward_shaping.overlong_buffer_penalty does nothing without an overlong_buffer_length"
     if grpo.advantage_function and (grpo.use_leave_one_out_baseline or grpo.normalize_rewards != "group"):
         yield "grpo.use_leave_one_out_baseline and normalize_rewards do nothing with grpo.advantage_function"
+    if config.distillation.model_dump(exclude_defaults=True) and not config.distillation.teacher:
+        yield "the settings under distillation do nothing without distillation.teacher"
+    has_rewards = any(config._for_source(title).rewards for title in config.data._train_sources)
+    if grpo.num_generations_per_prompt == 1 and has_rewards and not grpo.advantage_function:
+        yield "with grpo.num_generations_per_prompt=1, rewards have no baseline, and are only logged"
     changed = config.loss.model_dump(exclude_defaults=True)
     for key in ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c", "use_cispo", "sequence_level_importance_ratios"):
         if config.loss.function and key in changed:
@@ -1537,6 +1591,8 @@ def apply_override(tree: Any, keys: list[str], value: Any, within: str = "") -> 
     is_saved_source = within == "validation" and isinstance(tree, dict) and list(tree) == ["default"]
     if is_saved_source and key in ValidationConfig.model_fields and not rest:
         key, rest = "default", keys
+    if within == "distillation":
+        tree = expand(tree, "teacher")
     tree = _expand_name(tree) if within in ("environment", "function", "advantage_function") else _expand_source(tree)
     if not isinstance(tree, dict):
         tree = {}
@@ -1662,7 +1718,7 @@ def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Name
     return parsed, load(parsed.config, parsed.overrides, parsed.preset)
 
 
-# ---- Importing the user's code
+# ---- Importing and calling the user's code
 
 
 @functools.cache
@@ -1685,6 +1741,30 @@ def load_function(spec: str) -> Callable[..., Any]:
         kind = "class" if name[:1].isupper() else "function"
         raise ConfigError(f"{where} has no {kind} {name!r}.{did_you_mean(name, dir(module))}")
     return getattr(module, name)
+
+
+_main_thread_loop = functools.cache(asyncio.new_event_loop)
+
+
+def _resolved_here(call: Callable[[], Any]) -> Any:
+    """Return the result of a sync or async call, run on the calling thread."""
+    result = call()
+    if not inspect.isawaitable(result):
+        return result
+    loop = _main_thread_loop()
+    task = asyncio.ensure_future(result, loop=loop)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        task.cancel()  # after a time-out
+
+
+def _place_of(error: BaseException, own_files: Iterable[str] = ()) -> str:
+    """The last line of the user's code that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    not_users = (__file__, *own_files, sys.prefix, sys.base_prefix, "<")
+    frame = ([frame for frame in frames if not frame.filename.startswith(not_users)] or frames)[-1]
+    return f"{frame.filename}:{frame.lineno}"
 
 
 @functools.cache
@@ -2889,6 +2969,7 @@ class _Outcome:
     dropped: bool = False  # with its group, by dynamic sampling
 
 
+_TEACHER_STREAM = "teacher_logprobs"  # with distillation
 # The streams that the trainer itself writes. Any other reaches the loss as it is, and is saved with carry-over.
 _BUILT_IN_STREAMS = (
     "loss_mask",  # true where the policy sampled the token, and false in the prompt and in observations
@@ -3808,7 +3889,7 @@ def _row_tools(row: _Row, environment: EnvironmentConfig) -> list[dict[str, Any]
         try:
             tools = _resolved_here(functools.partial(load_function(tools), Row(row), **environment.kwargs))
         except Exception as error:
-            raise InvalidRow(f"environment.tool_schemas {describe_failure(error, 0)}") from error
+            raise InvalidRow(f"environment.tool_schemas raised {excerpt(error)} at {_place_of(error)}") from error
     elif isinstance(tools, str):
         try:
             tools = _without_nulls(lookup(row, tools))  # Arrow gives each tool the arguments of all the others
@@ -4728,22 +4809,6 @@ def _notice_alarms() -> None:
     watch(signal, "setitimer")
 
 
-_main_thread_loop = functools.cache(asyncio.new_event_loop)
-
-
-def _resolved_here(call: Callable[[], Any]) -> Any:
-    """Return the result of a sync or async call, run on the calling thread."""
-    result = call()
-    if not inspect.isawaitable(result):
-        return result
-    loop = _main_thread_loop()
-    task = asyncio.ensure_future(result, loop=loop)
-    try:
-        return loop.run_until_complete(task)
-    finally:
-        task.cancel()  # after a time-out
-
-
 # ---- Scoring samples
 
 _Scores = Sequence[float | None] | np.ndarray | Tensor
@@ -4867,20 +4932,30 @@ def describe_failure(error: Exception, timeout: float) -> str:
     return f"raised {excerpt(error)} at {_place_of(error)}"
 
 
-def _place_of(error: BaseException, own_files: Iterable[str] = ()) -> str:
-    """The last line of the user's code that it passed through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    not_users = (__file__, *own_files, sys.prefix, sys.base_prefix, "<")
-    frame = ([frame for frame in frames if not frame.filename.startswith(not_users)] or frames)[-1]
-    return f"{frame.filename}:{frame.lineno}"
-
-
 class WrongResult(ValueError):
     """The user's code returned an unusable result, which the message describes."""
 
 
 class WrongCount(WrongResult):
     """A reward did not return one score for each completion."""
+
+
+@contextmanager
+def _blaming_reward_model(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (RunError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers may raise anything at a checkpoint
+        raise _loading_error(f"rewards: the model {name!r} cannot be used: {error}", error) from error
+
+
+@functools.cache  # so that sources with the same reward model share it
+def _open_reward_model(name: str, kwargs: str) -> Any:
+    with _blaming_reward_model(name):
+        return load_function(f"{_shipped_files()}/configs/tasks/reward_model.py:RewardModel")(
+            name, **json.loads(kwargs)
+        )
 
 
 class Reward:
@@ -4895,7 +4970,8 @@ class Reward:
         built_in: dict[str, Any] = {"math": math_reward, "exact_match": exact_match_reward, "format": format_reward}
         built_in["environment"] = environment_reward
         _notice_alarms()  # before the reward's file imports the functions that this replaces
-        self.function: RewardFunction = built_in.get(config.name) or load_function(config.name)
+        self._model = _open_reward_model(config.model, json.dumps(config.kwargs)) if config.model else None
+        self.function: RewardFunction = self._model or built_in.get(config.name) or load_function(config.name)
         _restore_text(config.kwargs, self.function)
         parameters = inspect.signature(self.function).parameters.values()
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -5115,7 +5191,9 @@ class Scorer:
             sample.outcome.rewards = {reward.title: sample.outcome.rewards.get(reward.title) for reward in self.rewards}
             scores = [(reward.config.weight, sample.outcome.rewards[reward.title]) for reward in self.rewards]
             parts = [weight * score for weight, score in scores if score is not None]
-            sample.outcome.reward = math.fsum(parts) if parts and not sample.outcome.failures else None
+            needs_no_score = not self.rewards and sample.finish_reason != "error"  # it learns from the teacher alone
+            is_scored = (parts or needs_no_score) and not sample.outcome.failures
+            sample.outcome.reward = math.fsum(parts) if is_scored else None
 
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
         """Return a warning for each reward that failed on some samples, or raise above its max_failure_rate."""
@@ -5270,6 +5348,7 @@ class LossInputs:
     entropies: Tensor | None = None  # the policy's, with `uses_entropies`
     untruncated: Tensor | None = None  # with top-p or top-k: the policy's logprobs without them
     streams: Mapping[str, Tensor] = field(default_factory=dict)
+    teacher: Tensor | None = None  # the teacher's logprobs, with distillation. `advantages` already has their term.
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """Give each token the mean of `values` over its sample."""
@@ -5369,10 +5448,9 @@ def _check_own_objective(config: Config) -> None:
     fixed = logprobs.detach()
     reference = fixed if config.loss._needs_reference else None
     untruncated = logprobs if config.generation.truncates else None
+    inputs = LossInputs(logprobs, 1 - 2.0 * sequences, fixed, fixed, reference, sequences, -logprobs, untruncated)
     try:
-        _own_losses(
-            loss, LossInputs(logprobs, 1 - 2.0 * sequences, fixed, fixed, reference, sequences, -logprobs, untruncated)
-        )
+        _own_losses(loss, replace(inputs, teacher=fixed if config._distils else None))
     except ConfigError as error:
         if "NoneType" not in str(error):
             raise
@@ -5405,6 +5483,8 @@ def _token_losses(inputs: LossInputs, config: LossConfig) -> tuple[Tensor, dict[
         losses, clipped = surrogate_losses(logprobs, ratio, inputs.advantages, config)
         statistics = {"clip_fraction": clipped}
     statistics["approx_kl"] = kl_estimate(change.detach())
+    if inputs.teacher is not None:
+        statistics["teacher_kl"] = kl_estimate(inputs.teacher - inputs.previous, "k1")
 
     # The correction for tokens that the engine sampled with slightly other probabilities
     weights = torch.ones_like(gap)
@@ -5853,6 +5933,7 @@ class Pack:
     samples: Sequence[Sample] = ()
     experts: Tensor | None = None  # the routes to replay, on the host: [tokens, layers, choices]
     _streams: dict[str, Tensor] = field(default_factory=dict)  # the samples' added streams, within the loss mask
+    _teacher_weight: float = 0.0  # of the stream _TEACHER_STREAM in the advantages
 
     @classmethod
     def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
@@ -5900,11 +5981,16 @@ class Pack:
         def part(values: Tensor | None) -> Tensor | None:
             return None if values is None else values[span]
 
+        previous = logprobs.detach() if self.previous is None else self.previous[span]
+        advantages, teacher = self.advantages[span], part(self._streams.get(_TEACHER_STREAM))
+        if teacher is not None:
+            advantages = advantages + self._teacher_weight * bounded(teacher - previous)
         inputs = LossInputs(
             logprobs=logprobs,
-            advantages=self.advantages[span],
+            advantages=advantages,
+            teacher=teacher,
             engine_logprobs=self.sampled[span],
-            previous=logprobs.detach() if self.previous is None else self.previous[span],
+            previous=previous,
             reference=part(self.reference),
             sequences=part(self.sequences),
             streams={name: values[span] for name, values in self._streams.items()},
@@ -6154,18 +6240,58 @@ class MemoryPlan:
     cache_bytes_per_token: int = 1
     uneven_stages: bool = False  # the pipeline's stages differ in their number of layers
     engine_step_tokens: int = 8192
+    offload_teacher: bool | None = None  # None without a teacher
 
     def __str__(self) -> str:
+        teacher = "" if self.offload_teacher is None else f" distillation.offload={self.offload_teacher}"
         return (
             f"packing.tokens={self.pack_tokens} model.activation_checkpointing={self.activation_checkpointing} "
             f"vllm.sleep={self.sleep} vllm.kv_cache_gib={self.kv_cache_bytes / GIB:.2f} "
-            f"optimizer.offload={self.offload_optimizer} model.offload={self.offload_parameters}"
+            f"optimizer.offload={self.offload_optimizer} model.offload={self.offload_parameters}{teacher}"
         )
+
+    @property
+    def _teacher_pack_tokens(self) -> int:
+        """A pass without a gradient keeps no activations, and a large pack spreads the cost of gathering."""
+        return max(self.max_length, 16384)
 
 
 def chosen(value: T | Auto, automatic: T) -> T:
     """A setting's value, or `automatic` if it is "auto"."""
     return automatic if value == "auto" else cast(T, value)
+
+
+def _teaching_bytes(teacher: ModelShape, model: ModelConfig, plan: MemoryPlan, kept: int) -> dict[str, float]:
+    """The teacher's forward pass. ZeRO-3 holds a layer or the head, and fetches at most 1e9 parameters ahead."""
+    size = teacher.bytes_per_value
+    in_flight = max(teacher.largest_layer, teacher.largest_tensor) + min(teacher.parameters, 10**9)
+    activations = replace(teacher, layers=0).activation_bytes(False, model.compile) / 2  # of one layer
+    head = (2 * size + 6 * model.float32_head) * HEAD_CHUNK_LOGITS
+    return {
+        "gathered": kept + size * in_flight,
+        "buffers": head,
+        "activations": plan._teacher_pack_tokens * activations,
+    }
+
+
+def _drawbacks(plan: MemoryPlan, good_cache_bytes: int, trains: bool) -> tuple[bool, ...]:
+    """For choosing among plans: the worst first. Of equals, `min` takes the earliest, which offloads least."""
+    has_no_room_for_longest = (plan.tokens_that_fit or 0) < plan.max_length
+    starves_generation = plan.kv_cache_bytes < good_cache_bytes
+    is_cramped = plan.activation_checkpointing or (plan.tokens_that_fit or 0) < 8192
+    teacher_crowds_training = trains and plan.offload_teacher is False and is_cramped
+    return has_no_room_for_longest, plan.offload_parameters, starves_generation, teacher_crowds_training
+
+
+def _does_not_fit(config: Config, layout: Layout, reasons: list[str]) -> ConfigError:
+    why = "; with offloading, ".join(dict.fromkeys([reasons[0], reasons[-1]]))
+    message = (
+        f"The model does not fit on {layout}: {why}. Use more GPUs, a larger vllm.tensor_parallel_size, "
+        "offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib."
+    )
+    if config.grpo.keeps_kv_cache and config.vllm.sleep == "auto":
+        message += " With grpo.carry_over_kv_cache=false the engine could sleep."
+    return ConfigError(message)
 
 
 @dataclass(frozen=True)
@@ -6176,6 +6302,8 @@ class MemoryBudget:
     shape: ModelShape
     layout: Layout
     trains: bool = True  # false for --eval, which has no optimizer
+    teacher: ModelShape | None = None
+    reward_model_bytes: int = 0
 
     def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
         """The trainer's shards of weights, gradients and optimizer state: on the GPU, and in host memory."""
@@ -6191,7 +6319,12 @@ class MemoryBudget:
             on_host += weights
         if plan.offload_optimizer:
             on_host += optimizer
-        return weights + gradient + optimizer - on_host, on_host
+        on_gpu = weights + gradient + optimizer - on_host
+        return on_gpu, on_host + (self._teacher_shard_bytes if plan.offload_teacher else 0)
+
+    @property
+    def _teacher_shard_bytes(self) -> float:
+        return self.teacher.bytes_per_value * self.teacher.parameters / self.layout.ranks if self.teacher else 0
 
     def phases(self, plan: MemoryPlan, pack_tokens: int = 0) -> dict[str, dict[str, float]]:
         """The bytes on a GPU in each phase of a step, by what they hold."""
@@ -6200,12 +6333,18 @@ class MemoryBudget:
         runtime = (2 if ranks == 1 else 5) * GIB + 12 * plan.max_sequences * shape.vocabulary
         runtime += self.layout.data * plan.engine_step_tokens * shape.expert_workspace_bytes
         always = {"trainer": self.state_bytes(plan)[0], "runtime": runtime}
+        if self.teacher and not plan.offload_teacher:
+            always["teacher"] = self._teacher_shard_bytes
+        if self.reward_model_bytes:
+            always["reward model"] = self.reward_model_bytes
         weights = shape.engine_bytes(self.layout, fp8=bool(self.config.vllm.quantization))
         engine = {"engine": weights, "KV cache": float(plan.kv_cache_bytes)}
         kept = shape.bytes_per_value * shape.parameters if plan.keep_gathered and ranks > 1 else 0
         phases = {"generate": always | engine}
+        beside_training = {} if plan.sleep else engine
+        if self.teacher:
+            phases["distil"] = always | beside_training | _teaching_bytes(self.teacher, self.config.model, plan, kept)
         if self.trains:
-            beside_training = {} if plan.sleep else engine
             phases["train"] = always | beside_training | self._training_bytes(plan, kept, pack_tokens)
         # vLLM holds on to a module's tensors until all have come, and those of experts are copies.
         copies = 5 if shape.adapter_parameters else 2  # as are merged ones, which go by way of float32
@@ -6265,20 +6404,14 @@ class MemoryBudget:
             except ConfigError as error:
                 reasons.append(str(error))
         if not plans:
-            raise self._does_not_fit(reasons)
-
-        def drawbacks(plan: MemoryPlan) -> tuple[bool, bool, bool]:
-            """The worst first. Of equals, `min` takes the earliest, which offloads least."""
-            has_no_room_for_longest = (plan.tokens_that_fit or 0) < max_length
-            starves_generation = plan.kv_cache_bytes < min(wanted_cache, 16 * per_sequence)
-            return has_no_room_for_longest, plan.offload_parameters, starves_generation
-
-        return min(plans, key=drawbacks)
+            raise _does_not_fit(config, self.layout, reasons)
+        return min(plans, key=lambda plan: _drawbacks(plan, min(wanted_cache, 16 * per_sequence), self.trains))
 
     def _candidates(self, max_length: int, sequences: int, cache_bytes: int) -> list[MemoryPlan]:
-        """The plan for unlimited memory: without offloading, with the optimizer offloaded, and with the weights too."""
+        """The plan for unlimited memory: as it is, and then offloading the teacher, the optimizer and the weights."""
         config = self.config
         step_tokens = max(sequences + 32, 8192 // self.layout.data)  # shared experts take all engines' tokens at once
+        offloaded = [(False, False, False), (True, False, False), (True, True, False), (True, True, True)]
         plans = [
             MemoryPlan(
                 pack_tokens=chosen(config.packing.tokens, 1024),
@@ -6293,20 +6426,11 @@ class MemoryBudget:
                 cache_bytes_per_token=self.shape.cache_bytes(self.layout),
                 uneven_stages=self.shape.layers % self.layout.pipeline > 0,
                 engine_step_tokens=config.vllm.kwargs.get("max_num_batched_tokens") or step_tokens,
+                offload_teacher=chosen(config.distillation.offload, teacher) if self.teacher else None,
             )
-            for optimizer, parameters in [(False, False), (True, False), (True, True)]
+            for teacher, optimizer, parameters in offloaded
         ]
         return list(dict.fromkeys(plans))
-
-    def _does_not_fit(self, reasons: list[str]) -> ConfigError:
-        why = "; with offloading, ".join(dict.fromkeys([reasons[0], reasons[-1]]))
-        message = (
-            f"The model does not fit on {self.layout}: {why}. Use more GPUs, a larger vllm.tensor_parallel_size, "
-            "offloading, a shorter generation.max_new_tokens or a smaller vllm.kv_cache_gib."
-        )
-        if self.config.grpo.keeps_kv_cache and self.config.vllm.sleep == "auto":
-            message += " With grpo.carry_over_kv_cache=false the engine could sleep."
-        return ConfigError(message)
 
     def fit(self, plan: MemoryPlan, usable: float, host_bytes: float, least_cache: int) -> MemoryPlan:
         """Fit a candidate into `usable` bytes: settle sleep, the KV cache, checkpointing and the pack size, in turn."""
@@ -6314,6 +6438,9 @@ class MemoryBudget:
 
         def spare(phase: str, **changes: Any) -> float:
             return usable - sum(self.phases(replace(plan, **changes)).get(phase, {}).values())
+
+        def spare_while_awake(**changes: Any) -> float:
+            return min(spare("sync", **changes), spare("distil", **changes))
 
         def tokens_that_fit(**changes: Any) -> int:
             checkpointing = replace(plan, **changes).activation_checkpointing
@@ -6328,11 +6455,11 @@ class MemoryBudget:
 
         # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
         good_pack = max(plan.max_length, chosen(config.packing.tokens, 16384))
-        is_roomy = tokens_that_fit(sleep=False) >= good_pack and spare("sync", sleep=False) >= 0
+        is_roomy = tokens_that_fit(sleep=False) >= good_pack and spare_while_awake(sleep=False) >= 0
         stays_awake = is_roomy or config.grpo.keeps_kv_cache
         plan = replace(plan, sleep=chosen(config.vllm.sleep, not stays_awake) and self.trains)
 
-        room = spare("generate" if plan.sleep else "sync", kv_cache_bytes=0)
+        room = spare("generate", kv_cache_bytes=0) if plan.sleep else spare_while_awake(kv_cache_bytes=0)
         if self.trains and not plan.sleep and not is_roomy:
             room /= 3  # the rest is for packs
         plan = replace(plan, kv_cache_bytes=int(max(min(plan.kv_cache_bytes, room), least_cache)))
@@ -7104,11 +7231,11 @@ class _LossScale:
         self.token_weight = 1.0  # typical of its loss, before the normaliser
         self.factor = 0.0  # on its loss. 0 until its first pack.
 
-    def fit(self, samples: Sequence[Sample], config: LossConfig) -> None:
+    def fit(self, samples: Sequence[Sample], config: LossConfig, teacher_weight: float = 0.0) -> None:
         """Before an update on these samples of all ranks: take the root mean square of their tokens' weights."""
         lengths = np.array([sample.length for sample in samples])
         terms = [config.reference_policy_kl_penalty, *(getattr(config, term.key) for term in _active_terms(config))]
-        weights = np.array([abs(sample.outcome.advantage) + sum(terms) for sample in samples])
+        weights = np.array([abs(sample.outcome.advantage) + sum(terms) + teacher_weight for sample in samples])
         if config.normalization == "sequence":
             weights = weights / lengths.clip(min=1)
         self.token_weight = math.sqrt((lengths * weights**2).sum() / max(lengths.sum(), 1)) or 1.0
@@ -7359,6 +7486,104 @@ def reference_config(config: Config) -> Config:
     model = config.model.model_copy(update={"routing_replay": False})
     generation = config.generation.model_copy(update={"top_p": 1.0, "top_k": None})
     return config.model_copy(update={"model": model, "generation": generation})
+
+
+# ============================================================ Distillation
+# A frozen teacher scores the tokens that the policy sampled. Pack.losses adds the difference of the two logprobs to
+# each token's advantage, so the policy gradient descends on KL(policy, teacher).
+
+
+@contextmanager
+def _blaming_the_teacher() -> Iterator[None]:
+    """The code that reads a model speaks of model.name."""
+    try:
+        yield
+    except (ConfigError, _NetworkError) as error:
+        raise type(error)(f"distillation.teacher: {str(error).removeprefix('model.name: ')}") from error
+
+
+def _check_same_token_ids(policy: ModelFiles, teacher: ModelFiles) -> None:
+    """The teacher may have further tokens, and its embedding may be padded otherwise."""
+    theirs = teacher.tokenizer.get_vocab()
+    for token, number in sorted(policy.tokenizer.get_vocab().items(), key=operator.itemgetter(1)):
+        if theirs.get(token) != number:
+            found = f"the id {theirs[token]}" if token in theirs else "none"
+            raise ConfigError(
+                f"{teacher.name} has another tokenizer than the policy, which gives {excerpt(token)} the id {number}. "
+                f"The teacher's gives it {found}."
+            )
+    trial = "The 12,345 naïve cats' sum is\n\n    x_1 + 2.50 = 数学!"
+    if policy.encode(trial) != teacher.encode(trial):
+        raise ConfigError(f"{teacher.name} has the policy's tokens, but its tokenizer splits a text into other ones.")
+
+
+def _logprob_streams(model: Policy, samples: Sequence[Sample]) -> list[np.ndarray]:
+    """Collective. For each sample, the model's logprobs without top-p and top-k, and 0 outside its loss mask."""
+    places = {id(sample): place for place, sample in enumerate(samples)}
+    scored = []
+    for pack in model.make_packs(samples):
+        model.ranks._stop_if_asked()
+        scores = model.logprobs(pack)
+        scored.append((pack.samples, scores.logprobs if scores.untruncated is None else scores.untruncated))
+    own = []
+    for packed, logprobs in scored:
+        parts = logprobs.cpu().split([sample.length for sample in packed])
+        own += [(places[id(sample)], part.numpy().copy()) for sample, part in zip(packed, parts, strict=True)]
+    streams = [np.zeros(len(sample.token_ids), np.float32) for sample in samples]
+    for place, values in model.ranks._gather_lists(own):
+        streams[place][samples[place].loss_mask] = values
+    return streams
+
+
+class _Teacher:
+    """distillation.teacher. It makes packs of its own, since it may be of a family that packs otherwise."""
+
+    model: Policy  # from `load` on
+
+    def __init__(self, config: Config, policy: ModelFiles, max_length: int, gpu: bool) -> None:
+        """Reads all but the weights."""
+        changes = {"name": config.distillation.teacher, "lora": None}
+        if config.model.dtype == "float16":  # which its activations might overflow
+            changes["dtype"] = "auto"
+        self.config = reference_config(config.model_copy(update={"model": config.model.model_copy(update=changes)}))
+        with _blaming_the_teacher():
+            self.files = ModelFiles(self.config.model)
+            _check_same_token_ids(policy, self.files)
+            if self.files.context < max_length:
+                raise ConfigError(
+                    f"its context is {self.files.context:,} tokens, and a sample may have {max_length:,}."
+                )
+            self.outline = build_outline(self.config.model, self.files, gpu)
+        self.shape = ModelShape.of(self.outline, self.outline.dtype)
+
+    def load(self, plan: MemoryPlan, ranks: Ranks) -> None:
+        pack_tokens = plan._teacher_pack_tokens if ranks.gpu else plan.pack_tokens
+        plan = replace(plan, pack_tokens=pack_tokens, offload_parameters=bool(plan.offload_teacher))
+        with _blaming_the_teacher():
+            ranks.from_first(lambda: _check_ties(self.outline, self.files))
+            self.model = Policy(self.config, self.files, self.outline, plan, ranks, frozen=True)
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        """Collective. A policy with more padding in its embedding can sample an id that the teacher lacks."""
+        is_unknown = [sample.token_ids >= self.shape.vocabulary for sample in samples]
+        readable = [sample._copy() for sample in samples]
+        for sample, unknown in zip(readable, is_unknown, strict=True):
+            sample.token_ids = np.where(unknown, 0, sample.token_ids)
+        streams = _logprob_streams(self.model, readable)
+        for stream, unknown in zip(streams, is_unknown, strict=True):
+            stream[unknown] = -10 * MAX_LOG_RATIO
+        if not all(np.isfinite(stream).all() for stream in streams):
+            raise GuardError("The teacher's logprobs are NaN or infinite.")
+        return streams
+
+    def kl(self, policy: Policy, samples: Sequence[Sample]) -> float | None:
+        """Collective. The mean over the sampled tokens of the policy's logprob less the teacher's."""
+        samples = [sample for sample in samples if sample.length]
+        if not samples:
+            return None
+        ours, theirs = np.concatenate(_logprob_streams(policy, samples)), np.concatenate(self.logprobs(samples))
+        gaps = (ours - theirs)[np.concatenate([sample.loss_mask for sample in samples])]
+        return float(gaps.clip(-MAX_LOG_RATIO, MAX_LOG_RATIO).mean())
 
 
 # ============================================================ Fingerprints
@@ -8901,6 +9126,18 @@ def _is_reward(value: object) -> bool:
     return isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
 
 
+def _rewarded_turn(result: tuple[Any, ...], method: str) -> tuple[object, float, bool]:
+    """From (observations, reward) or (observations, reward, is_done), the latter."""
+    if (
+        len(result) in (2, 3)
+        and _is_reward(result[1])
+        and all(isinstance(flag, bool | np.bool_) for flag in result[2:])
+    ):
+        return result[0], float(result[1]), any(result[2:])
+    wanted = "(message, reward) or (message, reward, done) with a finite reward"
+    raise WrongResult(f"returned {excerpt(result, 80)} from {method}, and not {wanted},")
+
+
 def _with_first_messages(content: str | list[Message], first: list[Message]) -> str | list[Message]:
     """A row's prompt, followed by these. Many templates refuse two turns of the user in a row, so those are joined."""
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
@@ -8909,6 +9146,16 @@ def _with_first_messages(content: str | list[Message], first: list[Message]) -> 
     messages += first
     was_a_chat = bool(content) and not isinstance(content, str)
     return messages if was_a_chat or len(messages) > 1 else messages[0]["content"]
+
+
+def _opened(prompt: Prompt, first: list[Message], template: TurnTemplate, most_new_tokens: int) -> Prompt:
+    """The prompt with an environment's first messages."""
+    content, data = _with_first_messages(prompt.content, first), template.data
+    text = template.files._prompt_text(content, data._sources.get(prompt.origin, data).system_prompt, data)
+    token_ids = template.files._encode_prompt(text, len(prompt.token_ids) + most_new_tokens)
+    if token_ids is None:
+        raise WrongResult("began with messages that together exceed environment.max_observation_tokens")
+    return replace(prompt, content=content, text=text, token_ids=np.array(token_ids, np.int32))
 
 
 class Episode:
@@ -8979,20 +9226,11 @@ class Episode:
             self.environment = self.call(self.dialogues.environment, row, **self.config.kwargs)
 
     def _begin(self) -> Reply:
-        """Add what environment.start gives to the prompt."""
-        prompt, method, (template, _) = self.prompt, str(self.config.start), self._format
         self._create_environment()
+        method = str(self.config.start)
         given = _observations(self.call(getattr(self.environment, method)), method)
-        content = _with_first_messages(prompt.content, [m | {"content": self.bounded(m["content"])} for m in given])
-        data = template.data
-        text = template.files._prompt_text(content, data._sources.get(prompt.origin, data).system_prompt, data)
-        token_ids = template.files._encode_prompt(text, len(prompt.token_ids) + self.config._opening_tokens)
-        if token_ids is None:
-            raise WrongResult(
-                f"returned messages from {method} that together exceed environment.max_observation_tokens"
-            )
-        begun = replace(prompt, content=content, text=text, token_ids=np.array(token_ids, np.int32))
-        return Reply(self.record(), prompt=begun)
+        first = [message | {"content": self.bounded(message["content"])} for message in given]
+        return Reply(self.record(), prompt=_opened(self.prompt, first, self._format[0], self.config._opening_tokens))
 
     def advance(self, sample: Sample, room: int) -> Reply:
         """Reply to the sample's latest turn, whose finish reason it has. `room` is what is left of max_new_tokens."""
@@ -9082,19 +9320,10 @@ class Episode:
         return str(self._without_reward(result, "call_tool"))
 
     def _without_reward(self, result: object, method: str) -> object:
-        """Note the reward in (observations, reward) or (observations, reward, is_done), and return the first."""
-        match result:
-            case tuple((observations, reward)) if _is_reward(reward):
-                is_done = False
-            case tuple((observations, reward, bool() | np.bool_() as flag)) if _is_reward(reward):
-                is_done = bool(flag)
-            case tuple():
-                wanted = "(message, reward) or (message, reward, done) with a finite reward"
-                raise WrongResult(f"returned {excerpt(result, 80)} from {method}, and not {wanted},")
-            case _:
-                return result
-        self._turn_rewards.append(float(reward))
-        self._is_done = is_done
+        if not isinstance(result, tuple):
+            return result
+        observations, reward, self._is_done = _rewarded_turn(result, method)
+        self._turn_rewards.append(reward)
         return observations
 
     def step(self) -> float | list[Message]:
@@ -10293,6 +10522,7 @@ class Run:
         ("tied", "train/tied_group_rate", ".0%"),
         ("entropy", "train/approx_entropy", ".2f"),
         ("kl", "train/kl", ".4f"),
+        ("teacher_kl", "train/teacher_kl", ".4f"),
         ("grad", "train/grad_norm", ".2f"),
         ("prob_error", "train/token_mult_prob_error", ".4f"),
         ("tok/s", "performance/tokens_per_second", ",.0f"),
@@ -10477,10 +10707,12 @@ def _source_lines(config: Config, metrics: Metrics) -> Iterator[str]:
 
 def _validation_lines(config: Config, metrics: Metrics) -> Iterator[str]:
     for name, source in config.data.validation.items():
-        main_reward = config._for_source(f"validation {name}").rewards[0].title
-        keys = ["reward", f"{main_reward}/avg@{source.samples}"]
-        if source.samples > 1:
-            keys += [f"{main_reward}/pass@{k}" for k in _pass_sizes(source.samples)]
+        keys = []
+        for main_reward in config._for_source(f"validation {name}").rewards[:1]:
+            keys += ["reward", f"{main_reward.title}/avg@{source.samples}"]
+            if source.samples > 1:
+                keys += [f"{main_reward.title}/pass@{k}" for k in _pass_sizes(source.samples)]
+        keys.append("teacher_kl")
         scores = [f"{key} {metrics[f'val/{name}/{key}']:.4f}" for key in keys if f"val/{name}/{key}" in metrics]
         if scores:
             yield "  ".join([f"validation {name}", *scores])
@@ -10950,14 +11182,22 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         longest = self._endless[title].longest if title in self._endless else max(len(p.token_ids) for p in prompts)
         return longest + self._task(title).environment._opening_tokens + sampling.max_new_tokens
 
+    @property
+    def _reward_models(self) -> list[Any]:
+        rewards = (reward for task in self._tasks for reward in task.scorer.rewards)
+        return list(dict.fromkeys(reward._model for reward in rewards if reward._model))
+
     def _start_helpers(self, ranks: Ranks) -> None:
-        """What the rewards and the agents need besides their functions. An engine's first rank runs them."""
+        """Load the reward models and start the agents' processes, on each engine's first rank."""
         for task in self._tasks:
             task.scorer._connect(ranks, self.say)
         if ranks.rank % self.layout.engine_ranks == 0:
             for dialogues in dict.fromkeys(task.dialogues for task in self._tasks):
                 if isinstance(dialogues, _Agents):
                     dialogues.start_processes(self.layout)
+            for model in self._reward_models:
+                with _blaming_reward_model(model.name):
+                    model.load(ranks.device)
 
     def _seed_of(self, title: str) -> int:
         """For a source that is a function. A validation set is the same in every run."""
@@ -11041,9 +11281,24 @@ class _ModelSetup:
         self.dtype: torch.dtype = self.outline.dtype
         self.shapes = saved_shapes(self.outline)
         self.budget = MemoryBudget(config, ModelShape.of(self.outline, self.dtype), layout, trains)
+        self.teacher: _Teacher | None = None
+
+    @classmethod
+    def of(cls, inputs: Inputs, gpu: bool, trains: bool = True) -> _ModelSetup:
+        """With the teacher and the reward models."""
+        setup = cls(inputs.config, inputs.files, inputs.layout, gpu, trains)
+        if inputs.config.distillation.teacher:
+            setup.teacher = _Teacher(inputs.config, inputs.files, inputs.max_length, gpu)
+        reward_bytes = sum(model.gpu_bytes for model in inputs._reward_models)
+        teacher_shape = setup.teacher.shape if setup.teacher else None
+        setup.budget = replace(setup.budget, teacher=teacher_shape, reward_model_bytes=reward_bytes)
+        return setup
 
     def describe(self) -> list[str]:
-        return self.files._tuning.describe(self.outline)
+        lines = self.files._tuning.describe(self.outline)
+        if self.teacher:
+            lines.append(f"Teacher: {self.teacher.files.name}, {self.teacher.shape.parameters / 1e9:.2f}B parameters")
+        return lines
 
     def check_adapter(self, start: Checkpoint) -> None:
         _check_same_lora(start, lora_scales(self.outline), self.shapes)
@@ -11105,7 +11360,7 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or smallest.engine_ranks * smallest.data
     gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
     inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make())
-    setup = _ModelSetup(config, inputs.files, inputs.layout, gpu=True)
+    setup = _ModelSetup.of(inputs, gpu=True)
     _print_first_prompts(inputs)
     try:
         if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
@@ -11429,8 +11684,14 @@ class _Collector:
 class _Validator:
     """Each set is sampled with the same seeds every time, so that a change in its scores comes from the weights."""
 
-    def __init__(self, inputs: Inputs, collector: _Collector, run: Run) -> None:
-        self.inputs, self.collector, self.run = inputs, collector, run
+    def __init__(
+        self,
+        inputs: Inputs,
+        collector: _Collector,
+        run: Run,
+        teacher_kl: Callable[[Sequence[Sample]], float | None] | None = None,
+    ) -> None:
+        self.inputs, self.collector, self.run, self.teacher_kl = inputs, collector, run, teacher_kl
 
     def is_due(self, step: int) -> bool:
         grpo = self.inputs.config.grpo
@@ -11454,7 +11715,10 @@ class _Validator:
             self.run.log_samples(step, samples, name)
             for key, value in validation_metrics(samples, config._for_source(f"validation {name}").rewards).items():
                 metrics[f"val/{name}/{key}"] = value
-        metrics |= mean_metrics({"val/reward": [metrics.get(f"val/{name}/reward") for name in sets]})
+            if self.teacher_kl:
+                metrics |= mean_metrics({f"val/{name}/teacher_kl": [self.teacher_kl(samples)]})
+        for key in ("reward", "teacher_kl"):
+            metrics |= mean_metrics({f"val/{key}": [metrics.get(f"val/{name}/{key}") for name in sets]})
         return metrics | {"time/validation": time.perf_counter() - start}
 
 
@@ -12014,8 +12278,11 @@ class _Updater:
         guard: _Guard,
         progress: _Progress,
         start: Checkpoint | None,
+        teacher: _Teacher | None = None,
     ) -> None:
         self.config, self.policy, self.reference = config, policy, reference
+        self.teacher = teacher if config._distils else None  # at a weight of 0 it only validates
+        self.teacher_weight = config.distillation.weight if self.teacher else 0.0
         self.guard, self.progress = guard, progress
         self.ranks, self.run = policy.ranks, guard.run
         self.gradient_norms = _GradientNorms(config.guard, start.facts.get("grad_norms", []) if start else [])
@@ -12026,7 +12293,7 @@ class _Updater:
         episodes = [episode for episode in _by_episode(samples) if not episode[0].outcome.dropped]
         size = config.grpo.train_global_batch_size or max(len(episodes), 1)
         own = config.loss.function
-        has_other_terms = config.loss.reference_policy_kl_penalty or _active_terms(config.loss)
+        has_other_terms = config.loss.reference_policy_kl_penalty or _active_terms(config.loss) or self.teacher
         learns_without_advantage = has_other_terms or (not own.skip_zero_advantages if own else self.reference)
         batches = []
         for start in range(0, len(episodes), size):
@@ -12042,7 +12309,12 @@ class _Updater:
         return batches
 
     def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
+        if self.teacher:
+            for sample, logprobs in zip(samples, self.teacher.logprobs(samples), strict=True):
+                sample.streams[_TEACHER_STREAM] = logprobs
         packs = self.policy.make_packs(samples)
+        for pack in packs:
+            pack._teacher_weight = self.teacher_weight
         if any(sample.part for sample in samples):  # a mean over a sample's tokens is then one over its episode's
             episodes = _grouped(samples, lambda sample: (sample.group, sample.index))
             for pack in packs:
@@ -12068,7 +12340,7 @@ class _Updater:
         repeats = 0
         for number, batch in enumerate(batches * self.config.grpo.num_epochs):
             is_first = number == 0
-            self.policy._loss_scale.fit(batch.samples, self.config.loss)
+            self.policy._loss_scale.fit(batch.samples, self.config.loss, self.teacher_weight)
             loss = self.accumulate(batch, statistics, agreement if is_first else None)
             if is_first and evidence.trained:
                 metrics |= self.guard.check(agreement, evidence.trained)
@@ -12147,7 +12419,7 @@ class _Updater:
         self.policy._limit_gradient_norm(norms.limit)
         with self.progress.changing_state():
             norm = self.policy.step(lr)
-            ratio = norms.add(norm, any(sample.outcome.advantage for sample in batch.samples))
+            ratio = norms.add(norm, bool(self.teacher) or any(sample.outcome.advantage for sample in batch.samples))
         if norms.is_spike(ratio):
             self.run.say(
                 f"Warning: a gradient norm of {norm:.3g} is {ratio:.3g} times the recent median "
@@ -12281,7 +12553,7 @@ class Trainer:
             run.say(f"Layout: {layout}")
         if layout.expert > 1 and not ranks.gpu:
             run.say("Warning: vLLM's CPU back end lacks expert parallelism, and will fail unless it is patched.")
-        self._setup = setup = _ModelSetup(config, inputs.files, layout, ranks.gpu, trains)
+        self._setup = setup = _ModelSetup.of(inputs, ranks.gpu, trains)
         for line in setup.describe():
             run.say(line)
         plan = self.plan_memory(setup.budget)
@@ -12295,6 +12567,8 @@ class Trainer:
         inputs._start_helpers(ranks)
         self.policy = setup.load_policy(plan, ranks, start)
         reference = setup.load_reference(self.policy)
+        if setup.teacher:
+            setup.teacher.load(plan, ranks)
         self.engine = Engine(config, inputs.files, setup.dtype, plan, ranks, inputs.dialogues)
         self.engine._own_dialogues = {title: task.dialogues for title, task in inputs._own_tasks.items()}
 
@@ -12302,9 +12576,9 @@ class Trainer:
         self._monitor = _Monitor(run, ranks)
         collector = _CarryingCollector if config.grpo.carry_over_steps and trains else _Collector
         self._collector = collector(inputs, self.engine, self._progress, self._monitor, start)
-        self._validator = _Validator(inputs, self._collector, run)
+        self._validator = _Validator(inputs, self._collector, run, self._teacher_kl if setup.teacher else None)
         self._guard = _Guard(inputs, run, ranks, self._progress)
-        self._updater = _Updater(config, self.policy, reference, self._guard, self._progress, start)
+        self._updater = _Updater(config, self.policy, reference, self._guard, self._progress, start, setup.teacher)
         self._saver = _Saver(run, setup, self.identity, self._collector, self._updater)
 
     def plan_memory(self, budget: MemoryBudget) -> MemoryPlan:
@@ -12419,6 +12693,13 @@ class Trainer:
 
     def validate(self, step: int) -> Metrics:
         return self._validator.validate(step)
+
+    def _teacher_kl(self, samples: Sequence[Sample]) -> float | None:
+        assert self._setup.teacher
+        self.engine.sleep()  # the forward passes need its room
+        kl = self._setup.teacher.kl(self.policy, samples)
+        self.sync()
+        return kl
 
     def evaluate(self) -> None:
         """--eval: validate the checkpoint or the model, and train nothing."""

@@ -113,9 +113,7 @@ def _changed(asked: protocol.ChatCompletionRequest) -> set[str]:
     fields = type(asked).model_fields
     given = asked.model_fields_set & fields.keys()
     return {
-        name
-        for name in given
-        if getattr(asked, name) not in (None, fields[name].get_default(call_default_factory=True))
+        name for name in given if vars(asked)[name] not in (None, fields[name].get_default(call_default_factory=True))
     }
 
 
@@ -136,7 +134,8 @@ def _chat(asked: protocol.ChatCompletionRequest, body: dict[str, Any], chat_form
     if len(stop) > MAX_STOP_STRINGS or any(len(string) > MAX_STOP_LENGTH for string in stop):
         message = f"stop takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_LENGTH} characters."
         raise Refusal(message, "invalid_value", "stop")
-    max_tokens = asked.max_tokens if asked.max_completion_tokens is None else asked.max_completion_tokens
+    # Reading max_tokens as an attribute would warn that it is deprecated.
+    max_tokens = vars(asked)["max_tokens"] if asked.max_completion_tokens is None else asked.max_completion_tokens
     if max_tokens is not None and max_tokens < 1:
         raise Refusal("max_tokens must be at least 1.", "invalid_value", "max_tokens")
     if not body["messages"]:

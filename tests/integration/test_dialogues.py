@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import zlib
 from collections import Counter
 
 import oracle
@@ -72,6 +73,8 @@ def jobs(model):
         "lora": [*chat, "model.lora=true", "optimizer.lr=1e-2", "loss.reference_policy_kl_penalty=0.5"],
         "carried": [*chat, "grpo.carry_over_steps=1", "grpo.max_num_steps=4", "checkpoint.save_period=2"],
         "experts": [*chat, f"model.name={model('qwen3-moe')}", "model.routing_replay=true"],
+        "quiz": [*chat, f"environment={{name: '{EXAMPLES}:Quiz', start: reset, max_observation_tokens: 20}}"]
+        + ["environment.max_turns=3", "environment.unfinished_reward=-1", "grpo.num_prompts_per_step=4"],
         "plain": [*chat, "data.use_chat_template=false", "grpo.max_num_steps=1"],
         "patient": [*chat, f"environment.name={EXAMPLES}:Patient", "environment.kwargs.others=11"]
         + ["grpo.max_num_steps=1"],
@@ -87,6 +90,7 @@ def one_rank(jobs, tools, tmp_path_factory):
     carried_experts.append("optimizer.lr=1e-9")  # the oracle routes by the newest weights, and a replay by older ones
     kept = [*jobs["carried"], "grpo.carry_over_kv_cache=true", "grpo.num_prompts_per_step=12", "optimizer.lr=3e-4"]
     extra = {"carried_experts": carried_experts, "kept": kept, "tools": tools}
+    extra["quiz_carried"] = [*jobs["quiz"], "grpo.carry_over_steps=1"]
     extra["resumed"] = lambda: [*jobs["carried"], resume_from(launch["carried"], 2)]
     extra["mix"] = lambda: mixed(tools)
     extra["mix_resumed"] = lambda: mixed(tools, resume_from(launch["mix"], 1))
@@ -98,7 +102,7 @@ def one_rank(jobs, tools, tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(jobs, tools, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    chosen = {name: [*jobs[name], TP2] for name in ("chat", "lora", "carried", "patient", "faulty")}
+    chosen = {name: [*jobs[name], TP2] for name in ("chat", "lora", "carried", "patient", "faulty", "quiz")}
     chosen["tools"] = lambda: [*tools(), TP2]
     chosen["chat"].append(f"environment.kwargs.log={folder / 'calls.txt'}")
     chosen["chat@dp2"] = jobs["chat"]
@@ -272,3 +276,20 @@ def test_a_mix_resumes_bit_for_bit(one_rank):
     whole, resumed = one_rank["mix"], one_rank["mix_resumed"]
     assert samples_of(resumed) == samples_of(whole)[16:]
     torch.testing.assert_close(torch.load(resumed / "updates.pt"), torch.load(whole / "updates.pt")[1:], rtol=0, atol=0)
+
+
+@runs("quiz", one=["quiz_carried"])
+def test_an_environment_gives_the_first_message_and_a_reward_for_each_turn(folder):
+    played = samples_of(folder)
+    failed = [sample for sample in played if sample["finish_reason"] == "error"]
+    assert [(sample["answer"], sample["completion_ids"]) for sample in failed] == [(6, [])] * 4
+    assert {sample["finish_reason"] for sample in played} == {"error", "stop", "turns"}
+    for sample in (sample for sample in played if sample not in failed):
+        assert sample["prompt"].endswith(f"?\n\nSay {sample['answer']}.")
+        said = [turn["content"] for turn in sample["dialogue"] if turn["role"] == "assistant"]
+        assert sample["turn_rewards"] == [zlib.crc32(text.encode()) % 10 / 10 for text in said]
+        assert sample["reward"] == pytest.approx(sum(sample["turn_rewards"]) - (sample["finish_reason"] == "turns"))
+    replayed = list(oracle.replay(folder))
+    assert len(replayed) == 3
+    for expected, seen in replayed:
+        assert oracle.relative_error(seen["gradient"], expected.gradient) < 2e-4

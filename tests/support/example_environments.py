@@ -68,6 +68,40 @@ class Faulty(Chat):
         return super().step(message)
 
 
+class Quiz(Chat):
+    """It asks first, rewards every turn, and ends some episodes itself."""
+
+    def reset(self):
+        if self.row["answer"] == 6:
+            raise KeyError("no question")
+        return f"Say {self.row['answer']}."
+
+    def step(self, message):
+        digest = zlib.crc32(message["content"].encode())
+        return "Again.", digest % 10 / 10, digest % 4 == 0
+
+
+class Shop:
+    """Its tools come as schemas."""
+
+    def __init__(self, row, **_):
+        self.row = row
+
+    def call_tool(self, name, arguments):
+        if name == "pay":
+            return None, 1.0, True
+        if name == "haggle":
+            return "cheaper", arguments["by"]
+        return f"{name} {arguments} for {self.row['answer']}"
+
+    def step(self, message):
+        return 0.0
+
+
+async def shops_tools(row, extra):
+    return [{"name": name, "inputSchema": {"type": "object"}} for name in (row["NAME"], extra)]
+
+
 class Misspelt:
     def __init__(self, row):
         self.answer = row["anwser"]

@@ -105,6 +105,17 @@ def distributions(model, samples, temperature):
     return logprobs, logprobs.gather(1, ids[completion][:, None])[:, 0]
 
 
+@torch.no_grad()
+def teachers_logprobs(teacher, samples, temperature):
+    """By sample. An id beyond the teacher's embedding is read as 0, and is impossible."""
+    size, logprobs = teacher.config.vocab_size, []
+    for sample in samples:
+        known = sample | {"completion_ids": [token * (token < size) for token in sample["completion_ids"]]}
+        is_known = torch.tensor(own_tokens(sample)) < size
+        logprobs.append(torch.where(is_known, distributions(teacher, [known], temperature)[1], -torch.inf))
+    return logprobs
+
+
 def on_a_kept_cache(models, sample, versions, readings, temperature):
     """The logprobs of a sample whose KV cache outlives the weights, and begins anew at the lengths in `readings`."""
     ids, start = torch.tensor(sample["prompt_ids"] + sample["completion_ids"]), len(sample["prompt_ids"])
@@ -213,6 +224,9 @@ def replay(folder, tools=None, lora=None):
         torch.load(folder / "updates.pt"),
         loss["reference_policy_kl_penalty"] + loss["entropy_bonus"],
     )
+    distillation = config.get("distillation", {})
+    teacher = distillation.get("teacher") and load_model(distillation["teacher"])
+    trains_all = trains_all or bool(teacher)
 
     versions = json.loads((folder / "versions.json").read_text())
     by_version = [load_model(name, seen["weights"], lora) for seen in recorded] if versions else []
@@ -253,11 +267,15 @@ def replay(folder, tools=None, lora=None):
                 previous, reference = score(sampler, batch)[0], score(original, batch)[1]
                 sampled = as_drawn(batch) if versions else previous
                 sampled = score(in_fp8(sampler), batch)[0] if config["vllm"]["quantization"] else sampled
+                taught = teacher and teachers_logprobs(teacher, batch, generation["temperature"])
             total, trained_entropies, clips = 0, [], []
             for n, sample in enumerate(batch):
                 old = new[n].detach() if loss["force_on_policy_ratio"] else previous[n]
                 sample |= {"old": old, "reference": reference[n]}
                 advantage = sample["expected_advantage"]
+                if teacher:
+                    sample["teacher_gap"] = (taught[n] - old).clamp(-20, 20)
+                    advantage = advantage + distillation["weight"] * sample["teacher_gap"]
                 losses, clipped = sample_losses(
                     loss, advantage, new[n], old, sampled[n], whole[n], reference[n], entropies[n]
                 )

@@ -13,9 +13,10 @@ class Play:
         self.dialogues = train_grpo.Dialogues(config, self.files)
         self.begin()
 
-    def begin(self, draw=0, answer=0):
-        text, token_ids = self.files.render([self.QUESTION], None, self.config.data)
+    def begin(self, draw=0, answer=0, tools=()):
+        text, token_ids = self.files._with_tools(tools).render([self.QUESTION], None, self.config.data)
         prompt = train_grpo.Prompt("rows", 1, [self.QUESTION], text, np.array(token_ids), {"answer": answer})
+        prompt.tool_schemas = tools
         self.sample = train_grpo.Sample.start(prompt, draw, 0)
 
     def say(self, text, end=None):

@@ -125,7 +125,11 @@ def outside_the_adapters():
 
 def test_only_the_adapters_import_the_libraries():
     found = {(place, *names) for place, code in outside_the_adapters().items() for names in library_imports(code)}
-    assert found == {("launch/diagnosis/modes.py", "vllm", "SamplingParams")}  # which is public
+    assert found == {  # all of which are public
+        ("launch/diagnosis/modes.py", "vllm", "SamplingParams"),
+        ("configs/agents/agent_endpoint.py", "vllm.entrypoints.openai.chat_completion", "protocol"),
+        ("configs/agents/agent_endpoint.py", "vllm.entrypoints.openai.engine", "protocol"),
+    }
 
 
 def test_only_the_adapters_use_the_libraries_inner_names():

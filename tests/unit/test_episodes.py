@@ -374,3 +374,130 @@ def test_the_reward_is_the_environments_unless_others_are_named():
     assert rewards(CHAT) == [("environment", 1)]
     assert rewards(ADD) == rewards(CHAT, "rewards=math") == [("math", 1)]
     assert rewards(CHAT, "rewards.0.weight=2") == rewards("rewards.0.weight=2", CHAT) == [("environment", 2)]
+
+
+SHOP = [f"environment.name={EXAMPLES}:Shop", "environment.tool_schemas=tools", "environment.max_turns=3"]
+
+
+def schemas(*names, **properties):
+    return [train_grpo._tool_schema({"name": name, "parameters": {"properties": properties}}) for name in names]
+
+
+def hermes(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@pytest.mark.parametrize("family", [name for name, (_, call) in FAMILIES.items() if call])
+def test_a_rows_own_tool_is_called_with_arguments_of_its_schemas_types(start, family):
+    play = start(family, *SHOP)
+    play.begin(answer=7, tools=(tools := schemas("add", a={"type": "integer"}, b={"type": "integer"})))
+    assert play.say(FAMILIES[family][1])["content"] == "add {'a': 2, 'b': 3} for 7"
+    expected = play.rendered(*play.sample.dialogue.messages, tools=tools)
+    assert play.text.replace("<think></think>", "</think>") == expected.replace("<think></think>", "</think>")
+
+    play.begin(tools=schemas("other"))
+    assert "The tools are: other." in play.say(FAMILIES[family][1])["content"]
+
+
+def test_a_tool_may_give_a_reward_and_end_the_episode(start):
+    play = start("qwen2_5", *SHOP, ADD)
+    play.begin(tools=schemas("haggle", "pay"))
+    assert play.say(hermes("haggle", by=0.25) + HERMES)["content"] == "5"
+    play.say(hermes("pay") + hermes("haggle", by=100))
+    assert (play.sample.finish_reason, play.sample.dialogue.reward) == ("stop", 1.25)
+
+    play.begin(tools=schemas("haggle"))
+    play.say(hermes("haggle", by="much"))
+    assert play.sample.finish_reason == "error" and "with a finite reward" in play.sample.dialogue.error
+
+
+def test_the_rewards_of_earlier_turns_are_kept_at_the_token_limit(start):
+    play = start("qwen2_5", *SHOP, "generation.max_new_tokens=200", "environment.unfinished_reward=-1")
+    play.begin(tools=schemas("haggle"))
+    play.say(hermes("haggle", by=0.25))
+    play.say("x" * (200 - play.sample.completion_length), end="")
+    assert (play.sample.finish_reason, play.sample.dialogue.reward) == ("length", -0.75)
+
+
+def prompts_of(play, path, rows):
+    config = play.config
+    source = config.data.train.model_copy(update={"path": str(write_jsonl(path / "rows.jsonl", rows))})
+    return train_grpo.load_prompts(source, config.data, play.files, 8, environment=config.environment)[0]
+
+
+def test_each_rows_prompt_shows_its_tools_in_whichever_form_they_were_saved(start, tmp_path):
+    parameters = {"type": "object", "properties": {"by": {"type": "number"}}}
+    bare = {"name": "haggle", "description": "Lowers the price.", "parameters": parameters}
+    padded = bare | {"parameters": parameters | {"properties": parameters["properties"] | {"other": None}}}
+    forms = [[{"type": "function", "function": bare}], [bare], bare, json.dumps([bare]), [padded]]
+    forms += [[bare | {"parameters": None, key: parameters}] for key in ("inputSchema", "input_schema")]
+    forms += [[bare | {"parameters": json.dumps(parameters)}]]
+    play = start("qwen2_5", *SHOP)
+    rows = [{"prompt": play.QUESTION["content"], "Tools": form} for form in [*forms, None, "", []]]
+    expected = [play.rendered(tools=forms[0])] * len(forms) + [play.rendered()] * 3
+    assert [prompt.text for prompt in prompts_of(play, tmp_path, rows)] == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({}, "no column 'tools'"),
+        ({"tools": "add, mul"}, "must be JSON"),
+        ({"tools": [{"description": "?"}]}, "needs a name"),
+        ({"tools": [{"name": "add"}]}, "2 tools are called 'add'"),
+        ({"tools": [{"name": "a", "parameters": [1]}]}, "must be a JSON schema"),
+    ],
+)
+def test_a_row_with_unusable_tools_is_named(start, tmp_path, row, message):
+    with pytest.raises(train_grpo.ConfigError, match=f"row 1: .*{message}"):
+        prompts_of(start("qwen2_5", *SHOP, ADD), tmp_path, [{"prompt": "?"} | row])
+
+
+def test_a_function_gives_each_row_its_tools(start, tmp_path):
+    play = start("qwen2_5", *SHOP, f"environment.tool_schemas={EXAMPLES}:shops_tools", "environment.kwargs.extra=pay")
+    prompts = prompts_of(play, tmp_path, [{"prompt": "?", "name": name} for name in "ab"])
+    assert [prompt.tool_schemas for prompt in prompts] == [schemas("a", "pay"), schemas("b", "pay")]
+
+
+@pytest.mark.parametrize(
+    ("row", "content"),
+    [
+        ({}, "Say 1."),
+        ({"prompt": "Listen."}, "Listen.\n\nSay 1."),
+        ({"prompt": [{"role": "user", "content": "Listen."}]}, [{"role": "user", "content": "Listen.\n\nSay 1."}]),
+    ],
+)
+def test_the_first_message_joins_the_rows_prompt_if_it_has_one(start, tmp_path, row, content):
+    play = start("gemma3", f"environment={{name: '{EXAMPLES}:Quiz', start: reset, max_observation_tokens: 9}}")
+    play.config.data.train.system_prompt = "Obey."
+    (prompt,) = prompts_of(play, tmp_path, [row | {"answer": 1}])
+    prompt.origin = "train"
+    sample = train_grpo.Sample.start(prompt, 0, 0)
+    play.dialogues.ask(sample, 8)
+    sample.episode.reply.result().apply(sample, 0)
+    chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    expected = play.files.tokenizer.apply_chat_template(
+        [{"role": "system", "content": "Obey."}, *chat], add_generation_prompt=True, return_dict=False
+    )
+    assert (sample.prompt.content, sample.token_ids.tolist(), sample.length) == (content, expected, 0)
+
+
+def test_a_reset_is_not_called_unless_the_config_names_it(start):
+    play = start("qwen2_5", f"environment={EXAMPLES}:Quiz")
+    play.begin(answer=6)  # for which it would raise
+    play.say("Six")
+    assert not play.sample.dialogue.error and play.sample.prompt.content == [play.QUESTION]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("qwen2_5", [CHAT, "environment.start=reset"], "reset.self., for environment.start"),
+        ("qwen2_5", [CHAT, "environment.tool_schemas=tools"], "call_tool.self, name, arguments."),
+        ("qwen2_5", ["environment.start=reset"], "need a class"),
+        ("smollm2", SHOP, "does not show the model its tools"),
+    ],
+)
+def test_a_first_message_or_schemas_that_cannot_work_are_refused_at_the_start(start, family, overrides, message):
+    with pytest.raises(train_grpo.ConfigError, match=message):
+        start(family, *overrides)
