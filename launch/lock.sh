@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Write launch/locks/gpu.txt and cpu.txt from the requirement files. A locked version stays if it still fits.
+# Write the files in launch/locks/ from the requirement files. A locked version stays if it still fits.
 # Arguments go to uv pip compile: launch/lock.sh --upgrade-package numpy, or --upgrade for all.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -11,3 +11,6 @@ inputs=(requirements.txt launch/requirements.txt tests/requirements.txt)
 # The CPU lock is constrained to the GPU lock's versions, so that tests on a CPU cover both.
 "${compile[@]}" "${inputs[@]}" launch/cpu-requirements.txt --override launch/cpu-overrides.txt \
   --excludes <(echo vllm) --constraint launch/locks/gpu.txt --output-file launch/locks/cpu.txt "$@"
+# These two need other versions of mcp and openai, so launch/bridges.sh gives each an environment of its own.
+"${compile[@]}" <(echo openenv==0.10.0) --output-file launch/locks/openenv.txt "$@"
+"${compile[@]}" <(echo verifiers==0.4.0) --output-file launch/locks/verifiers.txt "$@"
