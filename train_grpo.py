@@ -10632,8 +10632,7 @@ class Run:
         title = f"step {step:>{len(str(last))}}/{last}"
         if "time/step" in metrics:
             self.bar.update()
-            figures = [f"{word} {metrics[key]:{form}}" for word, key, form in self.STEP_LINE if key in metrics]
-            self.say("  ".join([title, *figures]))
+            self.say("  ".join([title, *_console_figures(metrics)]))
         for line in _source_lines(self.config, metrics):
             self.say(f"{title}  {line}")
         for line in _validation_lines(self.config, metrics):
@@ -10697,12 +10696,17 @@ class Run:
                 shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
 
 
+def _console_figures(metrics: Metrics) -> list[str]:
+    has_rewards = any(key.startswith("train/reward_failure_rate/") for key in metrics)
+    shown = [entry for entry in Run.STEP_LINE if has_rewards or entry[0] not in ("reward", "tied")]
+    return [f"{word} {metrics[key]:{form}}" for word, key, form in shown if key in metrics]
+
+
 def _source_lines(config: Config, metrics: Metrics) -> Iterator[str]:
     for name in config.data._named_train:
         own = {key.replace(f"/sources/{name}/", "/"): metrics[key] for key in metrics if f"/sources/{name}/" in key}
         if own.get("train/prompts"):
-            figures = [f"{word} {own[key]:{form}}" for word, key, form in Run.STEP_LINE if key in own]
-            yield "  ".join([f"source {name}", f"prompts {own['train/prompts']:.0f}", *figures])
+            yield "  ".join([f"source {name}", f"prompts {own['train/prompts']:.0f}", *_console_figures(own)])
 
 
 def _validation_lines(config: Config, metrics: Metrics) -> Iterator[str]:

@@ -89,6 +89,12 @@ def test_validation_reports_the_kl_on_its_own_samples(two_ranks, model):
     assert f"validation default  teacher_kl {first['val/teacher_kl']:.4f}" in (folder / "logs/console.log").read_text()
 
 
+def test_the_console_shows_a_reward_only_if_there_is_one(one_rank):
+    alone, beside = ((one_rank[name] / "logs/console.log").read_text() for name in ("alone", "beside_rewards"))
+    assert "step 1/3  length" in alone and " tied " not in alone
+    assert "step 1/3  reward" in beside and " tied " in beside
+
+
 def test_distillation_resumes_bit_for_bit(one_rank):
     whole, resumed = (torch.load(one_rank[name] / "updates.pt") for name in ("alone", "resumed"))
     torch.testing.assert_close(resumed, whole[1:], rtol=0, atol=0)

@@ -5,6 +5,10 @@ def counting(index, seed):
     return {"prompt": f"Say {seed % 1000}", "answer": index, "seed": seed}
 
 
+def greeting(index, seed, name):
+    return {"prompt": f"Greet {name}", "answer": index}
+
+
 def at_times_long(index, seed):
     return counting(index, seed) | ({"prompt": "long " * 50} if index >= 256 and seed % 2 else {})
 

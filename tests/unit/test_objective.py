@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from samples import make_group
 
+import train_grpo
 from train_grpo import (
     GrpoConfig,
     LossConfig,
@@ -160,6 +162,20 @@ def test_a_sequence_level_mask_keeps_a_long_sample_with_ordinary_rounding():
 def test_the_length_penalty_has_dapos_values():
     penalties = [overlong_penalty(length, 20480, 4096) for length in (1, 16384, 17408, 20480)]
     assert penalties == [0, 0, -0.25, -1]
+
+
+@pytest.mark.parametrize(("is_agents", "penalty"), [(True, -0.2), (False, -0.8)])
+def test_the_length_penalty_counts_what_max_new_tokens_limits(is_agents, penalty):
+    """An agent's budget is of sampled tokens, and a class's includes the observations."""
+    limits = ["generation.max_new_tokens=100", "grpo.reward_shaping.overlong_buffer_length=50"]
+    first, second, other = make_group(0, 5, [35, 25, 10])
+    first.extend([7] * 30, [0.0] * 30, 0, chosen=False)
+    second.index, second.part = first.index, 1
+    for sample in (first, second, other):
+        sample.dialogue, sample.outcome.reward = train_grpo.Dialogue(is_agents=is_agents), 1.0
+    config = train_grpo.load_config(None, ["model.name=m", "data.train=d", *limits])
+    train_grpo._assign_advantages([first, second, other], config)
+    assert [sample.outcome.reward for sample in (first, second, other)] == pytest.approx([1 + penalty, 1 + penalty, 1])
 
 
 def test_mismatch_metrics_estimate_the_divergences_that_they_name():

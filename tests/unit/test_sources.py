@@ -243,6 +243,13 @@ def test_with_a_limit_a_function_is_a_data_set_of_that_size(open_inputs):
     assert sorted(rows_of("", draws)) == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
 
 
+def test_a_function_gets_its_sources_kwargs_and_a_file_takes_none(open_inputs):
+    inputs = open_inputs({"path": f"{GENERATED}:greeting", "kwargs": {"name": "Ada"}})
+    assert inputs._training_prompt("train", 400).content == "Greet Ada"
+    with pytest.raises(ConfigError, match="kwargs are for a function"):
+        train_grpo.load_config(None, ["model.name=m", "data.train={path: some/data, kwargs: {name: Ada}}"])
+
+
 def test_a_later_row_that_the_engine_has_no_room_for_is_made_again(open_inputs):
     inputs = open_inputs(f"{GENERATED}:at_times_long")
     prompts = [inputs._training_prompt("train", position) for position in range(256, 276)]
