@@ -688,6 +688,7 @@ class ModelConfig(Section):
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
     offload: bool | Auto = setting("auto", "Offload the weight shards of policy and reference to CPU memory.")
     compile: bool = setting(True, "Use torch.compile for the trainer's layers and LM head on a GPU.")
+    fused_attention: bool = setting(False, "Experimental: our own attention kernel, in compiled layers on Hopper.")
     float32_head: bool = setting(False, "Compute logits in float32 in trainer and engine, to reduce their mismatch.")
     routing_replay: bool = setting(False, "MoE: the trainer routes each token to the experts that the engine used.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
@@ -1113,7 +1114,9 @@ class VllmConfig(Section):
     expert_parallel_size: PositiveInt = setting(1, "Ranks that share a layer's experts: 1, TP, or all ranks / PP.")
     use_inductor: bool = setting(True, "Compile with Inductor. false uses vLLM's own kernels, still with CUDA graphs.")
     decode_steps: int = setting(8, "Multi-step decode: the most decode steps per scheduler call.", ge=1, le=64)
-    fused_decode: bool = setting(True, "Use our own GPU kernels to sample, and on Hopper to decode Llama and Qwen.")
+    fused_decode: bool = setting(
+        False, "Experimental: our own GPU kernels to decode and sample, and the fast multi-step decode for more models."
+    )
     quantization: Annotated[Literal["fp8"] | None, BeforeValidator(lambda v: str(v).lower() if v else None)] = setting(
         None,
         "fp8 quantises the engine's linear layers and experts at each weight sync. The loss corrects the mismatch.",
@@ -7308,7 +7311,7 @@ class Policy:
             self.load()
 
         compiled = config.model.compile and ranks.gpu
-        if compiled:
+        if compiled and config.model.fused_attention:
             _use_hopper_attention(self.lm)
         self.lm.set_output_embeddings(_build_head(config, self.lm, files._family, compiled))
         longest = max(1 << plan.max_length.bit_length(), PACK_MULTIPLE)  # rounded, so that other data compiles nothing
@@ -7889,7 +7892,8 @@ def _patch_vllm(config: Config, gpu: bool) -> None:
     _skip_unused_kernels(config)
     if _is_tested("vllm"):
         widen_logprob_kernel()
-        _prefer_runner_v2()
+        if config.vllm.fused_decode:
+            _prefer_runner_v2()
 
 
 def _keep_vllm_on_this_stream() -> None:
@@ -8214,11 +8218,14 @@ class GraphSteps:
     def suits(runner: GPUModelRunner) -> bool:
         if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
             return False
-        if getattr(runner.model_state, "supports_mm_inputs", False):  # its graphs take embeddings, not tokens
-            return False
-        # These read each sequence's length on the GPU, so one plan serves all steps. Others plan each on the host.
-        planned_once = {"FLASH_ATTN", "TRITON_ATTN", "GDN_ATTN", "MAMBA2_ATTN", "SHORT_CONV_ATTN"}
-        return {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)} <= planned_once
+        # Other attention back ends plan each step on the host.
+        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
+        return backends == {"FLASH_ATTN"} and getattr(runner.model_state, "rope_state", True) is None
+
+    def _prepare_step(self, batch: Any, is_first: bool, plan: Callable[[], object]) -> None:
+        if not is_first:
+            batch.seq_lens_cpu_upper_bound[: batch.num_reqs].add_(1)
+        plan()
 
     def graph(self, requests: int) -> BatchExecutionDescriptor | None:
         """The CUDA graph for so many requests, or None where these steps cannot run."""
@@ -8237,7 +8244,7 @@ class GraphSteps:
         runner.update_requests(first)
         batch = runner.prepare_inputs(first, graph)
         caches = (*runner.prepare_attn(batch), runner.attn_groups, runner.kv_cache_config)
-        runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
+        plan = functools.partial(runner.model_state.prepare_attn, batch, graph.cg_mode, *caches)
         token_ids, positions, lengths = (values[:size] for values in (batch.input_ids, batch.positions, batch.seq_lens))
         sampled: list[tuple[Tensor, ...]] = []  # for each step: the tokens, then the three tensors of their logprobs
         routes = []
@@ -8249,7 +8256,7 @@ class GraphSteps:
                 runner.block_tables.compute_slot_mappings(
                     batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
                 )
-            runner.model_state.prepare_inputs(batch, runner.req_states)  # positions of several dimensions, if any
+            self._prepare_step(batch, not sampled, plan)
             output, *counts = runner.sample(runner.cudagraph_manager.run_fullgraph(graph), batch, None)
             runner.postprocess_sampled(batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc)
             sampled.append((output.sampled_token_ids, *(output.logprobs_tensors or ())[:3]))
@@ -8270,6 +8277,26 @@ class GraphSteps:
         return [SimpleNamespace(result=functools.partial(result, number)) for number in range(count)]
 
 
+class _GraphStepsPlannedOnce(GraphSteps):
+    """With vllm.fused_decode. One plan of the attention serves all steps, which suits more back ends."""
+
+    BACKENDS = {"FLASH_ATTN", "TRITON_ATTN", "GDN_ATTN", "MAMBA2_ATTN", "SHORT_CONV_ATTN"}  # read lengths on the GPU
+
+    @staticmethod
+    def suits(runner: GPUModelRunner) -> bool:
+        if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
+            return False
+        if getattr(runner.model_state, "supports_mm_inputs", False):  # its graphs take embeddings, not tokens
+            return False
+        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
+        return backends <= _GraphStepsPlannedOnce.BACKENDS
+
+    def _prepare_step(self, batch: Any, is_first: bool, plan: Callable[[], object]) -> None:
+        if is_first:
+            plan()
+        self.runner.model_state.prepare_inputs(batch, self.runner.req_states)  # positions of several dimensions, if any
+
+
 class DecodeBursts:
     """Multi-step decode: several decode steps for each call of vLLM's scheduler, which is slower than the GPU.
 
@@ -8278,6 +8305,7 @@ class DecodeBursts:
     """
 
     REQUESTS_PER_STEP = 8  # without GraphSteps, a smaller batch gains less than the wasted steps cost
+    _STEPS = GraphSteps
 
     def __init__(self, core: EngineCore, longest: int) -> None:
         executor = core.model_executor
@@ -8289,7 +8317,7 @@ class DecodeBursts:
         _patch(self.scheduler, "num_lookahead_tokens", longest - 1)  # room in the KV cache
         self.in_flight: deque[Future[ModelRunnerOutput]] = deque(maxlen=2)
         (runner,) = executor.collective_rpc(lambda worker: worker.model_runner)
-        self.graph_steps = GraphSteps(runner) if GraphSteps.suits(runner) else None
+        self.graph_steps = self._STEPS(runner) if self._STEPS.suits(runner) else None
         self._routes: dict[str, np.ndarray] = {}  # by request, of the steps last joined: [steps, layers, choices]
 
     @staticmethod
@@ -8403,6 +8431,19 @@ class DecodeBursts:
         if getattr(first, "routed_experts", None):
             joined.routed_experts = type(first.routed_experts)(*flat("routed_experts", 2))
         return joined
+
+
+class _BurstsPlannedOnce(DecodeBursts):
+    _STEPS = _GraphStepsPlannedOnce
+
+
+def _start_multi_step(core: EngineCore, config: VllmConfig, gpu: bool) -> DecodeBursts | None:
+    if config.decode_steps == 1 or not _is_tested("vllm") or not DecodeBursts.suits(core):
+        return None
+    if config.fused_decode:
+        return _BurstsPlannedOnce(core, config.decode_steps)
+    needs_runner_v2 = gpu and (core.scheduler.enable_return_routed_experts or core.scheduler.has_mamba_layers)
+    return None if needs_runner_v2 else DecodeBursts(core, config.decode_steps)
 
 
 # ---- Reading the weights that vLLM holds
@@ -8539,9 +8580,7 @@ class _Vllm:
         draw = _shipped_kernel("sampling", "draw") if fuses else None
         if draw and self.core.vllm_config.use_v2_model_runner:
             self.llm.collective_rpc(lambda worker: _FusedSampler(worker.model_runner, draw))
-        self.multi_step: DecodeBursts | None = None
-        if config.vllm.decode_steps > 1 and _is_tested("vllm") and DecodeBursts.suits(self.core):
-            self.multi_step = DecodeBursts(self.core, config.vllm.decode_steps)
+        self.multi_step = _start_multi_step(self.core, config.vllm, ranks.gpu)
         self.reports_routing = config.model.routing_replay
         if self.reports_routing:
             self.connect_routers()

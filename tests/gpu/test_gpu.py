@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import oracle
 import pytest
 import torch
-from gpu_checks import GENTLE, LATENT, SHAPE, check_against_the_oracle
+from gpu_checks import FUSED, GENTLE, LATENT, SHAPE, check_against_the_oracle
 from launching import SUPPORT, drive, torchrun, with_options
 from samples import make_group
 from tiny import read_jsonl
@@ -20,6 +20,8 @@ CASES = {
         ["loss.reference_policy_kl_penalty=0.1", "model.activation_checkpointing=true", "vllm.sleep=true"],
     ),
     "plain_path": ("gemma2", ["model.compile=false", "vllm.use_inductor=false"]),
+    "our_kernels": ("qwen3", [*FUSED, "vllm.sleep=true"]),
+    "experts_on_runner_v2": ("qwen3-moe", [*FUSED, "vllm.sleep=true"]),
     "experts": ("qwen3-moe", ["vllm.sleep=true"]),
     "offloaded_granite_experts": (
         "granite-moe",
@@ -96,6 +98,7 @@ def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     ("architecture", "shape", "overrides"),
     [
         ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, ["model.activation_checkpointing=true"]),
+        ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, [*FUSED, "vllm.use_inductor=false"]),
         ("deepseek-v3", LATENT | CLOSE_CALLS, ["vllm.use_inductor=false", "vllm.sleep=true"]),
         ("granite-moe", WIDER | {"num_local_experts": 16}, ["vllm.use_inductor=false"]),
     ],
@@ -107,16 +110,18 @@ def test_with_routing_replay_both_sides_use_the_same_experts(architecture, shape
     overruled = [line["train/routing_overruled_fraction"] for line in lines]
     print(architecture, routes, overruled, errors := [line["train/token_mult_prob_error"] for line in lines])
     assert routes["compared"] > 1000 and routes["different"] == 0
-    assert architecture == "deepseek-v3" or json.loads((run / "passes.json").read_text())["graph steps"] > 10
+    assert FUSED[0] not in overrides or json.loads((run / "passes.json").read_text())["graph steps"] > 10
     assert 0 < max(overruled) < 0.2, "rounding changes some choices, and experts of other tokens would change most"
     assert max(errors) < 1.05
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen3-moe"])
-def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, model, tmp_path):
+def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, fused, model, tmp_path):
     overrides = [f"model.name={model(architecture, **SHAPE)}", "model.compile=false", "vllm.sleep=true", *GENTLE]
     overrides += ["grpo.carry_over_steps=1", "grpo.num_prompts_per_step=40", "generation.max_new_tokens=150"]
     overrides += ["packing.tokens=4096", "generation.stop_strings=[a]", "vllm.kv_cache_gib=0.002"]
+    overrides += [f"vllm.fused_decode={fused}"]
     run = drive(torchrun(1), tmp_path, {"run": overrides}, env={})["run"]
     print(passes := json.loads((run / "passes.json").read_text()))
     assert passes["extra decode steps"] > 20 and passes["preemptions"]
@@ -124,11 +129,12 @@ def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, mo
     assert read_jsonl(run / "metrics.jsonl")[1]["train/max_staleness"] == 1
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
-def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, model, tmp_path):
+@pytest.mark.parametrize(("architecture", "fused"), [("qwen3", False), ("qwen3", True), ("qwen3-moe", False)])
+def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, fused, model, tmp_path):
     shape = SHAPE | {"vocab_size": 1000}  # fewer of its tokens end a sample
     overrides = [f"model.name={model(architecture, **shape)}", "model.compile=false", *GENTLE, "packing.tokens=4096"]
     overrides += ["grpo={carry_over_steps: 2, carry_over_kv_cache: true, num_prompts_per_step: 40}"]
+    overrides += [f"vllm.fused_decode={fused}"]
     run = drive(torchrun(1), tmp_path, {"run": [*overrides, "generation.max_new_tokens=150"]}, env={})["run"]
     readings, versions = (json.loads((run / f"{name}.json").read_text()) for name in ("readings", "versions"))
     print(kept := sum(len(set(versions[name])) > len(readings[name]) for name in versions), "kept")
@@ -136,17 +142,18 @@ def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, model, tmp_pat
     check_against_the_oracle(run)
 
 
-@pytest.mark.parametrize("flash_version", ["null", "2"])  # the card's own, and that of A100, L40S and RTX cards
-def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, model, tmp_path):
+# The card's own FlashAttention, and that of A100, L40S and RTX cards.
+@pytest.mark.parametrize(("flash_version", "fused"), [("null", False), ("2", False), ("null", True)])
+def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, fused, model, tmp_path):
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
     overrides += ["grpo.num_prompts_per_step=12", f"vllm.kwargs.attention_config.flash_attn_version={flash_version}"]
-    overrides += [f"vllm.fused_decode={flash_version == 'null'}"]
+    overrides += FUSED if fused else []
     run = drive(torchrun(1), tmp_path, {"host": with_options([*overrides, *GENTLE], host=True)}, env={})["host"]
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)
     assert flash_version == "null" or passes["FlashAttention 2"] == 2
-    assert passes["fused decode"] == (flash_version == "null" and train_grpo._is_hopper())
-    assert (passes.get("fused sampling", 0) > 100) == (flash_version == "null")
+    assert passes["fused decode"] == (fused and train_grpo._is_hopper())
+    assert (passes.get("fused sampling", 0) > 100) == fused
     on_the_gpu, by_the_runner = json.loads((run / "bursts.json").read_text())
     assert passes["graph steps"] == passes["extra decode steps"] > 100
     assert [tokens for tokens, _ in on_the_gpu] == [tokens for tokens, _ in by_the_runner]

@@ -28,10 +28,10 @@ def large_model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "stream", "compiled", "steps"),
-    [(1, "side", False, 4), (1, "side", True, 4), (2, "side", False, 2)],
+    ("ranks", "compiled", "fused", "steps"),
+    [(1, False, False, 4), (1, True, False, 4), (1, True, True, 4), (2, False, False, 2), (2, False, True, 2)],
 )
-def test_a_large_job_gives_the_plain_gradient_of_its_samples(ranks, stream, compiled, steps, large_model, tmp_path):
+def test_a_large_job_gives_the_plain_gradient_of_its_samples(ranks, compiled, fused, steps, large_model, tmp_path):
     questions = [{"prompt": f"What is {n} + {n * n}?" + " Think it over." * (8 + n % 16)} for n in range(64)]
     settings = {
         "model": {"name": str(large_model), "compile": compiled, "activation_checkpointing": False, "offload": False},
@@ -45,11 +45,12 @@ def test_a_large_job_gives_the_plain_gradient_of_its_samples(ranks, stream, comp
         "checkpoint": {"save_period": None},
         "output_dir": str(tmp_path / "run"),
     }
+    settings["model"]["fused_attention"] = settings["vllm"]["fused_decode"] = fused
     (tmp_path / "run.yaml").write_text(json.dumps(settings))
     output = tmp_path / "gaps.json"
-    result = execute(*torchrun(ranks), SUPPORT / "racing.py", stream, output, "--config", tmp_path / "run.yaml", env={})
+    result = execute(*torchrun(ranks), SUPPORT / "racing.py", "side", output, "--config", tmp_path / "run.yaml", env={})
     assert result.returncode == 0, result.stdout[-6000:]
     found = json.loads(output.read_text())
     print(found, [line["train/grad_norm"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")])
-    assert found["stream"] == stream
+    assert found["stream"] == "side"
     assert len(found["gaps"]) == steps and max(found["gaps"]) < BFLOAT16_GAP

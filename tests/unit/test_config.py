@@ -267,7 +267,7 @@ def test_a_broken_file_is_named(tmp_path, text, message):
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_a_saved_config_means_the_same_from_any_folder(recipe, tmp_path, monkeypatch):
     config = load_config(recipe)
-    (tmp_path / "saved.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
+    (tmp_path / "saved.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
     monkeypatch.chdir(tmp_path)
     assert repr(load_config("saved.yaml")) == repr(config)
     sources = load_config("saved.yaml", ["data.prompt_key=other"]).data._train_sources
