@@ -25,4 +25,4 @@ optimizer:
   decay: linear
 checks:
   - median(train/token_mult_prob_error) < 1.05
-  - val/teacher_kl[-1] < 0.75 * val/teacher_kl[0]
+  - val/teacher_kl[-1] < val/teacher_kl[0] * 0.75

@@ -1,4 +1,5 @@
 # Short sums from reasoning-gym, graded by its own scorer. docs/bridges.md describes the other tasks.
+# First install it: launch/bridges.sh reasoning-gym
 output_dir: runs/reasoning-gym
 model:
   name: Qwen/Qwen2.5-0.5B-Instruct

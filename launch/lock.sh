@@ -14,3 +14,6 @@ inputs=(requirements.txt launch/requirements.txt tests/requirements.txt)
 # These two need other versions of mcp and openai, so launch/bridges.sh gives each an environment of its own.
 "${compile[@]}" <(echo openenv==0.10.0) --output-file launch/locks/openenv.txt "$@"
 "${compile[@]}" <(echo verifiers==0.4.0) --output-file launch/locks/verifiers.txt "$@"
+# This one joins .venv on request, since a dependency of it must be compiled. It pins an older tabulate.
+"${compile[@]}" <(echo reasoning-gym==0.1.25) --constraint <(grep -v '^tabulate==' launch/locks/gpu.txt) \
+  --output-file launch/locks/reasoning-gym.txt "$@"

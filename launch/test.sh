@@ -3,6 +3,6 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 launch/setup.sh
-launch/bridges.sh || echo "Without those environments, tests/integration/test_bridges.py will fail." >&2
+launch/bridges.sh || echo "Without those packages, tests/integration/test_bridges.py will fail." >&2
 export PATH="$PWD/.venv/bin:$PATH"
 exec python -m pytest "$@"

@@ -11,7 +11,8 @@ from shapes import SHAPES
 import train_grpo
 
 arguments = dry_runs.arguments
-SMALL = ("demo", "gsm8k", "arithmetic", "guess", "mix", "own-objective")
+SMALL = ("demo", "gsm8k", "arithmetic", "guess", "guess-agent", "mix", "own-objective", "distil")
+SMALL += ("mcp", "openenv", "reasoning-gym", "verifiers")
 RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in SMALL]
 
 
