@@ -1238,7 +1238,12 @@ class Config(Section):
         if self.environment._gives_reward and "rewards" not in self.model_fields_set:
             self.rewards = [RewardConfig.model_validate({"name": "environment"})]
         for prefix, config in self._variants().items():
-            if not config.environment._gives_reward and any(reward.name == "environment" for reward in config.rewards):
+            own = config.environment
+            if self.environment.is_used and not own.is_used and own.model_dump(exclude_defaults=True):
+                raise ValueError(
+                    f"{prefix}environment: replaces the whole top-level section, so repeat its name, tools or agent"
+                )
+            if not own._gives_reward and any(reward.name == "environment" for reward in config.rewards):
                 raise ValueError(
                     f"{prefix}rewards: `environment` needs a class in {prefix}environment.name, or an agent"
                 )
@@ -1246,9 +1251,10 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def check_reward_names(self) -> Self:
+        is_inherited = any(self._for_source(title) is self for title in self.data._sources) or not self.data._sources
         for prefix, config in self._variants().items():
             titles = Counter(reward.title for reward in config.rewards)
-            if not titles and not self.distillation.teacher:
+            if not titles and not self.distillation.teacher and (prefix or is_inherited):
                 raise ValueError(f"{prefix}rewards: needs at least 1 item, unless there is a distillation.teacher")
             for title, count in titles.items():
                 if count > 1:
@@ -1352,6 +1358,12 @@ class Config(Section):
             sets = tuple(f"val/{name}/" for name in self.data.validation)
             if metric not in ("val/reward", "val/teacher_kl") and not metric.startswith(sets):
                 raise ValueError(f"checkpoint.metric_name: must be val/reward or begin with {' or '.join(sets)}")
+            if metric == "val/reward" and not any(
+                self._for_source(f"validation {n}").rewards for n in self.data.validation
+            ):
+                raise ValueError("checkpoint.metric_name: no validation set has rewards. Rank by val/teacher_kl")
+        if self.checkpoint.keep_top_k and metric.endswith("/teacher_kl") and self.checkpoint.higher_is_better:
+            raise ValueError(f"checkpoint.metric_name: {metric} needs checkpoint.higher_is_better=false")
         return self
 
 
@@ -1385,6 +1397,8 @@ def idle_settings(config: Config) -> Iterator[str]:
         if is_for_its_reward and all(reward.name != "environment" for reward in own.rewards):
             among = f"among the {prefix}rewards"
             yield f"the reward with which the environment ends does nothing without `environment` {among}"
+        if own.environment.agent and config.data.system_prompt:
+            yield f"data.system_prompt does nothing for {prefix}environment.agent, which writes its own messages"
         if not own.environment.is_used and own.environment.model_dump(exclude_defaults=True):
             yield f"the settings under {prefix}environment do nothing without environment.name or environment.tools"
 
@@ -1742,7 +1756,8 @@ def load_function(spec: str) -> Callable[..., Any]:
         raise _loading_error(f"Cannot import {where}:\n{traceback.format_exc(limit=-1).rstrip()}", error) from error
     if not callable(getattr(module, name, None)):
         kind = "class" if name[:1].isupper() else "function"
-        raise ConfigError(f"{where} has no {kind} {name!r}.{did_you_mean(name, dir(module))}")
+        advice = f" It is a {type(getattr(module, name)).__name__}." if hasattr(module, name) else ""
+        raise ConfigError(f"{where} has no {kind} {name!r}.{advice or did_you_mean(name, dir(module))}")
     return getattr(module, name)
 
 
@@ -2970,6 +2985,7 @@ class _Outcome:
     reward: float | None = None  # the weighted sum. None keeps the episode out of the baseline and the loss.
     advantage: float = 0.0
     dropped: bool = False  # with its group, by dynamic sampling
+    has_no_rewards: bool = False  # it learns from the teacher alone, and its reward of 0 counts in no statistic
 
 
 _TEACHER_STREAM = "teacher_logprobs"  # with distillation
@@ -4033,6 +4049,7 @@ class _PromptLoader:
             "dropped as invalid": len(self.invalid),
             "dropped by data.map": self.filtered,
             repeats: self.repeated,
+            f"have no {self.source.prompt_key!r} (see data.prompt_key)": sum(not one.content for one in self.prompts),
         }
         return ", ".join([usable, *(f"{count:,} {what}" for what, count in counts.items() if count)])
 
@@ -4111,6 +4128,13 @@ class _EndlessPrompts:
             f"{self.source.path} gave no usable row {index + 1} with {self.SEEDS} seeds. The last try: "
             f"{loader.summary(0)}. With a `limit`, such rows are left out."
         )
+
+    def check_repeatable(self) -> None:
+        if any(self.make(index).text != self.make(index).text for index in range(4)):
+            raise ConfigError(
+                f"{self.source.path} gave two different prompts for one index and seed, so the ranks would disagree. "
+                "Take all its randomness from the seed, as with random.Random(seed)."
+            )
 
 
 def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
@@ -5194,7 +5218,8 @@ class Scorer:
             sample.outcome.rewards = {reward.title: sample.outcome.rewards.get(reward.title) for reward in self.rewards}
             scores = [(reward.config.weight, sample.outcome.rewards[reward.title]) for reward in self.rewards]
             parts = [weight * score for weight, score in scores if score is not None]
-            needs_no_score = not self.rewards and sample.finish_reason != "error"  # it learns from the teacher alone
+            sample.outcome.has_no_rewards = not self.rewards
+            needs_no_score = not self.rewards and sample.finish_reason != "error"
             is_scored = (parts or needs_no_score) and not sample.outcome.failures
             sample.outcome.reward = math.fsum(parts) if is_scored else None
 
@@ -5318,7 +5343,9 @@ def _assign_advantages(samples: Sequence[Sample], config: Config, ranks: Ranks |
         if buffer and outcome.reward is not None:
             is_agents = episode[0].dialogue and episode[0].dialogue.is_agents  # whose limit leaves out observations
             length = sum(sample.length if is_agents else sample.completion_length for sample in episode)
-            penalty = overlong_penalty(length, config.generation.max_new_tokens, buffer)
+            limit = config.generation.max_new_tokens  # which an agent's parallel calls can exceed
+            penalty = overlong_penalty(min(length, limit), limit, buffer)
+            outcome.has_no_rewards = False
             outcome.rewards[OVERLONG_PENALTY] = penalty
             outcome.reward += config.grpo.reward_shaping.overlong_buffer_penalty * penalty
         for later in episode[1:]:
@@ -5329,7 +5356,7 @@ def _assign_advantages(samples: Sequence[Sample], config: Config, ranks: Ranks |
         compute = functools.partial(_own_advantages, config.grpo.advantage_function, groups)
         advantages = ranks.from_first(compute) if ranks else compute()  # ranks must agree, whatever the function does
     else:
-        groups = by_group(kept)
+        groups = by_group(sample for sample in kept if not sample.outcome.has_no_rewards)
         advantages = rollout_advantages([[sample.outcome.reward for sample in group] for group in groups], config.grpo)
     for sample, advantage in zip(itertools.chain(*groups), advantages, strict=True):
         sample.outcome.advantage = advantage
@@ -5405,6 +5432,17 @@ def surrogate_losses(logprobs: Tensor, ratio: Tensor, advantages: Tensor, config
     return -advantages * pessimistic, pessimistic != ratio
 
 
+def _ratios(change: Tensor, inputs: LossInputs, config: LossConfig) -> Tensor:
+    """Each token's PPO ratio, from `change`, which is log(policy / previous policy)."""
+    level = config.sequence_level_importance_ratios
+    log_ratio = over_sequences(change, inputs.sequences, level)
+    if level and inputs.teacher is not None:
+        # GSPO-token: the same value with each token's own gradient, or a sample's advantages would be averaged.
+        count = over_sequences(torch.ones_like(change), inputs.sequences, level)
+        log_ratio = log_ratio.detach() + count * (change - change.detach())
+    return bounded(log_ratio).exp()
+
+
 def engine_weights(gap: Tensor, sequences: Tensor | None, config: LossConfig) -> tuple[Tensor, Tensor]:
     """The importance sampling weights, and where they were out of bounds. `gap` is log(previous policy / engine)."""
     weights = bounded(over_sequences(gap, sequences, config.sequence_level_correction)).exp()
@@ -5459,7 +5497,8 @@ def _check_own_objective(config: Config) -> None:
             raise
         raise ConfigError(
             f"{error}\ninputs.reference needs loss.function.uses_reference, inputs.entropies needs uses_entropies, "
-            "inputs.sequences needs whole_sequences, and inputs.untruncated is None without top-p and top-k."
+            "inputs.sequences needs whole_sequences, inputs.teacher needs distillation.teacher, and "
+            "inputs.untruncated is None without top-p and top-k."
         ) from error
 
 
@@ -5482,8 +5521,7 @@ def _token_losses(inputs: LossInputs, config: LossConfig) -> tuple[Tensor, dict[
     if config.function:
         losses, statistics = _own_losses(config.function, inputs)
     else:
-        ratio = bounded(over_sequences(change, sequences, config.sequence_level_importance_ratios)).exp()
-        losses, clipped = surrogate_losses(logprobs, ratio, inputs.advantages, config)
+        losses, clipped = surrogate_losses(logprobs, _ratios(change, inputs, config), inputs.advantages, config)
         statistics = {"clip_fraction": clipped}
     statistics["approx_kl"] = kl_estimate(change.detach())
     if inputs.teacher is not None:
@@ -5932,7 +5970,7 @@ class Pack:
     previous: Tensor | None = None  # the policy's logprobs before the step's first update
     reference: Tensor | None = None  # the reference model's logprobs
     sequences: Tensor | None = None  # the place of a token's sample in `samples`
-    lengths: Tensor | None = None  # of a token's sample
+    lengths: Tensor | None = None  # of a token's episode
     samples: Sequence[Sample] = ()
     experts: Tensor | None = None  # the routes to replay, on the host: [tokens, layers, choices]
     _streams: dict[str, Tensor] = field(default_factory=dict)  # the samples' added streams, within the loss mask
@@ -5988,6 +6026,11 @@ class Pack:
         advantages, teacher = self.advantages[span], part(self._streams.get(_TEACHER_STREAM))
         if teacher is not None:
             advantages = advantages + self._teacher_weight * bounded(teacher - previous)
+        is_product = config.sequence_level_importance_ratios == "product" and not (config.use_cispo or config.function)
+        if is_product and self.lengths is not None:
+            # The gradient of a product grows with its sequence's length, where that of the whole episode is due.
+            own_lengths = over_sequences(torch.ones_like(previous), part(self.sequences), "product")
+            advantages = advantages * (self.lengths[span] / own_lengths)
         inputs = LossInputs(
             logprobs=logprobs,
             advantages=advantages,
@@ -9045,7 +9088,7 @@ class Dialogues:
         self.check_template()
         self.calls = ToolCalls(self.config.tool_parser, self.template) if self.tools else None
         self._formats = _ToolFormats(self.template, self.config.tool_parser)
-        if self.config.tool_schemas:
+        if self.config.tool_schemas or (self.config.agent and self.config.tool_parser != "auto"):
             self.calls = self.calls or self._formats.tried
         self.pool = ThreadPoolExecutor(self.config.concurrency or 1 << 16)  # it starts threads only as needed
         self.loop = start_event_loop()  # not the rewards', which a tool that blocks it would make fail
@@ -9073,6 +9116,8 @@ class Dialogues:
             message = f"environment.name: {spec} must be a class that has a method {wanted}: {error}"
             if hasattr(environment, "reset") and wanted.startswith(("__init__", "step")):
                 message += ". TRL's reset and get_reward map to __init__ and step."
+            if inspect.isfunction(environment):
+                message += ". A function that plays a whole episode goes into environment.agent."
             raise ConfigError(message) from error
         return environment
 
@@ -9180,7 +9225,12 @@ def _rewarded_turn(result: tuple[Any, ...], method: str) -> tuple[object, float,
 def _with_first_messages(content: str | list[Message], first: list[Message]) -> str | list[Message]:
     """A row's prompt, followed by these. Many templates refuse two turns of the user in a row, so those are joined."""
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
-    if messages and messages[-1]["role"] == first[0]["role"] == "user":
+    if messages and first[0]["role"] == "system":  # which templates take only at the beginning
+        system, *first = first
+        if messages[0]["role"] == "system":
+            system = system | {"content": f"{messages.pop(0)['content']}\n\n{system['content']}"}
+        messages.insert(0, system)
+    if messages and first and messages[-1]["role"] == first[0]["role"] == "user":
         first = [first[0] | {"content": f"{messages.pop()['content']}\n\n{first[0]['content']}"}, *first[1:]]
     messages += first
     was_a_chat = bool(content) and not isinstance(content, str)
@@ -9283,7 +9333,10 @@ class Episode:
             self.events.append("cut_turns")
         self._create_environment()
         if calls:
-            observations = [] if is_last_turn else self.run_tools(calls)
+            if is_last_turn:  # the model sees no more results, but call_tool may still give a reward
+                own = {schema["function"]["name"] for schema in self.prompt.tool_schemas}
+                calls = [call for call in calls if call["function"]["name"] in own]
+            observations = self.run_tools(calls)
         elif self.environment is None:
             return self.end(sample.finish_reason, None)
         else:
@@ -9859,6 +9912,8 @@ class _Agents(Dialogues):
             raise ConfigError(f"environment.context_tokens: is more than the model's context of {files.context:,}.")
         self.context = min(self.context, files.context)
         function = load_function(str(self.config.agent))
+        if inspect.isclass(function):
+            raise ConfigError("environment.agent: must be a function. A class with `step` goes into environment.name.")
         _restore_text(self.config.kwargs, function)
         self.signature = inspect.signature(function)
         self.check_call(self.signature.bind_partial, {}, "environment.agent")
@@ -10304,7 +10359,7 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     for episode in _by_episode(samples):
         outcome, last = episode[0].outcome, episode[-1]
         length = sum(sample.length for sample in episode)
-        series["reward"].append(outcome.reward)
+        series["reward"].append(None if outcome.has_no_rewards else outcome.reward)
         series["completion_length"].append(length)
         series["truncation_rate"].append(last.finish_reason == "length")
         series["unscored_rate"].append(outcome.reward is None)
@@ -10328,11 +10383,12 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
 
 def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
     lengths = [sum(sample.length for sample in episode) for episode in _by_episode(samples)]
-    rewards = [outcome.reward for outcome in _outcomes(samples) if outcome.reward is not None]
-    is_tied = [not any(outcome.advantage for outcome in _outcomes(group)) for group in by_group(samples)]
-    return sample_metrics(samples) | {
-        "reward_std": pstdev(rewards or [0.0]),
-        "tied_group_rate": fmean(is_tied),
+    metrics = sample_metrics(samples)
+    if graded := [sample for sample in samples if not sample.outcome.has_no_rewards]:
+        rewards = [outcome.reward for outcome in _outcomes(graded) if outcome.reward is not None]
+        is_tied = [not any(outcome.advantage for outcome in _outcomes(group)) for group in by_group(graded)]
+        metrics |= {"reward_std": pstdev(rewards or [0.0]), "tied_group_rate": fmean(is_tied)}
+    return metrics | {
         "min_completion_length": min(lengths),
         "max_completion_length": max(lengths),
         "completion_tokens": sum(lengths),
@@ -10736,9 +10792,7 @@ class Run:
 
 
 def _console_figures(metrics: Metrics) -> list[str]:
-    has_rewards = any(key.startswith("train/reward_failure_rate/") for key in metrics)
-    shown = [entry for entry in Run.STEP_LINE if has_rewards or entry[0] not in ("reward", "tied")]
-    return [f"{word} {metrics[key]:{form}}" for word, key, form in shown if key in metrics]
+    return [f"{word} {metrics[key]:{form}}" for word, key, form in Run.STEP_LINE if key in metrics]
 
 
 def _source_lines(config: Config, metrics: Metrics) -> Iterator[str]:
@@ -11255,7 +11309,9 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             f"Data, {title}: more are made as they are needed, of up to {longest:,} tokens (data.max_prompt_tokens)"
         )
         checks = task.scorer.check_answer, task.reward_columns, task.environment
-        return _EndlessPrompts(source, data, task.files, longest, self._seed_of(title), *checks)
+        endless = _EndlessPrompts(source, data, task.files, longest, self._seed_of(title), *checks)
+        endless.check_repeatable()
+        return endless
 
     def _training_prompt(self, title: str, position: int) -> Prompt:
         """The prompt that a source gives after `position` others, through all its epochs."""
@@ -11433,6 +11489,10 @@ def _print_first_prompts(inputs: Inputs) -> None:
         for position in range(min(2, len(prompts))):
             prompt = inputs._training_prompt(title, position)
             place = f"{prompt.source_name} row {prompt.row}".lstrip()
+            dialogues = inputs._task(title).dialogues
+            if isinstance(dialogues, _Agents):
+                print(f"Prompt {position + 1} ({place}): the agent gets {excerpt(dialogues.arguments(prompt), 2000)}")
+                continue
             print(f"Prompt {position + 1} ({place}, {len(prompt.token_ids):,} tokens): {excerpt(prompt.text, 2000)}")
 
 
@@ -12937,7 +12997,7 @@ class _ReleasedSample:
             streams=dict(streams or {}), part=part, outcome=copy.copy(outcome or _Outcome()),
         )  # fmt: skip
         for name in ("chosen", "logprobs", "versions", "experts", "stale_cache_end", *vars(self.outcome)):
-            if given[name] is not _UNSET:
+            if given.get(name, _UNSET) is not _UNSET:
                 setattr(self, name, given[name])
 
     def __copy__(self: Any) -> Sample:

@@ -16,6 +16,8 @@ import train_grpo
 from train_grpo import Message
 
 MOST_CHARACTERS_PER_TOKEN = 64  # so that a flood of text is refused before it is tokenised
+# How each limit is named in its refusal, and the finish reason that it stands for.
+LIMITS = {"(max_turns)": "turns", "(max_new_tokens)": "length", "(environment.context_tokens)": "length"}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates differ
 
 
@@ -298,9 +300,14 @@ class Episode:
             if not answer.done():
                 answer.set_exception(Refusal("The episode has ended.", "invalid_api_key", status=401))
 
-    def result(self, reward: float | None, error: str) -> dict[str, Any]:
-        """For the trainer. The sequence with the last reply comes first, since the rewards read that."""
-        if error and self.limit and self.exchanges:  # most agents let a refusal end them
+    def result(self, reward: float | None, error: str, causes: str = "") -> dict[str, Any]:
+        """For the trainer. The sequence with the last reply comes first, since the rewards read that.
+
+        `causes` is the text of the agent's exception, with those that it wraps. Most agents let a refusal end them.
+        """
+        refused = [limit for name, limit in LIMITS.items() if name in causes]
+        if refused and self.exchanges:
+            self.limit = refused[0]
             reward, error = self.format.environment.unfinished_reward, ""
         elif not error and not self.exchanges:
             reward, error = None, "returned without a reply from the model"

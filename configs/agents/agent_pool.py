@@ -82,7 +82,9 @@ class Pool:
             worker.send("start", episode, *rest)
 
     def welcome(self) -> None:
-        _, descriptors, *_ = socket.recv_fds(self.control, 1, 1)
+        sign, descriptors, *_ = socket.recv_fds(self.control, 1, 1)
+        if sign == b"!":
+            raise ChildProcessError(self.control.recv(4096).decode(errors="replace"))
         if not descriptors:
             raise ChildProcessError(f"the agents' processes ended with code {self.process.wait()}")
         worker = _Worker(descriptors[0])

@@ -1,11 +1,14 @@
 """Imports the libraries once, and keeps a number of forked workers alive. agent_pool.py starts it.
 
-Its argument is a socket, over which the trainer gets a connection to each worker. Its input holds the settings.
+Its argument is a socket, over which the trainer gets a connection to each worker, or why there is none.
+Its input holds the settings.
 """
 
 import gc
+import importlib.util
 import os
 import pickle
+import resource
 import select
 import signal
 import socket
@@ -31,10 +34,21 @@ def fork_worker(control: socket.socket, work: Callable[[Connection], None]) -> N
             os._exit(1)
 
 
+def import_trainer(script: str) -> None:
+    """By its path, since a copy may have another name."""
+    spec = importlib.util.spec_from_file_location("train_grpo", script)
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+
 def main(control: socket.socket) -> None:
     settings = pickle.load(sys.stdin.buffer)
-    sys.path[1:] = [os.path.dirname(settings["script"]), *settings["path"]]
+    sys.path[1:] = settings["path"]
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each episode holds two sockets
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive a fork
+    import_trainer(settings["script"])
     from agent_episode import Format
     from agent_worker import Worker
 
@@ -52,9 +66,11 @@ def main(control: socket.socket) -> None:
 
 
 if __name__ == "__main__":
+    trainer = socket.socket(fileno=int(sys.argv[1]))
     try:
-        main(socket.socket(fileno=int(sys.argv[1])))
-    except Exception:
+        main(trainer)
+    except Exception as error:
         traceback.print_exc()
+        trainer.sendall(f"!{error!r}".encode())
     finally:
         os.killpg(0, signal.SIGKILL)  # with all that the agents have started

@@ -7,7 +7,9 @@ their own, so they go on while an agent computes or blocks.
 import asyncio
 import contextlib
 import contextvars
+import ctypes
 import faulthandler
+import functools
 import inspect
 import math
 import os
@@ -17,10 +19,11 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Hashable
+import traceback
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import uvicorn
@@ -36,6 +39,12 @@ RUNNING = contextvars.ContextVar[Episode | None]("episode", default=None)
 
 class Interrupted(BaseException):
     """Ends an agent that blocks the loop. It passes through the agent's `except Exception`."""
+
+
+class Ending(NamedTuple):
+    reward: float | None
+    error: str = ""
+    causes: str = ""
 
 
 class Worker:
@@ -111,9 +120,9 @@ class Worker:
         try:
             while not playing.done() and episode.silence <= self.config.timeout:
                 await asyncio.wait([playing], timeout=TICK_SECONDS)
-            timed_out = None, f"timed out after {self.config.timeout:g} s without a request"
-            reward, error = playing.result() if playing.done() and episode.silence <= self.config.timeout else timed_out
-            self.connection.send(("end", episode.name, episode.result(reward, error)))
+            timed_out = Ending(None, f"timed out after {self.config.timeout:g} s without a request")
+            ending = playing.result() if playing.done() and episode.silence <= self.config.timeout else timed_out
+            self.connection.send(("end", episode.name, episode.result(*ending)))
         finally:
             playing.cancel()
             episode.close()
@@ -121,26 +130,25 @@ class Worker:
 
     # ---- On the main thread
 
-    async def play(self, episode: Episode, key: str, arguments: bytes) -> tuple[float | None, str]:
-        """The agent's reward, or how it failed."""
+    async def play(self, episode: Episode, key: str, arguments: bytes) -> Ending:
         RUNNING.set(episode)
         try:
             given = pickle.loads(arguments) | {"base_url": self.base_url, "api_key": key}
             if inspect.iscoroutinefunction(self.agent):
                 result = await self.agent(**given)
             else:
-                result = await asyncio.to_thread(self.agent, **given)
+                result = await _in_a_thread(functools.partial(self.agent, **given))
                 result = await result if inspect.isawaitable(result) else result
         except BaseException as error:
-            return None, f"raised {_shown(error, key)} at {train_grpo._place_of(error, own_files=[__file__])}"
+            place = train_grpo._place_of(error, own_files=[__file__])
+            return Ending(None, f"raised {_shown(error, key)} at {place}", _causes(error))
         if train_grpo._is_reward(result):
-            return float(result), ""
+            return Ending(float(result))
         if result is None and not self.format.needs_reward:
-            return None, ""
-        episode.limit = ""  # which would excuse the failure
+            return Ending(None)
         if result is None:
-            return None, "returned None, and `rewards` has nothing else to grade it,"
-        return None, f"returned {_shown(result, key)}, and not a finite reward,"
+            return Ending(None, "returned None, and `rewards` has nothing else to grade it,")
+        return Ending(None, f"returned {_shown(result, key)}, and not a finite reward,")
 
     def tick(self) -> None:
         while True:
@@ -160,6 +168,29 @@ class Worker:
             raise Interrupted
         # If no signal is handled for so long, or the agent swallows every interruption, only an exit helps.
         faulthandler.dump_traceback_later(math.ceil(self.config.timeout) + GRACE_SECONDS, exit=True)
+
+
+async def _in_a_thread(function: Callable[[], Any]) -> Any:
+    """If this is cancelled, the function is interrupted, or one that loops for ever would slow all later episodes."""
+    thread, executor = list[int](), ThreadPoolExecutor(1)
+    executor.submit(lambda: thread.append(threading.get_ident()))
+    try:
+        return await asyncio.wrap_future(executor.submit(function))
+    except asyncio.CancelledError:
+        for identity in thread:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(identity), ctypes.py_object(Interrupted))
+        raise
+    finally:
+        executor.shutdown(wait=False)
+
+
+def _causes(error: BaseException | None, depth: int = 8) -> str:
+    """Its text, and that of the exceptions that it wraps. One that merely came before it does not count."""
+    if error is None or not depth:
+        return ""
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    wrapped = [_causes(inner, depth - 1) for inner in [error.__cause__, *members]]
+    return " ".join([*traceback.format_exception_only(error), *wrapped])
 
 
 def _shown(value: object, key: str) -> str:

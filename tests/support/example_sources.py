@@ -1,8 +1,14 @@
 """Generated sources that tests load by path."""
 
+import uuid
+
 
 def counting(index, seed):
     return {"prompt": f"Say {seed % 1000}", "answer": index, "seed": seed}
+
+
+def unseeded(index, seed):
+    return counting(index, uuid.uuid4().int)
 
 
 def greeting(index, seed, name):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import threading
 from importlib.resources import files as package_files
 
 import httpx2
@@ -19,6 +20,7 @@ import train_grpo
 sys.path.append(str(ROOT / "configs/agents"))
 from agent_endpoint import MAX_BODY_BYTES, make_app
 from agent_episode import Episode, Format
+from agent_worker import _causes, _in_a_thread
 
 AGENT = f"environment.agent={SUPPORT}/example_agents.py:chat"
 END, QUESTION = "<|im_end|>", {"role": "user", "content": "What is 2 + 3?"}
@@ -211,7 +213,7 @@ def test_the_context_the_budget_and_the_number_of_requests_are_limits(formats):
     def refusal(served, messages):
         with pytest.raises(openai.BadRequestError) as caught:
             served.ask(messages)
-        result = served.episode.result(None, "raised")
+        result = served.episode.result(None, "raised", _causes(caught.value))
         return caught.value.code, result["finish_reason"], result["reward"]
 
     served = Served(formats["small"])
@@ -228,6 +230,43 @@ def test_the_context_the_budget_and_the_number_of_requests_are_limits(formats):
 
     flood = [{"role": "user", "content": "x" * 10**6}]
     assert refusal(Served(formats["small"]), flood) == ("context_length_exceeded", "error", None)
+
+
+def test_only_the_refusal_itself_excuses_an_agents_exception(formats):
+    served = Served(formats["small"], budget=3)
+    served.say([QUESTION])
+    with pytest.raises(openai.BadRequestError) as refused:
+        served.ask([QUESTION])
+    served.episode.limit = ""  # as after a parallel call that ended later
+    wrapped, bug = RuntimeError("the run failed"), NameError("typo")
+    wrapped.__cause__ = bug.__context__ = refused.value
+    errors = [bug, wrapped, ExceptionGroup("tasks", [wrapped])]
+    reasons = [served.episode.result(None, "raised", _causes(error))["finish_reason"] for error in [*errors, bug]]
+    assert reasons == ["error", "length", "length", "error"]
+
+
+def test_a_plain_agent_that_loops_for_ever_is_interrupted_when_its_episode_ends():
+    ended = threading.Event()
+
+    def spin():
+        try:
+            while True:
+                pass
+        finally:
+            ended.set()
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(_in_a_thread(spin), 0.5))
+    assert ended.wait(60)
+
+
+def test_a_failure_to_start_the_agents_processes_gives_its_cause(model):
+    config = train_grpo.load_config(None, [f"model.name={model()}", "data.train=unused", AGENT])
+    agents = train_grpo._Agents(config, train_grpo.ModelFiles(config.model))
+    agents.settings["script"] = "/moved/train.py"
+    agents.start_processes(train_grpo.Layout(1))
+    with pytest.raises(train_grpo.RewardError, match="cannot run: FileNotFoundError"):
+        agents.poll(60)
 
 
 def test_only_the_episodes_key_and_a_body_within_the_limit_are_taken(formats):
@@ -253,6 +292,9 @@ def test_only_the_episodes_key_and_a_body_within_the_limit_are_taken(formats):
     [
         (["grpo.carry_over_steps=1"], "does not work with an agent"),
         ([f"environment.tools={SUPPORT}/example_environments.py:add"], "brings its own tools"),
+        (["environment.tool_parser=hermes"], "does not show the model its tools"),
+        ([f"environment.agent={SUPPORT}/example_environments.py:Chat"], "goes into environment.name"),
+        ([f"environment={SUPPORT}/example_agents.py:chat", "environment.agent=null"], "goes into environment.agent"),
         (["environment.context_tokens=257"], "more than the model's context of 256"),
         ([f"environment.agent={SUPPORT}/example_agents.py:user"], "must take base_url, api_key"),
         ([f"environment.agent={SUPPORT}/example_agents.py:unruly"], "row 1: .* missing a required argument: 'how'"),
@@ -262,6 +304,16 @@ def test_an_agent_that_cannot_work_is_refused_before_any_weight_is_loaded(model,
     settings = [f"model.name={model()}", f"data.train={make_questions(tmp_path / 'q.jsonl')}", AGENT]
     with pytest.raises(train_grpo.ConfigError, match=message):
         train_grpo.dry_run(train_grpo.load_config(None, [*settings, "generation.max_new_tokens=8", *overrides]), 1, 80)
+
+
+def test_the_dry_run_shows_what_an_agent_gets_and_that_the_prompt_column_is_missing(model, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Why?"}])
+    settings = [f"model.name={model()}", f"data={{train: {rows}, system_prompt: Hi}}", "generation.max_new_tokens=8"]
+    (tmp_path / "mine.py").write_text("async def play(base_url, api_key, question): ...")
+    train_grpo.dry_run(train_grpo.load_config(None, [*settings, f"environment.agent={tmp_path}/mine.py:play"]), 1, 80)
+    shown = capsys.readouterr().out
+    assert "the agent gets {'question': 'Why?'}" in shown and "1 have no 'prompt'" in shown
+    assert "data.system_prompt does nothing" in shown
 
 
 def test_an_agent_gets_the_columns_that_it_names_in_any_letter_case(model, tmp_path):

@@ -411,6 +411,22 @@ def test_a_tool_may_give_a_reward_and_end_the_episode(start):
     assert play.sample.finish_reason == "error" and "with a finite reward" in play.sample.dialogue.error
 
 
+def test_call_tool_grades_a_call_in_the_last_turn(start):
+    play = start("qwen2_5", *SHOP, ADD, "environment.max_turns=1")
+    play.begin(tools=schemas("pay"))
+    play.say(HERMES + hermes("pay"))
+    assert (play.sample.finish_reason, play.sample.dialogue.reward) == ("stop", 1)
+    assert play.sample.dialogue.events == ("tool_calls",), "the function is not run"
+
+
+def test_a_first_system_message_goes_before_the_rows_prompt():
+    def chat(system, user):
+        return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+    assert train_grpo._with_first_messages("Row", chat("Rules", "Go")) == chat("Rules", "Row\n\nGo")
+    assert train_grpo._with_first_messages(chat("Own", "Row"), chat("Rules", "")[:1]) == chat("Own\n\nRules", "Row")
+
+
 def test_the_rewards_of_earlier_turns_are_kept_at_the_token_limit(start):
     play = start("qwen2_5", *SHOP, "generation.max_new_tokens=200", "environment.unfinished_reward=-1")
     play.begin(tools=schemas("haggle"))

@@ -164,11 +164,11 @@ def test_the_length_penalty_has_dapos_values():
     assert penalties == [0, 0, -0.25, -1]
 
 
-@pytest.mark.parametrize(("is_agents", "penalty"), [(True, -0.2), (False, -0.8)])
-def test_the_length_penalty_counts_what_max_new_tokens_limits(is_agents, penalty):
-    """An agent's budget is of sampled tokens, and a class's includes the observations."""
+@pytest.mark.parametrize(("is_agents", "more", "penalty"), [(True, 25, -0.2), (False, 25, -0.8), (True, 500, -1)])
+def test_the_length_penalty_counts_what_max_new_tokens_limits(is_agents, more, penalty):
+    """An agent's budget is of sampled tokens, which parallel calls can exceed. A class's includes the observations."""
     limits = ["generation.max_new_tokens=100", "grpo.reward_shaping.overlong_buffer_length=50"]
-    first, second, other = make_group(0, 5, [35, 25, 10])
+    first, second, other = make_group(0, 5, [35, more, 10])
     first.extend([7] * 30, [0.0] * 30, 0, chosen=False)
     second.index, second.part = first.index, 1
     for sample in (first, second, other):
@@ -176,6 +176,36 @@ def test_the_length_penalty_counts_what_max_new_tokens_limits(is_agents, penalty
     config = train_grpo.load_config(None, ["model.name=m", "data.train=d", *limits])
     train_grpo._assign_advantages([first, second, other], config)
     assert [sample.outcome.reward for sample in (first, second, other)] == pytest.approx([1 + penalty, 1 + penalty, 1])
+
+
+@pytest.mark.parametrize(("level", "scale"), [(False, 1 / 8), (True, 1 / 8), ("product", 1)])
+@pytest.mark.parametrize("distils", [False, True])
+def test_on_policy_each_token_of_an_episode_in_two_parts_gets_its_own_advantage(level, scale, distils):
+    parts, gaps = make_group(0, 5, [6, 2]), torch.tensor([0.9, 0, 0, -2.9, 0.5, 0, 0.1, -1]) * distils
+    parts[1].index, parts[1].part = parts[0].index, 1
+    for part in parts:
+        part.outcome.advantage = 2.0
+    pack = train_grpo.Pack.build([[part] for part in parts], torch.device("cpu"))
+    pack.lengths, pack._teacher_weight = torch.full([8], 8.0), 1.0
+    if distils:
+        pack._streams["teacher_logprobs"] = pack.sampled + gaps
+    logprobs = pack.sampled.clone().requires_grad_()
+    pack.losses(logprobs, LossConfig(normalization="sequence", sequence_level_importance_ratios=level))[
+        0
+    ].sum().backward()
+    torch.testing.assert_close(-logprobs.grad, scale * (2 + gaps))
+
+
+def test_a_source_without_rewards_is_in_no_statistic_of_rewards():
+    graded, ungraded = make_group(0, 5, [3, 4]), make_group(1, 5, [3, 4])
+    for sample, reward in zip(graded + ungraded, [5, 7, 0, 0], strict=True):
+        sample.outcome.reward, sample.outcome.advantage, sample.outcome.has_no_rewards = reward, 0, not reward
+    config = train_grpo.load_config(None, ["model.name=m", "data.train=d", "grpo.normalize_rewards=batch"])
+    train_grpo._assign_advantages(graded + ungraded, config)
+    assert [sample.outcome.advantage for sample in graded + ungraded] == pytest.approx([-0.7071, 0.7071, 0, 0], 1e-4)
+    metrics = train_grpo.rollout_metrics(graded + ungraded)
+    assert [metrics[name] for name in ("reward", "reward_std", "tied_group_rate")] == [6, 1, 0]
+    assert "reward" not in train_grpo.rollout_metrics(ungraded)
 
 
 def test_mismatch_metrics_estimate_the_divergences_that_they_name():

@@ -154,6 +154,13 @@ def test_a_source_inherits_what_it_does_not_set():
         assert [settings.environment.is_used and settings.environment.max_turns for settings in own] == [3, False, 8]
 
 
+def test_a_sources_environment_cannot_lose_the_top_level_one_by_a_slip():
+    given = ["model.name=m", "data.train={a: {path: d}}", "environment.tools=math:gcd"]
+    with pytest.raises(ConfigError, match="data.train.a.environment: replaces the whole"):
+        train_grpo.load_config(None, [*given, "data.train.a.environment.max_turns=2"])
+    assert not train_grpo.load_config(None, [*given, "data.train.a.rewards=math", "rewards=[]"]).rewards
+
+
 def test_an_evaluation_loads_nothing_of_the_training_sources(open_inputs, files, tmp_path):
     (tmp_path / "broken.py").write_text("raise ImportError")
     overrides = [
@@ -264,6 +271,8 @@ def test_a_later_row_that_the_engine_has_no_room_for_is_made_again(open_inputs):
         ("broken_at_300", "row 301: the function, called with an index and a seed, raised ZeroDivisionError"),
         ("without_a_seed", "row 1: .* takes 1 positional argument"),
         ("absent", "has no function 'absent'"),
+        ("uuid", "has no function 'uuid'. It is a module"),
+        ("unseeded", "two different prompts for one index and seed"),
     ],
 )
 def test_a_function_that_gives_no_row_is_named(open_inputs, name, problem):

@@ -26,6 +26,8 @@ GIVEN = ["model.name=m", "data.train=d"]
         (["grpo.num_generations_per_prompt=1"], "no baseline"),
         (["distillation=t", "distillation.weight=0", "rewards=[]"], "nothing to learn"),
         (["distillation=t", "rewards=[]", "grpo.use_dynamic_sampling=true"], "would drop every group"),
+        (["distillation=t", "rewards=[]", "data.validation=v", "checkpoint.keep_top_k=1"], "Rank by val/teacher_kl"),
+        (["data.validation=v", "checkpoint={keep_top_k: 1, metric_name: val/teacher_kl}"], "higher_is_better=false"),
         (["rewards=[{name: math, model: m}]"], "without a name"),
         (["rewards=reward_model"], "model: HUB_ID"),
     ],
