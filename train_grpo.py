@@ -104,7 +104,7 @@ import traceback
 import unicodedata
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date, timedelta
@@ -755,6 +755,7 @@ class EnvironmentConfig(Section):
     concurrency: PositiveInt | None = setting(
         None, "The most episodes that run your code at once, per engine. null: all."
     )
+    synchronous: bool = setting(False, "Episodes take each turn together. Slower, but a resume repeats them exactly.")
     unfinished_reward: float = setting(0.0, "The environment's reward if a turn or token limit ends the episode.")
     max_failure_rate: float = setting(0.9, "Stop if a larger share of episodes fails 3 rollouts in a row.", ge=0, le=1)
     context_tokens: PositiveInt | None = setting(
@@ -785,6 +786,10 @@ class EnvironmentConfig(Section):
             raise ValueError("start and tool_schemas need a class in `name`")
         if self.agent and (self.name or self.tools):
             raise ValueError("an agent brings its own tools and replies, so remove `name` and `tools`")
+        if self.agent and self.synchronous:
+            raise ValueError(
+                "synchronous is not for an agent, since nothing tells when it has made all calls of a turn"
+            )
         return self
 
 
@@ -1289,6 +1294,8 @@ class Config(Section):
                 "grpo.carry_over_steps: does not work with an agent, whose requests would stay open through an update "
                 "and run into its client's time-outs"
             )
+        if grpo.carry_over_steps and any(config.environment.synchronous for config in self._variants().values()):
+            raise ValueError("grpo.carry_over_steps: keeps the engine busy, and environment.synchronous waits for it")
         if grpo.carry_over_steps and loss.seq_logprob_error_threshold:
             raise ValueError("grpo.carry_over_steps: loss.seq_logprob_error_threshold would drop samples for their age")
         return self
@@ -9281,7 +9288,7 @@ class Episode:
     def answer(self, sample: Sample, max_new_tokens: int) -> Reply:
         try:
             room = max_new_tokens - sample.completion_length
-            reply = self.advance(sample, room) if sample.finish_reason else self._begin()
+            reply = self._begin() if self.config.start and not sample.finish_reason else self.advance(sample, room)
         except Exception as error:
             reply = self.end("error", None, describe_failure(error, self.config.timeout))
         if reply.finish_reason:
@@ -9784,6 +9791,19 @@ class _Requests:
             self.vllm.resume_scheduler()
 
 
+def _ready_replies(episodes: Sequence[Episode], idle: bool) -> dict[int, Reply]:
+    """By the episode's place. Synchronous ones come all at once to an idle engine, so its batches follow no clock."""
+    together = [episode.reply for episode in episodes if episode.config.synchronous]
+    if idle:  # only briefly, since other engines may be in lock-step with this one
+        wait([episode.reply for episode in episodes], 0.002, ALL_COMPLETED if together else FIRST_COMPLETED)
+    is_their_turn = idle and all(reply.done() for reply in together)
+    return {
+        place: episode.reply.result()
+        for place, episode in enumerate(episodes)
+        if (is_their_turn if episode.config.synchronous else episode.reply.done())
+    }
+
+
 class _Rollout:
     """Generates some groups to their end. Every rank runs one at the same time, with its engine's groups.
 
@@ -9874,10 +9894,7 @@ class _Rollout:
         engine = self.engine
         ready = {}
         if engine.leads:
-            futures = [cast(Episode, sample.episode).reply for sample in self.awaiting]
-            if idle:  # only briefly, since other engines may be in lock-step with this one
-                wait(futures, 0.002, FIRST_COMPLETED)
-            ready = {place: future.result() for place, future in enumerate(futures) if future.done()}
+            ready = _ready_replies([cast(Episode, sample.episode) for sample in self.awaiting], idle)
         ready = engine.ranks.gather(ready, engine.group)[0]
         for place, reply in reversed(ready.items()):
             engine.ranks.advance()

@@ -7,7 +7,7 @@ data:
     games:
       path: "tasks/guess.py:make_game"
       weight: 3
-      environment: &game {name: "tasks/guess.py:Game", max_turns: 4, max_turn_tokens: 8}
+      environment: &game {name: "tasks/guess.py:Game", max_turns: 4, max_turn_tokens: 8, synchronous: true}
     sums: {path: "tasks/demo.py:make_sum", weight: 1}
   validation:
     games: {path: "tasks/guess.py:make_game", limit: 64, samples: 2, environment: *game}

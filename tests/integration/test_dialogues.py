@@ -45,7 +45,7 @@ def tools(tmp_path_factory):
     return overrides
 
 
-def mixed(tools, *overrides):
+def mixed(tools, *overrides, synchronous=False):
     """The task with tools beside a generated one without, each with its own reward and a validation set."""
     settings = dict(setting.split("=", 1) for setting in tools())
     calling = {
@@ -55,6 +55,7 @@ def mixed(tools, *overrides):
             "tools": [f"{EXAMPLES}:{name}" for name in ("add", "mul", "bad")],
             "max_observation_tokens": 70,
             "timeout": 2,
+            "synchronous": synchronous,
         },
     }
     plain = {"path": f"{SUPPORT}/example_sources.py:counting", "rewards": f"{SUPPORT}/example_rewards.py:spread"}
@@ -74,7 +75,8 @@ def jobs(model):
         "carried": [*chat, "grpo.carry_over_steps=1", "grpo.max_num_steps=4", "checkpoint.save_period=2"],
         "experts": [*chat, f"model.name={model('qwen3-moe')}", "model.routing_replay=true"],
         "quiz": [*chat, f"environment={{name: '{EXAMPLES}:Quiz', start: reset, max_observation_tokens: 20}}"]
-        + ["environment.max_turns=3", "environment.unfinished_reward=-1", "grpo.num_prompts_per_step=4"],
+        + ["environment.max_turns=3", "environment.unfinished_reward=-1", "grpo.num_prompts_per_step=4"]
+        + ["generation.max_new_tokens=120"],
         "plain": [*chat, "data.use_chat_template=false", "grpo.max_num_steps=1"],
         "patient": [*chat, f"environment.name={EXAMPLES}:Patient", "environment.kwargs.others=11"]
         + ["grpo.max_num_steps=1"],
@@ -92,8 +94,8 @@ def one_rank(jobs, tools, tmp_path_factory):
     extra = {"carried_experts": carried_experts, "kept": kept, "tools": tools}
     extra["quiz_carried"] = [*jobs["quiz"], "grpo.carry_over_steps=1"]
     extra["resumed"] = lambda: [*jobs["carried"], resume_from(launch["carried"], 2)]
-    extra["mix"] = lambda: mixed(tools)
-    extra["mix_resumed"] = lambda: mixed(tools, resume_from(launch["mix"], 1))
+    extra["mix"] = lambda: mixed(tools, synchronous=True)
+    extra["mix_resumed"] = lambda: mixed(tools, resume_from(launch["mix"], 1), synchronous=True)
     extra["mix_carried"] = lambda: mixed(tools, "grpo.carry_over_steps=1", "data.validation=null")
     with trainings(torchrun(1), tmp_path_factory.mktemp("one"), jobs | extra) as launch:
         yield launch
@@ -103,6 +105,7 @@ def one_rank(jobs, tools, tmp_path_factory):
 def two_ranks(jobs, tools, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     chosen = {name: [*jobs[name], TP2] for name in ("chat", "lora", "carried", "patient", "faulty", "quiz")}
+    chosen["quiz"].append("environment.synchronous=true")
     chosen["tools"] = lambda: [*tools(), TP2]
     chosen["chat"].append(f"environment.kwargs.log={folder / 'calls.txt'}")
     chosen["chat@dp2"] = jobs["chat"]

@@ -295,6 +295,7 @@ def test_only_the_episodes_key_and_a_body_within_the_limit_are_taken(formats):
         (["environment.tool_parser=hermes"], "does not show the model its tools"),
         ([f"environment.agent={SUPPORT}/example_environments.py:Chat"], "goes into environment.name"),
         ([f"environment={SUPPORT}/example_agents.py:chat", "environment.agent=null"], "goes into environment.agent"),
+        (["environment.synchronous=true"], "not for an agent"),
         (["environment.context_tokens=257"], "more than the model's context of 256"),
         ([f"environment.agent={SUPPORT}/example_agents.py:user"], "must take base_url, api_key"),
         ([f"environment.agent={SUPPORT}/example_agents.py:unruly"], "row 1: .* missing a required argument: 'how'"),

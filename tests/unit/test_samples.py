@@ -77,9 +77,10 @@ def test_an_episode_counts_once_in_its_group_and_all_its_sequences_get_its_advan
     assert train_grpo.validation_metrics(group, configured().rewards)["math/avg@3"] == 1
 
 
-def test_an_episodes_sequences_stay_in_one_update_and_share_no_prompt(group):
+def test_an_episodes_sequences_stay_in_one_update_and_share_only_equal_prompts(group):
     config = configured("grpo.train_global_batch_size=2", "loss.entropy_bonus=0.1")
     train_grpo._assign_advantages(group, config)
-    batches = train_grpo._Updater(config, Mock(), None, Mock(), Mock(), None).make_batches(group)
+    batches = train_grpo._Updater(config, Mock(make_packs=lambda _: []), None, Mock(), Mock(), None).make_batches(group)
     assert [(len(batch.samples), batch.tokens) for batch in batches] == [(4, 14), (1, 6)]
-    assert [len(bundle) for bundle in train_grpo.bundle_samples(group, 1000)] == [2, 1, 1, 1]
+    group[2].prompt = replace(group[2].prompt, token_ids=group[2].prompt.token_ids[:-1])
+    assert [len(bundle) for bundle in train_grpo.bundle_samples(group, 1000)] == [2, 1, 2]
