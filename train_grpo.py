@@ -4056,8 +4056,10 @@ class _PromptLoader:
             "dropped as invalid": len(self.invalid),
             "dropped by data.map": self.filtered,
             repeats: self.repeated,
-            f"have no {self.source.prompt_key!r} (see data.prompt_key)": sum(not one.content for one in self.prompts),
         }
+        if not _names_a_function(self.source.path):
+            without_prompt = sum(not prompt.content for prompt in self.prompts)
+            counts[f"have no {self.source.prompt_key!r} (see data.prompt_key)"] = without_prompt
         return ", ".join([usable, *(f"{count:,} {what}" for what, count in counts.items() if count)])
 
 
@@ -9089,6 +9091,9 @@ class Dialogues:
         self.files = files
         self.template = TurnTemplate(files, config.data)
         self.environment = self.load_environment(self.config.name) if self.config.name else None
+        is_only_reward = [reward.name for reward in config.rewards] == ["environment"]
+        if is_only_reward and not getattr(self.environment, "gives_reward", True):
+            raise ConfigError(f"rewards: {self.config.name} gives no reward, so name one that grades its episodes.")
         self.tools: dict[str, Callable[..., Any] | None] = {}  # None for a method of the environment
         for spec in self.config.tools:
             self.add_tool(spec)
@@ -9408,6 +9413,8 @@ class Episode:
                 result = self.call(cast(Any, self.environment).call_tool, name, copy.deepcopy(arguments))
                 self.answered = True
         except Exception as error:
+            if isinstance(error, ConnectionError) and name not in functions:  # no fault of the model's
+                raise
             self.dialogues.tool_failures[name] = describe_failure(error, self.config.timeout)
             if isinstance(error, TimedOut):
                 self.events.append("tool_timeouts")

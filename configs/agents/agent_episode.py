@@ -192,6 +192,7 @@ class Episode:
         self.repeats = Counter[int]()  # by the hash of a call's tokens
         self.silence = 0.0  # seconds since its last call ended
         self.limit = ""  # that its latest request ran into: length or turns
+        self.limits_met: set[str] = set()  # by any request
         self.notices: set[str] = set()
 
     async def complete(self, chat: Chat) -> Answer:
@@ -288,10 +289,12 @@ class Episode:
 
     def over(self, limit: str, message: str) -> Refusal:
         self.limit = limit
+        self.limits_met.add(limit)
         return Refusal(message, "episode_limit_exceeded")
 
     def too_long(self) -> Refusal:
         self.limit = "length"
+        self.limits_met.add("length")
         message = f"This model's maximum context length is {self.format.context} tokens (environment.context_tokens)."
         return Refusal(f"{message} The messages leave no room for a reply.", "context_length_exceeded", "messages")
 
@@ -305,7 +308,7 @@ class Episode:
 
         `causes` is the text of the agent's exception, with those that it wraps. Most agents let a refusal end them.
         """
-        refused = [limit for name, limit in LIMITS.items() if name in causes]
+        refused = [limit for name, limit in LIMITS.items() if name in causes and limit in self.limits_met]
         if refused and self.exchanges:
             self.limit = refused[0]
             reward, error = self.format.environment.unfinished_reward, ""

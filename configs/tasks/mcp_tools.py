@@ -1,8 +1,8 @@
 """The tools of an MCP server. docs/bridges.md describes it.
 
 environment:
-  name: "tasks/mcp_tools.py:Session"
-  tool_schemas: "tasks/mcp_tools.py:list_tools"
+  name: "configs/tasks/mcp_tools.py:Session"
+  tool_schemas: "configs/tasks/mcp_tools.py:list_tools"
   kwargs: {server: "http://127.0.0.1:8000/mcp"}
 """
 
@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from mcp import Client, StdioServerParameters
-from mcp.types import CallToolResult, EmbeddedResource, TextContent, TextResourceContents
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.types import CONNECTION_CLOSED, CallToolResult, EmbeddedResource, TextContent, TextResourceContents
 
 LISTING_SECONDS = 60
 
@@ -27,7 +27,9 @@ Server = str | tuple[str, ...]  # a URL or a Python file, or else a command
 class Session:
     """An episode's own connection, which is opened at its first call."""
 
-    def __init__(self, row: dict[str, Any], server: str | list[str], only: list[str] | None = None) -> None:
+    gives_reward = False
+
+    def __init__(self, row: dict[str, Any], server: str | list[str], only: object = None) -> None:
         self.server = _hashable(server)
         self.stack = ExitStack()
         self.connection: tuple[BlockingPortal, Client] | None = None
@@ -37,8 +39,11 @@ class Session:
             self.connection = self.connection or self.stack.enter_context(_connect(self.server))
             portal, client = self.connection
             result = portal.call(client.call_tool, name, arguments)
-        except Exception as error:  # the model reads this, so it leaves out the address
-            raise ConnectionError(f"The call to the MCP server failed: {_cause(error)!r}") from None
+        except Exception as error:
+            cause = _cause(error)
+            if isinstance(cause, MCPError) and cause.code != CONNECTION_CLOSED:  # the server refused the model's call
+                raise RuntimeError(cause.message) from None
+            raise ConnectionError(f"The call to the MCP server failed: {cause!r}") from None
         if result.is_error:
             raise RuntimeError(_text_of(result))
         return _text_of(result)
@@ -51,11 +56,14 @@ class Session:
         self.stack.close()
 
 
-def list_tools(row: dict[str, Any], server: str | list[str], only: list[str] | None = None) -> list[dict[str, Any]]:
+def list_tools(
+    row: dict[str, Any], server: str | list[str], only: str | list[str] | None = None
+) -> list[dict[str, Any]]:
     """The schemas of the server's tools, or of those that `only` names."""
     schemas = _schemas(_hashable(server))
     if isinstance(schemas, Exception):
-        raise ConnectionError(f"The MCP server {server} gave no tools: {schemas!r}")
+        raise ConnectionError(f"The MCP server {server} gave no tools: {schemas!r}. A URL usually ends in /mcp.")
+    only = [only] if isinstance(only, str) else only
     if unknown := [name for name in only or [] if name not in schemas]:
         raise ValueError(f"The MCP server has no tool {unknown[0]!r}. It has {', '.join(schemas)}.")
     return [schemas[name] for name in only or schemas]
@@ -96,7 +104,7 @@ def _transport(server: Server) -> str | StdioServerParameters:
             return server
         files = [file for file in (Path(server), Path(__file__).parent / server) if file.is_file()]
         if not server.endswith(".py") or not files:
-            raise ValueError("`server` must be a URL, an existing FILE.py, or a command as a list")
+            raise ValueError("`server` must be a URL, a FILE.py from the working directory, or a command as a list")
         server = (sys.executable, str(files[0]))
     return StdioServerParameters(command=server[0], args=list(server[1:]), env=dict(os.environ))
 

@@ -1,8 +1,8 @@
 """An environment on an OpenEnv server. It speaks the server's protocol, so the trainer needs no openenv package.
 
 data:
-  train: {path: "tasks/openenv_bridge.py:make_row", kwargs: {url: "http://127.0.0.1:8000"}}
-environment: {name: "tasks/openenv_bridge.py:Session", start: reset}
+  train: {path: "configs/tasks/openenv_bridge.py:make_row", kwargs: {url: "http://127.0.0.1:8000"}}
+environment: {name: "configs/tasks/openenv_bridge.py:Session", start: reset}
 
 docs/bridges.md describes it.
 """
@@ -85,7 +85,7 @@ class Session:
         return self.server.ask("step", action)
 
     def _action_in(self, reply: str) -> dict[str, Any]:
-        reply = reply.rpartition("</think>")[2].strip()
+        reply = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
         if self.text_field:
             return {self.text_field: reply}
         with suppress(ValueError, RecursionError):
@@ -107,16 +107,23 @@ class Session:
 class _Connection:
     def __init__(self, url: str) -> None:
         address, proxy = re.sub("^http", "ws", url.rstrip("/")) + "/ws", _may_use_proxy(url) or None
-        self.stack = ExitStack()
+        self.stack, self.is_waiting = ExitStack(), False
         # No pings, since a server that computes a step may be late to answer them.
         self.socket: ClientConnection = self.stack.enter_context(
             connect(address, proxy=proxy, open_timeout=CONNECT_SECONDS, ping_interval=None, max_size=100 << 20)
         )
 
     def ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        if self.is_waiting:  # its answer would be taken for this one's
+            raise ConnectionError("The OpenEnv server has not answered an earlier call, which timed out")
+        self.is_waiting = True
         with suppress(ConnectionClosed):  # a full server has said so, and hung up
             self.socket.send(json.dumps({"type": kind, "data": data}))
-        reply = json.loads(self.socket.recv())
+        try:
+            reply = json.loads(self.socket.recv())
+        except ConnectionClosed as error:
+            raise ConnectionError(f"The OpenEnv server hung up: {error}") from None
+        self.is_waiting = False
         data = reply["data"]
         if reply["type"] != "error":
             return data
@@ -130,7 +137,8 @@ class _Connection:
     def close(self) -> None:
         with self.stack, suppress(ConnectionClosed, TimeoutError):
             self.socket.send(json.dumps({"type": "close"}))
-            self.socket.recv(CONNECT_SECONDS)  # the server hangs up once the session's place is free
+            if not self.is_waiting:
+                self.socket.recv(CONNECT_SECONDS)  # the server hangs up once the session's place is free
 
 
 def _action_schema(url: str) -> dict[str, Any]:

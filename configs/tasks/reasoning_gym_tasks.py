@@ -1,8 +1,8 @@
 """The generated tasks of reasoning-gym, graded by their own scorers. docs/bridges.md describes it.
 
 data:
-  train: {path: "tasks/reasoning_gym_tasks.py:make_row", kwargs: {task: chain_sum, max_terms: 3}}
-rewards: ["tasks/reasoning_gym_tasks.py:score"]
+  train: {path: "configs/tasks/reasoning_gym_tasks.py:make_row", kwargs: {task: chain_sum, max_terms: 3}}
+rewards: ["configs/tasks/reasoning_gym_tasks.py:score"]
 """
 
 import difflib
@@ -25,6 +25,8 @@ EXECUTING = {
     "binary_matrix", "countdown", "intermediate_integration", "n_queens", "polynomial_multiplication", "puzzle24",
     "simple_integration", "spiral_matrix", "string_insertion",
 }  # fmt: skip
+# These scorers give the full reward for any text, and for "nan".
+REWARDING_JUNK = {"game_of_life_halting", "complex_arithmetic"}
 # Every rank must make the same row from a seed.
 IGNORING_THE_SEED = {"codeio", "list_functions"}
 DEPENDING_ON_HASHES = {"isomorphic_strings", "knight_swap", "ransom_note", "word_ladder"}
@@ -44,7 +46,7 @@ def score(completions: list[Any], problem: list[dict[str, Any]], **_: object) ->
 
 def _score(completion: Any, task: str, settings: str, entry: dict[str, Any]) -> float:
     text = completion if isinstance(completion, str) else completion[-1]["content"]
-    scorer, answer = _scorer(task, settings), extract_answer(text.rpartition("</think>")[2])
+    scorer, answer = _scorer(task, settings), extract_answer(text.rpartition("</think>")[2].partition("<think>")[0])
     try:
         return float(scorer(answer, entry))
     except Exception:  # some scorers raise at an answer that they cannot parse
@@ -64,6 +66,8 @@ def _check_task(task: str) -> None:
         raise ValueError("In place of composite, give data.train one source for each task")
     if task in EXECUTING:
         raise ValueError(f"{task} is refused: its scorer runs the model's answer as Python")
+    if task in REWARDING_JUNK:
+        raise ValueError(f"{task} is refused: its scorer gives the full reward for a meaningless answer")
     if task in IGNORING_THE_SEED:
         raise ValueError(f"{task} is refused: it makes different rows from one seed")
     if task in DEPENDING_ON_HASHES and not os.environ.get("PYTHONHASHSEED", "").isdecimal():

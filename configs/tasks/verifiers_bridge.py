@@ -2,9 +2,9 @@
 
 data:
   train:
-    path: "tasks/verifiers_bridge.py:make_row"
+    path: "configs/tasks/verifiers_bridge.py:make_row"
     kwargs: {python: .venv-verifiers/bin/python, env: {taskset: {id: NAME}}}
-environment: {agent: "tasks/verifiers_bridge.py:play"}
+environment: {agent: "configs/tasks/verifiers_bridge.py:play"}
 
 docs/bridges.md describes it.
 """
@@ -31,7 +31,7 @@ def make_row(
 ) -> dict[str, Any]:
     """`env` and `select` are verifiers' own config blocks. Consecutive seeds go through all the selected tasks."""
     if not shutil.which(python):
-        raise FileNotFoundError(f"There is no Python at {python}. See docs/bridges.md")
+        raise FileNotFoundError(f"There is no Python at {python}, from the working directory. See docs/bridges.md")
     settings = json.dumps(env)
     listing = _list_tasks(python, settings, json.dumps(select or {}))
     if "error" in listing:

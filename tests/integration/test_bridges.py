@@ -9,8 +9,9 @@ import os
 import socket
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from importlib.resources import files as package_files
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -132,15 +133,17 @@ def test_mcp_tools_are_shown_and_called_and_the_configs_reward_grades(recipe, mc
 def test_mcp_settings_that_are_wrong_are_named(recipe, mcp_url, dead_url):
     for kwargs, message in [
         ({"server": dead_url}, f"The MCP server {dead_url} gave no tools: ConnectError"),
-        ({"server": "missing.py"}, "must be a URL, an existing FILE.py, or a command"),
+        ({"server": "missing.py"}, "must be a URL, a FILE.py from the working directory, or a command"),
         ({"server": [sys.executable, "-c", ""]}, "gave no tools"),
-        ({"server": mcp_url, "only": ["add"]}, "has no tool 'add'. It has calculate"),
+        ({"server": mcp_url, "only": "add"}, "has no tool 'add'. It has calculate"),
     ]:
         with pytest.raises(train_grpo.ConfigError, match=message):
             recipe("mcp", f"environment.kwargs={json.dumps(kwargs)}")
+    with pytest.raises(train_grpo.ConfigError, match="gives no reward"):
+        recipe("mcp", "rewards=environment")
 
 
-def test_mcp_server_that_dies_gives_a_tool_error_and_a_warning(recipe):
+def test_mcp_server_that_dies_fails_its_episodes(recipe):
     with _serving(sys.executable, TASKS / "mcp_calculator_server.py") as (url, job):
         inputs = recipe("mcp", f"environment.kwargs.server={url}/mcp", "environment.max_turns=4")
         connected, later = _Episode(inputs), _Episode(inputs)
@@ -148,10 +151,8 @@ def test_mcp_server_that_dies_gives_a_tool_error_and_a_warning(recipe):
         inputs.dialogues.check_failures([])
         job.kill()
     for episode in (connected, later):
-        assert "The call to the MCP server failed" in episode.hear(_call("calculate", expression="2 * 3"))
-        episode.say("Six")
-    (warning,) = inputs.dialogues.check_failures([connected.sample, later.sample])
-    assert "No call of the tool 'calculate' has succeeded" in warning and "ConnectError" in warning
+        episode.say(_call("calculate", expression="2 * 3"))
+        assert episode.ending == ("error", None) and "call to the MCP server failed" in episode.sample.dialogue.error
 
 
 # ---- OpenEnv
@@ -221,6 +222,17 @@ def test_openenv_tools_are_shown_and_called(openenv, openenv_url, tmp_path):
     assert episode.ending == ("stop", 1)
 
 
+def test_openenv_never_takes_the_answer_to_an_abandoned_call_for_the_next(openenv_url):
+    bridge = train_grpo.import_file(str(TASKS / "openenv_bridge.py"))
+    session = bridge.Session({}, url=f"{openenv_url}/counter")
+    with closing(session):
+        assert session.call_tool("add", {"amount": 1})[0] == "Total 1"
+        with patch.object(session.server.socket, "recv", side_effect=TimeoutError), pytest.raises(TimeoutError):
+            session.call_tool("add", {"amount": 1})
+        with pytest.raises(ConnectionError, match="has not answered an earlier call"):
+            session.call_tool("add", {"amount": 2})
+
+
 def test_openenv_settings_that_are_wrong_are_named(openenv, dead_url):
     for override, message in [
         (f"data.train.kwargs.url={dead_url}", f"No OpenEnv server answers at {dead_url}"),
@@ -254,6 +266,7 @@ def test_reasoning_gym_rows_follow_the_seed_and_settings_and_its_scorer_grades(r
     total = sum(map(int, terms))
     right, wrong = f"<answer>{total}</answer>", f"<answer>{total + 1}</answer>"
     assert _scores(inputs, [f"So {right}", wrong, f"{total}", f"<think>{right}</think>", ""]) == [1, 0, 0, 0, 0]
+    assert _scores(inputs, [f"<think>Maybe {right} or"]) == [0]
 
 
 @pytest.mark.parametrize(
@@ -263,6 +276,7 @@ def test_reasoning_gym_rows_follow_the_seed_and_settings_and_its_scorer_grades(r
         ("{terms: 3}", "unexpected keyword argument 'terms'"),
         ("{task: composite}", "one source for each task"),
         ("{task: countdown}", "runs the model's answer as Python"),
+        ("{task: complex_arithmetic}", "full reward for a meaningless answer"),
         ("{task: codeio}", "different rows from one seed"),
         ("{task: word_ladder}", "needs PYTHONHASHSEED=0"),
     ],

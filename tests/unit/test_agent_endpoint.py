@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import resource
 import sys
 import threading
+import time
 from importlib.resources import files as package_files
 
 import httpx2
@@ -235,6 +237,7 @@ def test_the_context_the_budget_and_the_number_of_requests_are_limits(formats):
 def test_only_the_refusal_itself_excuses_an_agents_exception(formats):
     served = Served(formats["small"], budget=3)
     served.say([QUESTION])
+    assert served.episode.result(None, "raised", "ValueError: the model wrote (max_turns)")["finish_reason"] == "error"
     with pytest.raises(openai.BadRequestError) as refused:
         served.ask([QUESTION])
     served.episode.limit = ""  # as after a parallel call that ended later
@@ -267,6 +270,25 @@ def test_a_failure_to_start_the_agents_processes_gives_its_cause(model):
     agents.start_processes(train_grpo.Layout(1))
     with pytest.raises(train_grpo.RewardError, match="cannot run: FileNotFoundError"):
         agents.poll(60)
+
+
+def test_the_agents_processes_may_open_as_many_sockets_as_the_machine_allows(model):
+    config = train_grpo.load_config(None, [f"model.name={model()}", "data.train=unused", AGENT])
+    agents = train_grpo._Agents(config, train_grpo.ModelFiles(config.model))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+    try:
+        agents.start_processes(train_grpo.Layout(1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    process, deadline = agents.processes.process, time.monotonic() + 60
+    try:
+        while resource.prlimit(process.pid, resource.RLIMIT_NOFILE) != (hard, hard):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    finally:
+        process.kill()
+        process.wait()
 
 
 def test_only_the_episodes_key_and_a_body_within_the_limit_are_taken(formats):
