@@ -25,5 +25,5 @@ optimizer:
   lr: 2.0e-5
 checks:
   - median(train/token_mult_prob_error) < 1.05
-  - val/sums/reward[-1] > val/sums/reward[0] + 0.1
-  - val/games/reward[-1] > val/games/reward[0] + 0.1
+  - val/sums/reward[-1] > val/sums/reward[0] + 0.1  # measured: from 0.11 to 0.52
+  - val/games/reward[-1] > val/games/reward[0] + 0.1  # measured: from 0.12 to 0.46
