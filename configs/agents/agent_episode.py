@@ -287,16 +287,15 @@ class Episode:
         if call in self.calls_under_way and not self.calls_under_way[call].done():
             self.calls_under_way[call].set_result((token_ids, finish_reason))
 
-    def over(self, limit: str, message: str) -> Refusal:
+    def over(self, limit: str, message: str, code: str = "episode_limit_exceeded", param: str | None = None) -> Refusal:
         self.limit = limit
         self.limits_met.add(limit)
-        return Refusal(message, "episode_limit_exceeded")
+        return Refusal(message, code, param)
 
     def too_long(self) -> Refusal:
-        self.limit = "length"
-        self.limits_met.add("length")
         message = f"This model's maximum context length is {self.format.context} tokens (environment.context_tokens)."
-        return Refusal(f"{message} The messages leave no room for a reply.", "context_length_exceeded", "messages")
+        message += " The messages leave no room for a reply."
+        return self.over("length", message, "context_length_exceeded", "messages")
 
     def close(self) -> None:
         for answer in self.calls_under_way.values():
