@@ -688,7 +688,7 @@ class ModelConfig(Section):
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
     offload: bool | Auto = setting("auto", "Offload the weight shards of policy and reference to CPU memory.")
     compile: bool = setting(True, "Use torch.compile for the trainer's layers and LM head on a GPU.")
-    fused_attention: bool = setting(False, "Experimental: our own attention kernel, in compiled layers on Hopper.")
+    fused_attention: bool = setting(True, "Our own attention kernel, in compiled layers on Hopper.")
     float32_head: bool = setting(False, "Compute logits in float32 in trainer and engine, to reduce their mismatch.")
     routing_replay: bool = setting(False, "MoE: the trainer routes each token to the experts that the engine used.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
@@ -1120,7 +1120,7 @@ class VllmConfig(Section):
     use_inductor: bool = setting(True, "Compile with Inductor. false uses vLLM's own kernels, still with CUDA graphs.")
     decode_steps: int = setting(8, "Multi-step decode: the most decode steps per scheduler call.", ge=1, le=64)
     fused_decode: bool = setting(
-        False, "Experimental: our own GPU kernels to decode and sample, and the fast multi-step decode for more models."
+        True, "Our own GPU kernels to decode and sample, and vLLM's V2 model runner for MoE and hybrid models."
     )
     quantization: Annotated[Literal["fp8"] | None, BeforeValidator(lambda v: str(v).lower() if v else None)] = setting(
         None,
@@ -8263,6 +8263,9 @@ class GraphSteps:
     They replay the CUDA graphs of vLLM's model runner V2.
     """
 
+    # These read the lengths on the GPU, so one plan of the attention serves all steps.
+    _BACKENDS = {"FLASH_ATTN", "TRITON_ATTN", "GDN_ATTN", "MAMBA2_ATTN", "SHORT_CONV_ATTN"}
+
     def __init__(self, runner: GPUModelRunner) -> None:
         self.runner = runner
 
@@ -8270,14 +8273,9 @@ class GraphSteps:
     def suits(runner: GPUModelRunner) -> bool:
         if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
             return False
-        # Other attention back ends plan each step on the host.
-        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
-        return backends == {"FLASH_ATTN"} and getattr(runner.model_state, "rope_state", True) is None
-
-    def _prepare_step(self, batch: Any, is_first: bool, plan: Callable[[], object]) -> None:
-        if not is_first:
-            batch.seq_lens_cpu_upper_bound[: batch.num_reqs].add_(1)
-        plan()
+        if getattr(runner.model_state, "supports_mm_inputs", False):  # its graphs take embeddings, not tokens
+            return False
+        return {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)} <= GraphSteps._BACKENDS
 
     def graph(self, requests: int) -> BatchExecutionDescriptor | None:
         """The CUDA graph for so many requests, or None where these steps cannot run."""
@@ -8296,7 +8294,7 @@ class GraphSteps:
         runner.update_requests(first)
         batch = runner.prepare_inputs(first, graph)
         caches = (*runner.prepare_attn(batch), runner.attn_groups, runner.kv_cache_config)
-        plan = functools.partial(runner.model_state.prepare_attn, batch, graph.cg_mode, *caches)
+        runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
         token_ids, positions, lengths = (values[:size] for values in (batch.input_ids, batch.positions, batch.seq_lens))
         sampled: list[tuple[Tensor, ...]] = []  # for each step: the tokens, then the three tensors of their logprobs
         routes = []
@@ -8308,7 +8306,7 @@ class GraphSteps:
                 runner.block_tables.compute_slot_mappings(
                     batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
                 )
-            self._prepare_step(batch, not sampled, plan)
+            runner.model_state.prepare_inputs(batch, runner.req_states)  # positions of several dimensions, if any
             output, *counts = runner.sample(runner.cudagraph_manager.run_fullgraph(graph), batch, None)
             runner.postprocess_sampled(batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc)
             sampled.append((output.sampled_token_ids, *(output.logprobs_tensors or ())[:3]))
@@ -8329,26 +8327,6 @@ class GraphSteps:
         return [SimpleNamespace(result=functools.partial(result, number)) for number in range(count)]
 
 
-class _GraphStepsPlannedOnce(GraphSteps):
-    """With vllm.fused_decode. One plan of the attention serves all steps, which suits more back ends."""
-
-    BACKENDS = {"FLASH_ATTN", "TRITON_ATTN", "GDN_ATTN", "MAMBA2_ATTN", "SHORT_CONV_ATTN"}  # read lengths on the GPU
-
-    @staticmethod
-    def suits(runner: GPUModelRunner) -> bool:
-        if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
-            return False
-        if getattr(runner.model_state, "supports_mm_inputs", False):  # its graphs take embeddings, not tokens
-            return False
-        backends = {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)}
-        return backends <= _GraphStepsPlannedOnce.BACKENDS
-
-    def _prepare_step(self, batch: Any, is_first: bool, plan: Callable[[], object]) -> None:
-        if is_first:
-            plan()
-        self.runner.model_state.prepare_inputs(batch, self.runner.req_states)  # positions of several dimensions, if any
-
-
 class DecodeBursts:
     """Multi-step decode: several decode steps for each call of vLLM's scheduler, which is slower than the GPU.
 
@@ -8357,7 +8335,6 @@ class DecodeBursts:
     """
 
     REQUESTS_PER_STEP = 8  # without GraphSteps, a smaller batch gains less than the wasted steps cost
-    _STEPS = GraphSteps
 
     def __init__(self, core: EngineCore, longest: int) -> None:
         executor = core.model_executor
@@ -8369,7 +8346,7 @@ class DecodeBursts:
         _patch(self.scheduler, "num_lookahead_tokens", longest - 1)  # room in the KV cache
         self.in_flight: deque[Future[ModelRunnerOutput]] = deque(maxlen=2)
         (runner,) = executor.collective_rpc(lambda worker: worker.model_runner)
-        self.graph_steps = self._STEPS(runner) if self._STEPS.suits(runner) else None
+        self.graph_steps = GraphSteps(runner) if GraphSteps.suits(runner) else None
         self._routes: dict[str, np.ndarray] = {}  # by request, of the steps last joined: [steps, layers, choices]
 
     @staticmethod
@@ -8485,17 +8462,13 @@ class DecodeBursts:
         return joined
 
 
-class _BurstsPlannedOnce(DecodeBursts):
-    _STEPS = _GraphStepsPlannedOnce
-
-
 def _start_multi_step(core: EngineCore, config: VllmConfig, gpu: bool) -> DecodeBursts | None:
     if config.decode_steps == 1 or not _is_tested("vllm") or not DecodeBursts.suits(core):
         return None
-    if config.fused_decode:
-        return _BurstsPlannedOnce(core, config.decode_steps)
     needs_runner_v2 = gpu and (core.scheduler.enable_return_routed_experts or core.scheduler.has_mamba_layers)
-    return None if needs_runner_v2 else DecodeBursts(core, config.decode_steps)
+    if needs_runner_v2 and not core.vllm_config.use_v2_model_runner:
+        return None
+    return DecodeBursts(core, config.decode_steps)
 
 
 # ---- Reading the weights that vLLM holds

@@ -19,6 +19,7 @@ from trl.generation import vllm_generation
 from workload import LEARNING_RATE, length_parity, lora_settings
 
 GPU = torch.cuda.is_available()
+WARM_UP_TOKENS = 128
 
 
 class Recorder(TrainerCallback):
@@ -66,6 +67,19 @@ def configure_vllm(arguments):
     kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None  # a minute of start-up, for kernels of other models
 
 
+def shorten_first_rollout(engine):
+    """The first step compiles and is not counted. At full length it would take as long as a step that is."""
+    generate, longest = engine.generate, engine.max_completion_length
+    engine.max_completion_length = min(longest, WARM_UP_TOKENS)
+
+    def generate_and_lengthen(*args, **kwargs):
+        result = generate(*args, **kwargs)
+        engine.max_completion_length = longest
+        return result
+
+    engine.generate = generate_and_lengthen
+
+
 def main(work):
     configure_vllm(work["trl_vllm"])
     rollout = work["prompts"] * work["group"]
@@ -107,6 +121,8 @@ def main(work):
         peft_config=work["lora_rank"] and LoraConfig(task_type="CAUSAL_LM", **lora_settings(work["lora_rank"])),
     )
     engine = trainer.vllm_generation
+    if work["steps"] > 1:
+        shorten_first_rollout(engine)
     engine.sync_weights = recorder.timing("sync", engine.sync_weights)
     engine.generate = recorder.timing("generate", engine.generate)
     trainer.train()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import oracle
 import pytest
 import torch
-from gpu_checks import FUSED, GENTLE, LATENT, SHAPE, check_against_the_oracle
+from gpu_checks import GENTLE, LATENT, SHAPE, UNFUSED, check_against_the_oracle
 from launching import SUPPORT, drive, torchrun, with_options
 from samples import make_group
 from tiny import read_jsonl
@@ -20,8 +20,8 @@ CASES = {
         ["loss.reference_policy_kl_penalty=0.1", "model.activation_checkpointing=true", "vllm.sleep=true"],
     ),
     "plain_path": ("gemma2", ["model.compile=false", "vllm.use_inductor=false"]),
-    "our_kernels": ("qwen3", [*FUSED, "vllm.sleep=true"]),
-    "experts_on_runner_v2": ("qwen3-moe", [*FUSED, "vllm.sleep=true"]),
+    "our_kernels": ("qwen3", ["vllm.sleep=true"]),
+    "experts_on_runner_v1": ("qwen3-moe", [*UNFUSED, "vllm.sleep=true"]),
     "experts": ("qwen3-moe", ["vllm.sleep=true"]),
     "offloaded_granite_experts": (
         "granite-moe",
@@ -98,7 +98,7 @@ def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
     ("architecture", "shape", "overrides"),
     [
         ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, ["model.activation_checkpointing=true"]),
-        ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, [*FUSED, "vllm.use_inductor=false"]),
+        ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, [*UNFUSED, "vllm.use_inductor=false"]),
         ("deepseek-v3", LATENT | CLOSE_CALLS, ["vllm.use_inductor=false", "vllm.sleep=true"]),
         ("granite-moe", WIDER | {"num_local_experts": 16}, ["vllm.use_inductor=false"]),
     ],
@@ -110,7 +110,11 @@ def test_with_routing_replay_both_sides_use_the_same_experts(architecture, shape
     overruled = [line["train/routing_overruled_fraction"] for line in lines]
     print(architecture, routes, overruled, errors := [line["train/token_mult_prob_error"] for line in lines])
     assert routes["compared"] > 1000 and routes["different"] == 0
-    assert FUSED[0] not in overrides or json.loads((run / "passes.json").read_text())["graph steps"] > 10
+    assert (
+        UNFUSED[0] in overrides
+        or architecture == "deepseek-v3"
+        or json.loads((run / "passes.json").read_text())["graph steps"] > 10
+    )
     assert 0 < max(overruled) < 0.2, "rounding changes some choices, and experts of other tokens would change most"
     assert max(errors) < 1.05
 
@@ -147,7 +151,7 @@ def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, fused, model, 
 def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, fused, model, tmp_path):
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
     overrides += ["grpo.num_prompts_per_step=12", f"vllm.kwargs.attention_config.flash_attn_version={flash_version}"]
-    overrides += FUSED if fused else []
+    overrides += [] if fused else UNFUSED
     run = drive(torchrun(1), tmp_path, {"host": with_options([*overrides, *GENTLE], host=True)}, env={})["host"]
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)

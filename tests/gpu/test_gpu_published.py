@@ -88,7 +88,7 @@ def test_training_follows_the_float32_oracle(name, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "granite4-h", "nemotron-h", "lfm2", "gpt-oss", "glm4.5"])
 def test_multi_step_decode_draws_the_tokens_of_whole_steps(name, tmp_path):
     overrides = [f"model.name={make_for_gpu(tmp_path / 'model', name)}", "model.compile=false", "packing.tokens=1024"]
-    overrides += ["generation.max_new_tokens=100", "vllm.sleep=true", "vllm.fused_decode=true", *GENTLE]
+    overrides += ["generation.max_new_tokens=100", "vllm.sleep=true", *GENTLE]
     # FlashAttention 3 would split a sequence by its length at the first of several steps, which rounds differently.
     overrides += ["vllm.kwargs.attention_config.flash_attn_max_num_splits_for_cuda_graph=1"]
     run = drive(torchrun(1), tmp_path, {name: with_options(overrides, bursts=True)}, env={})[name]

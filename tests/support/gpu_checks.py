@@ -10,7 +10,7 @@ SHAPE = {"head_dim": 64, "initializer_range": 0.04}
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
 GENTLE = ["optimizer.lr=3e-4", "vllm.use_inductor=false"]  # at the usual rate, a nucleus shrinks to one token
-FUSED = ["vllm.fused_decode=true", "model.fused_attention=true"]
+UNFUSED = ["vllm.fused_decode=false", "model.fused_attention=false"]
 BFLOAT16_GAP = 0.1  # of a gradient: bfloat16 keeps 8 bits, and each layer rounds many times
 
 
