@@ -7850,8 +7850,8 @@ def _gpu_arguments(config: Config, plan: MemoryPlan, family: ModelFamily) -> dic
         arguments["compilation_config"]["inductor_compile_config"] = {"shape_padding": False}
     else:
         arguments["compilation_config"]["backend"] = "eager"
-        # Without inductor vLLM uses its own kernels, and dynamo cannot trace this one.
-        arguments["compilation_config"]["custom_ops"] = ["all", "-rms_norm_gated"]
+        # Without inductor vLLM uses its own kernels, and dynamo cannot trace these two.
+        arguments["compilation_config"]["custom_ops"] = ["all", "-rms_norm_gated", "-mixer2_gated_rms_norm"]
     # On a B200 vLLM would pick FlashInfer's attention, which compiles with the system's nvcc at run time.
     is_b200 = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10
     if is_b200 and "attention_backend" not in config.vllm.kwargs and config.model.dtype != "float32":

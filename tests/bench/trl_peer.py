@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pyarrow
 import torch
 from datasets import Dataset
 from peft import LoraConfig
@@ -111,12 +112,14 @@ def main(work):
         "vllm_max_model_length": work["max_new_tokens"] + max(1024, (work["prompt_tokens"] or 0) + 64),
     }
     questions = [json.loads(line)["question"] for line in Path(work["data"]).read_text().split("\n") if line]
+    # With a fingerprint of its own, since datasets cannot hash a table of every version of pyarrow.
+    prompts = pyarrow.table({"prompt": [[{"role": "user", "content": text}] for text in questions]})
     recorder = Recorder(Path(work["folder"], "metrics.jsonl"))
     trainer = GRPOTrainer(
         work["model"],
         reward_funcs=recorder.reward,
         args=GRPOConfig(**settings | work["trl_settings"]),
-        train_dataset=Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in questions]}),
+        train_dataset=Dataset(prompts, fingerprint="bench"),
         callbacks=[recorder],
         peft_config=work["lora_rank"] and LoraConfig(task_type="CAUSAL_LM", **lora_settings(work["lora_rank"])),
     )
