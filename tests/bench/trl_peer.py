@@ -112,7 +112,7 @@ def main(work):
         "vllm_max_model_length": work["max_new_tokens"] + max(1024, (work["prompt_tokens"] or 0) + 64),
     }
     questions = [json.loads(line)["question"] for line in Path(work["data"]).read_text().split("\n") if line]
-    # With a fingerprint of its own, since datasets cannot hash a table of every version of pyarrow.
+    # With a fingerprint of its own, since datasets cannot hash a table if pyarrow is outside site-packages.
     prompts = pyarrow.table({"prompt": [[{"role": "user", "content": text}] for text in questions]})
     recorder = Recorder(Path(work["folder"], "metrics.jsonl"))
     trainer = GRPOTrainer(

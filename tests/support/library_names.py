@@ -70,7 +70,7 @@ VLLM = {
     "vllm.v1.worker.gpu.block_table:BlockTables": "compute_slot_mappings slot_mappings",
     "vllm.v1.worker.gpu.input_batch:InputBatch": """
         req_ids input_ids positions seq_lens idx_mapping idx_mapping_np query_start_loc num_reqs num_tokens
-        num_tokens_after_padding logits_indices cu_num_logits seq_lens_cpu_upper_bound""",
+        num_tokens_after_padding logits_indices cu_num_logits""",
     "vllm.v1.worker.gpu.sample.output:SamplerOutput": "sampled_token_ids logprobs_tensors",
     # Layers
     "vllm.model_executor.models.llama:LlamaForCausalLM": "load_weights embed_input_ids compute_logits",
