@@ -24,6 +24,7 @@ Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO an
 # Weight files       reading and writing safetensors
 # LoRA               all that differs when an adapter is trained
 # Samples            Prompt and Sample, the records that flow through a step
+# Images             the seam to configs/vision/, for vision-language models
 # Data               from data files to tokenised prompts, and the order of several sources
 # Rewards            the built-in rewards, and calling the user's
 # Objective          advantages, the loss and its terms, the learning rate
@@ -146,6 +147,9 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from torch.utils.tensorboard import SummaryWriter
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainerState
+    from vision_images import Image
+    from vision_packs import ImageBlocks
+    from vision_processor import Vision
     from wandb.sdk.wandb_run import Run as WandbRun
 
 __version__ = "0.2.0"
@@ -680,6 +684,25 @@ class LoraConfig(Section):
     merge: bool = setting(False, "Also write a merged model, to final/merged.")
 
 
+class _VisionConfig(Section):
+    enabled: bool | Auto = setting("auto", "Show the model images. auto: if a row has one, or with `train`.")
+    train: bool = setting(False, "Also train the vision tower and its projector.")
+    max_pixels: int = setting(1 << 20, "A larger image is scaled down before the processor sees it.", ge=1024)
+    processor_kwargs: Kwargs = setting({}, "For the model's image processor, such as do_image_splitting.")
+    fetch_urls: bool = setting(False, "Download images that are given as http or https URLs.")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read_switch(cls, given: Any) -> Any:
+        return {"enabled": given} if isinstance(given, bool | str) else given or {}
+
+    @pydantic.model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.train and self.enabled is False:
+            raise ValueError("train needs images, which enabled=false turns off")
+        return self
+
+
 class ModelConfig(Section):
     name: Location = setting(..., "Hub id or folder of a model in safetensors. docs/models.md lists the families.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
@@ -695,6 +718,13 @@ class ModelConfig(Section):
     lora: Annotated[LoraConfig | None, BeforeValidator(read_switch)] = setting(
         None, "Train a LoRA adapter: true, or a mapping."
     )
+    vision: _VisionConfig = setting({}, "")
+
+    @pydantic.model_validator(mode="after")
+    def _check_tower(self) -> Self:
+        if self.lora and self.vision.train:
+            raise ValueError("with lora only the adapter of the language model is trained, so remove vision.train")
+        return self
 
 
 class RewardConfig(Section):
@@ -867,6 +897,7 @@ class DataConfig(Section):
     )
     prompt_key: str = setting("prompt", "The column of plain prompts or chats. May be nested, as in a.b.")
     answer_key: str | None = setting("answer", "The column that rewards receive as `answer`. May be nested.")
+    image_key: str | None = setting("auto", "The column of a row's images. auto: image or images. null: none.")
     prompt_template: Template | None = setting(None, "Text around {prompt}; in a chat, around the last user turn.")
     system_prompt: str | None = setting(None, "Added to prompts that have no system turn.")
     map: Function | None = setting(None, "FILE.py:FUNCTION, applied first to each row. Returning None drops the row.")
@@ -2007,6 +2038,7 @@ def _patched(owner: type | ModuleType, name: str, replacement: object) -> Iterat
 
 # ============================================================ Model families
 
+_TOWER = "image_encoder"  # the attribute of the language model that holds a vision tower, if that is trained
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 # The next two tables are built in so that the script runs these families when it is copied alone.
 # Any other family's facts go into configs/models/.
@@ -2075,9 +2107,12 @@ class ModelFamily:
     # Output head
     logit_scale: float
     logit_cap: float
+    never_sampled: tuple[int, ...] = field(default=(), kw_only=True)  # with images, their placeholders
     # Recurrent layers, which keep a state in place of keys and values. Both sizes are for the memory plan.
     recurrent_state: int = 0  # the float32 values that one such layer keeps of a sequence
     recurrent_width: int = 0  # the values that training it needs for each token
+    # A causal language model, where transformers has none.
+    model_class: type[PreTrainedModel] | None = field(default=None, kw_only=True)
     # Packing
     packs: bool | None = None  # whether several samples can share a pass. None goes by what transformers declares.
     prompt_copies_per_token: int = 8  # so many copies of a shared prompt's token cost as much memory as one token
@@ -2179,8 +2214,10 @@ def _bare_model(config: PreTrainedConfig, trust_remote_code: bool, **options: An
     from transformers import AutoModelForCausalLM
     from transformers.initialization import no_init_weights
 
+    build = functools.partial(AutoModelForCausalLM.from_config, trust_remote_code=trust_remote_code)
+    own_class = ModelFamily.of(config).model_class
     with no_init_weights():
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **options)
+        model = (own_class._from_config if own_class else build)(copy.deepcopy(config), **options)
     model.tie_weights()
     for name, buffer in model.named_buffers():  # such as a router's bias, which from_config would round
         if any(part in name for part in model._keep_in_fp32_modules_strict or []):
@@ -2190,13 +2227,15 @@ def _bare_model(config: PreTrainedConfig, trust_remote_code: bool, **options: An
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     layer_classes = model._no_split_modules or []
-    return [module for module in model.modules() if type(module).__name__ in layer_classes]
+    modules = (module for name, module in model.named_modules() if not name.startswith(_TOWER))
+    return [module for module in modules if type(module).__name__ in layer_classes]
 
 
 # ============================================================ Weight files
 
 BUCKET_ELEMENTS = 1 << 27  # parameters gathered, reduced or stepped at once, or one tensor if that is larger
 EXPORT_SHARD_BYTES = 4 * GIB  # the most that a rank holds in host memory while it writes, or one tensor
+_PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 # Where multimodal checkpoints keep their language model: the prefixes that stand for those of a text model.
 _LANGUAGE_MODEL_PREFIXES = (
     {"model.": "model.language_model."},
@@ -2318,10 +2357,17 @@ def _change_prefix(name: str, changes: Iterable[tuple[str, str]]) -> str:
 
 
 def _stored_weights(files: ModelFiles) -> dict[str, _StoredWeight]:
-    """By the name that each would have in an unquantised text model's checkpoint."""
+    """By the name that each would have in an unquantised text model's checkpoint, or in the policy's vision tower."""
     weights = _dequantising(_published_files(files), files._quantisation)
     changes = [(stored, plain) for plain, stored in _language_model_prefixes(weights).items()]
-    return {_change_prefix(name, changes): weight for name, weight in weights.items()}
+    of_tower = files._vision.tower_names(weights, _TOWER) if files._vision else {}
+    return {of_tower.get(name) or _change_prefix(name, changes): weight for name, weight in weights.items()}
+
+
+def _under_checkpoint_names(family: ModelFamily, lm: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A vision tower's tensors keep their names, until `_Original.complete`."""
+    of_tower = {name: tensor for name, tensor in tensors.items() if name.startswith(_TOWER)}
+    return family.to_checkpoint_names(lm, {name: tensors[name] for name in tensors if name not in of_tower}) | of_tower
 
 
 def open_checkpoint(files: ModelFiles) -> dict[str, StoredFile]:
@@ -2486,7 +2532,11 @@ def save_model_files(files: ModelFiles, dtype: torch.dtype, folder: Path) -> Non
     settings = _with_dtype(settings, str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
     files.tokenizer.save_pretrained(folder)
-    for pattern in ("generation_config.json", "*processor_config.json", "chat_template.json", "*.py"):
+    _copy_model_files(files, folder, "generation_config.json", "*.py", *_PROCESSOR_FILES)
+
+
+def _copy_model_files(files: ModelFiles, folder: Path, *patterns: str) -> None:
+    for pattern in patterns:
         for extra in files.folder.glob(pattern):
             shutil.copyfile(extra, folder / extra.name)
 
@@ -2503,12 +2553,15 @@ class _Original:
         for convert in {files._family.to_checkpoint_names, _undo_transformers_renaming}:  # as in fill_tensor
             trained.update(convert(model, model.state_dict()))
         trained |= {name.removeprefix(f"{model.base_model_prefix}.") for name in trained}
-        # Such as a vision tower, or a multi-token prediction head.
+        self.tower_names = {name: weight.name for name, weight in stored.items() if name.startswith(_TOWER)}
+        if files._vision and files._vision.settings.train:
+            trained.update(self.tower_names)
+        # Such as a frozen vision tower, or a multi-token prediction head.
         self.untrained = [stored[name] for name in sorted(stored.keys() - trained)]
 
     def complete(self, weights: _NamedTensors, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
-            yield _change_prefix(name, self.prefixes.items()), tensor
+            yield self.tower_names.get(name) or _change_prefix(name, self.prefixes.items()), tensor
         for weight in self.untrained:
             tensor = weight.get_tensor(weight.name)
             yield weight.name, tensor.to(dtype) if weight.dequantised else tensor
@@ -2641,6 +2694,7 @@ def _write_adapter_for(files: ModelFiles, weights: _NamedTensors, settings: peft
         renamed = {_change_prefix(name, prefixes): tensor.to("cpu", copy=True) for name, tensor in weights}
         weights, settings = renamed.items(), copy.copy(settings)
         settings.target_modules, settings.task_type = _linear_targets(renamed), None
+        _copy_model_files(files, folder, *_PROCESSOR_FILES)
     write_adapter(weights, settings, files.tokenizer, folder)
 
 
@@ -2951,6 +3005,7 @@ class Prompt:
     columns: dict[str, Any]
     origin: str = field(default="", kw_only=True)  # its source in the config: train, train NAME or validation NAME
     tool_schemas: Sequence[dict[str, Any]] = field(default=(), kw_only=True)  # from environment.tool_schemas
+    images: tuple[Image, ...] = field(default=(), kw_only=True)  # each stands in `content` as U+FFFC
 
     @property
     def source_name(self) -> str:
@@ -3021,6 +3076,7 @@ class Sample:
     streams: dict[str, np.ndarray] = field(kw_only=True)  # by name, arrays with an entry for each token
     part: int = field(default=0, kw_only=True)  # of this sequence within its episode
     outcome: _Outcome = field(default_factory=_Outcome, kw_only=True)
+    images: tuple[Image, ...] = field(default=(), kw_only=True)  # the prompt's, and then those of observations
     engine: int = 0  # that sampled it
     completion: str = ""
     finish_reason: str = ""  # empty until it is finished
@@ -3033,7 +3089,7 @@ class Sample:
     def start(cls, prompt: Prompt, group: int, index: int) -> Sample:
         dtypes = {"loss_mask": bool, "logprobs": np.float32, "versions": np.int32}
         streams = {name: np.zeros(len(prompt.token_ids), dtype) for name, dtype in dtypes.items()}
-        return cls(prompt, group, index, prompt.token_ids, streams=streams)
+        return cls(prompt, group, index, prompt.token_ids, streams=streams, images=prompt.images)
 
     def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], version: int, chosen: bool = True) -> None:
         """Append tokens. `chosen` is their loss mask. Routes repeat their last entry, and other streams get zeros."""
@@ -3141,6 +3197,64 @@ def _outcomes(samples: Iterable[Sample]) -> list[_Outcome]:
     return [sample.outcome for sample in _first_parts(samples)]
 
 
+# ============================================================ Images
+# A sample carries small records of its images, and placeholder tokens for them. Each rank has one copy of the vision
+# tower, whose features go to both vLLM and the trainer. A tower that is trained is also a part of the policy, and each
+# sync updates that copy. configs/vision/ does the work, and `ModelFiles._vision` is None in a run without images.
+
+
+def _vision_module(name: str) -> Any:
+    """By its plain name, under which its records are sent to other ranks."""
+    folder = _shipped_files() / "configs" / "vision"
+    if not folder.is_dir():
+        raise ConfigError("model.vision: needs configs/vision/ beside the script, or the installed package.")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    return importlib.import_module(f"vision_{name}")
+
+
+def _may_see_images(files: ModelFiles) -> bool:
+    """The script may have been copied with configs/models/ alone."""
+    return files._family.is_multimodal and (_shipped_files() / "configs" / "vision").is_dir()
+
+
+def _open_vision(files: ModelFiles, settings: _VisionConfig) -> None:
+    """From now on the model's prompts may have images, and all go through its processor's chat template."""
+    try:
+        vision = _vision_module("processor").Vision(files.folder, files.config, settings, files.trust_remote_code)
+        files._vision, files._family = vision, vision.adapt(files._family)
+        files.tokenizer.chat_template = vision.processor.chat_template or files.tokenizer.chat_template
+        files.hidden_ids.update(vision.placeholder_ids)
+        vision.check_tokens(files.tokenizer)
+    except RunError:
+        raise
+    except Exception as error:  # transformers may raise anything at a processor's files
+        raise ConfigError(
+            f"model.vision: {files.name} cannot be shown images: {error}. To train on text alone, set "
+            "model.vision=false."
+        ) from error
+
+
+def _load_image_encoder(files: ModelFiles, dtype: torch.dtype, ranks: Ranks) -> None:
+    """Collective. Only the first rank reads."""
+    if not files._vision or hasattr(files._vision, "encoder"):
+        return
+    module = _vision_module("encoder")
+    with ranks.device:
+        tower = module.Tower(files._vision, dtype)
+    stored = open_checkpoint(files) if ranks.first else {}
+    for name, parameter in tower.named_parameters(_TOWER):
+        if ranks.first:
+            fill_tensor(parameter.data, name, tower.model, files, stored)
+        dist.broadcast(parameter.data, 0)
+    files._vision.encoder = module.Encoder(files._vision, tower)
+
+
+def _image_column(sample: Sample) -> list[Any]:
+    """A deep copy of this has PIL images."""
+    return [_vision_module("images").InColumn(image) for image in sample.images]
+
+
 # ============================================================ Data
 
 THINK_TAG = re.compile(r"(?i)[<\[]/?think[>\]]")
@@ -3218,6 +3332,7 @@ def _check_language_model(model_config: PreTrainedConfig, config: ModelConfig) -
             raise ConfigError(f"model.name: {config.name} is a {excerpt(architecture, 80)}, which generates no text.")
     has_own_code = config.trust_remote_code and "AutoModelForCausalLM" in getattr(model_config, "auto_map", {})
     is_known = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING or (has_own_code and text is model_config)
+    is_known = is_known or bool(ModelFamily.of(model_config).model_class)
     if not is_known or getattr(text, "vision_config", None) or getattr(model_config, "is_encoder_decoder", False):
         raise ConfigError(
             f"model.name: {config.name} is not supported, since transformers cannot build its language model alone, "
@@ -3227,6 +3342,8 @@ def _check_language_model(model_config: PreTrainedConfig, config: ModelConfig) -
 
 class ModelFiles:
     """A model's folder, config and tokenizer: all that can be known without its weights."""
+
+    _vision: Vision | None = None
 
     def __init__(self, config: ModelConfig) -> None:
         from transformers import AutoConfig
@@ -3268,6 +3385,8 @@ class ModelFiles:
         if config.lora:
             self.adapter = Adapter(config.lora, config.name)
             self._tuning = _LoraTuning(self.adapter, config.lora.merge)
+        if config.vision.enabled is True or config.vision.train:
+            _open_vision(self, config.vision)
 
     def fetch(self, *patterns: str) -> Path:
         return fetch_folder(self.name, *patterns)
@@ -3324,7 +3443,7 @@ class ModelFiles:
             marks.append(re.escape(ending) if is_unmistakable else rf"{re.escape(ending)}\s*\Z")
         return re.compile("|".join(marks))
 
-    def _encode_prompt(self, text: str, longest: int) -> list[int] | None:
+    def _encode_prompt(self, text: str, longest: int, images: Sequence[Image] = ()) -> list[int] | None:
         """The token ids, or None if there are more than `longest`."""
         if len(text) > _PIECE_CHARACTERS:
             estimate = 0
@@ -3332,7 +3451,7 @@ class ModelFiles:
                 estimate += len(self.encode(text[start : start + _PIECE_CHARACTERS]))
                 if estimate > 2 * longest:
                     return None
-        token_ids = self.encode(text)
+        token_ids = self._encode_with(images, text)
         if not token_ids:
             raise InvalidRow("the prompt has no tokens")
         highest = max(token_ids)
@@ -3350,7 +3469,13 @@ class ModelFiles:
     def apply_template(self, messages: Sequence[Message], data: DataConfig, **changes: Any) -> str:
         options = {"add_generation_prompt": True, "tools": self.tool_schemas or None} | data.chat_template_kwargs
         options.pop("continue_final_message", None)  # which depends on the chat
+        if self._vision:
+            messages = _vision_module("chats").for_template(messages)
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
+
+    def _encode_with(self, images: Sequence[Image], text: str) -> list[int]:
+        """For a chat template's text, in which each of these images has one placeholder."""
+        return self._vision.encode(text, images, self.encode) if self._vision else self.encode(text)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -3587,10 +3712,12 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[_Row | InvalidRo
     yield from rows
 
 
-def _dataset_rows(dataset: Dataset) -> Iterator[_Row | InvalidRow]:
+def _dataset_rows(dataset: Dataset, decodes_images: bool) -> Iterator[_Row | InvalidRow]:
     """Yield rows, decoded in batches. If a batch fails, decode its rows one by one to find the bad ones."""
-    for start in range(0, len(dataset), 1000):
-        numbers = range(start, min(start + 1000, len(dataset)))
+    if not decodes_images:
+        _vision_module("images").leave_encoded(dataset.info.features)
+    for start in range(0, len(dataset), 100):
+        numbers = range(start, min(start + 100, len(dataset)))
         try:
             yield from list(dataset.select(numbers))
         except Exception:  # Arrow's, or that of an image's decoder
@@ -3601,7 +3728,7 @@ def _dataset_rows(dataset: Dataset) -> Iterator[_Row | InvalidRow]:
                     yield InvalidRow(f"it cannot be decoded: {excerpt(error)}")
 
 
-def _file_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
+def _file_rows(path: Path, source: SourceConfig, decodes_images: bool) -> Iterator[Any]:
     import datasets
 
     kind = _file_kind(path)
@@ -3610,7 +3737,7 @@ def _file_rows(path: Path, source: SourceConfig) -> Iterator[Any]:
     if not path.stat().st_size:
         raise ValueError("the file is empty")
     if kind == ".parquet":
-        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))))
+        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))), decodes_images)
     return read_csv_rows(path, source) if kind in (".csv", ".tsv") else read_json_rows(path)
 
 
@@ -3646,8 +3773,9 @@ def _generated_row(source: SourceConfig, index: int, seed: int) -> _PlacedRow:
 class _Rows:
     """Iterates over a source's rows, each with its file and its row number."""
 
-    def __init__(self, source: SourceConfig, seed: int = 0) -> None:
+    def __init__(self, source: SourceConfig, seed: int = 0, with_images: bool = False) -> None:
         self.source, self.seed = source, seed
+        self.decodes_images = bool(source.map) or not with_images  # data.map gets a row as `datasets` gives it
         self.title = ", ".join(as_list(source.path))
         self.chosen_splits: list[str] = []  # picked here, if the source names no split
 
@@ -3676,7 +3804,7 @@ class _Rows:
 
     def of_file(self, path: str) -> Iterator[_PlacedRow]:
         with _reading(path):
-            yield from _numbered(path, _file_rows(Path(path), self.source))
+            yield from _numbered(path, _file_rows(Path(path), self.source, self.decodes_images))
 
     def of_data_set(self, path: str) -> Iterator[_PlacedRow]:
         """Yield the rows of a folder or hub id. The split may be an expression such as train[:100]+test."""
@@ -3685,7 +3813,7 @@ class _Rows:
         splits = self.splits(path)
         if not isinstance(splits, Mapping):  # a single Dataset from save_to_disk
             if self.source.split in (None, "train", str(splits.split)):
-                yield from _numbered(path, _dataset_rows(splits))
+                yield from _numbered(path, _dataset_rows(splits, self.decodes_images))
                 return
             splits = {"train": splits}
         expression = self.source.split or self.held_out(path, list(splits))
@@ -3699,7 +3827,7 @@ class _Rows:
             if isinstance(rows, list):
                 yield from rows[part.from_ : part.to]
             elif part.to > part.from_:
-                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to))))
+                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to)), self.decodes_images))
 
     def splits(self, path: str) -> Any:
         """Return each split by name: a Dataset, or a folder's text files, which `of_file` then reads."""
@@ -3939,6 +4067,59 @@ def _questions(content: str | list[Message], source: SourceConfig) -> list[str]:
     return [text.removeprefix(before).removesuffix(after) for text in _user_texts(content)]
 
 
+# ---- A row's images
+
+
+def _folder_of(file: str) -> Path:
+    """Where the relative paths in a source's rows begin."""
+    path = Path(file)
+    if path.is_file():
+        return path.parent
+    return path if path.is_dir() else Path()
+
+
+def _given_prompt(row: _Row, source: SourceConfig) -> Any:
+    """As the row has it, or None. `read_prompt` says what is wrong with it."""
+    try:
+        content = lookup(row, str(source.prompt_key))
+    except KeyError:
+        return None
+    return _chat_in_text(content) if isinstance(content, str) else content
+
+
+def _with_column(row: Mapping[str, Any], key: str, value: object) -> _Row:
+    """A copy in which the column that `lookup` finds has this value."""
+    if names := [name for name in row if same_name(name, key)]:
+        return {**row, names[0]: value}
+    outer, _, inner = key.partition(".")
+    return _with_column(row, outer, _with_column(lookup(row, outer), inner, value))
+
+
+def _take_images(
+    row: _Row, file: str, source: SourceConfig, data: DataConfig, vision: Vision
+) -> tuple[_Row, list[Image]]:
+    """The row with records in place of its images, and those of them that its prompt shows."""
+    given = _given_prompt(row, source)
+    prompt, images, columns = vision.illustrate_row(row, given, data.image_key, _folder_of(file))
+    if given is not None:
+        row = _with_column(row, str(source.prompt_key), prompt)
+    return row | columns, images
+
+
+def _has_images(source: SourceConfig, data: DataConfig, seed: int) -> bool:
+    mapper, usable = load_function(source.map) if source.map else dict, 0
+    for file, _, row in _Rows(source, seed, with_images=True):
+        with suppress(InvalidRow):
+            mapped = map_row(row, mapper) or {}
+            usable += bool(mapped)
+            prompt = _given_prompt(mapped, source)
+            if _vision_module("chats").row_has_images(mapped, prompt, data.image_key, _folder_of(file)):
+                return True
+        if usable == source.limit:
+            break
+    return False
+
+
 # ---- Loading a source's prompts
 
 
@@ -3946,7 +4127,7 @@ def _row_problem(error: Exception) -> str:
     """Describe why a row failed. A chat template or a tokenizer may raise any error."""
     from jinja2 import TemplateError
 
-    if isinstance(error, InvalidRow | TemplateError):
+    if isinstance(error, InvalidRow | TemplateError) or type(error).__name__ == "BadImage":
         return str(error)
     return f"it cannot be made a prompt: {excerpt(error)}"
 
@@ -3978,7 +4159,7 @@ class _PromptLoader:
         self.environment = environment
         self.mapper = load_function(source.map) if source.map else dict
         self.template_marks = model._template_marks(data)
-        self.rows = _Rows(source, seed)
+        self.rows = _Rows(source, seed, bool(model._vision))
         self.prompts: list[Prompt] = []
         self.invalid: list[tuple[str, int, str]] = []  # file, row number and problem
         self.seen: set[int] = set()
@@ -4001,13 +4182,16 @@ class _PromptLoader:
         if mapped is None:
             self.filtered += 1
             return
+        images: list[Image] = []
+        if self.model._vision:
+            mapped, images = _take_images(mapped, file, self.source, self.data, self.model._vision)
         needs_prompt = not (self.environment.start or self.environment.agent)
         content, columns = read_prompt(mapped, self.source, needs_answer, self.data._continues, needs_prompt)
         for name in (columns.keys() & reward_columns) - {"answer"}:  # read_prompt has checked the answer
             _check_text(columns[name], f"the column {name!r}")
         if any(map(self.template_marks.search, _user_texts(content) + _questions(content, self.source))):
             raise InvalidRow("the prompt has been through a chat template already; set data.use_chat_template=false")
-        identity = stable_hash(content, sorted(columns.items()) if whole_rows else columns.get("answer"))
+        identity = stable_hash(content, sorted(columns.items()) if whole_rows else columns.get("answer"), *images)
         if identity in self.seen:
             self.repeated += 1
             if self.data.drop_duplicates:
@@ -4019,15 +4203,24 @@ class _PromptLoader:
             if count > 1:
                 raise InvalidRow(f"{count} tools are called {excerpt(name, 80)}")
         text = model._prompt_text(content or "...", self.source.system_prompt, self.data)
-        token_ids = model._encode_prompt(text, self.longest)
+        token_ids = model._encode_prompt(text, self.longest, images)
         if token_ids is None:
             self.too_long += 1
         else:
             ids = np.array(token_ids, np.int32)
-            self.prompts.append(Prompt(file, number, content, text, ids, columns, tool_schemas=tools))
+            self.prompts.append(
+                Prompt(file, number, content, text, ids, columns, tool_schemas=tools, images=(*images,))
+            )
 
     def drop_bad_answers(self, check_answer: Callable[[Any], str | None]) -> None:
-        checked = list(zip(self.prompts, _answer_problems(self.prompts, check_answer), strict=True))
+        self.drop(_answer_problems(self.prompts, check_answer))
+
+    def drop_damaged_images(self) -> None:
+        if self.model._vision:
+            self.drop(self.model._vision.problems(prompt.columns for prompt in self.prompts))
+
+    def drop(self, problems: Sequence[str | None]) -> None:
+        checked = list(zip(self.prompts, problems, strict=True))
         self.invalid += [(prompt.source, prompt.row, problem) for prompt, problem in checked if problem]
         self.prompts = [prompt for prompt, problem in checked if not problem]
 
@@ -4093,6 +4286,7 @@ def load_prompts(
         loader.take(row, check_answer is not None, whole_rows, reward_columns)
         if not data.drop_invalid_rows and (len(loader.invalid) >= 100 or len(loader.prompts) == source.limit):
             break
+    loader.drop_damaged_images()
     if check_answer:
         loader.drop_bad_answers(check_answer)
     if loader.invalid and not data.drop_invalid_rows:
@@ -4125,6 +4319,7 @@ class _EndlessPrompts:
             loader = _PromptLoader(self.source, self.data, self.model, self.longest, self.environment)
             row = _generated_row(self.source, index, stable_hash(self.seed, attempt) if attempt else self.seed)
             loader.take(row, self.check_answer is not None, False, self.reward_columns)
+            loader.drop_damaged_images()
             if self.check_answer:
                 loader.drop_bad_answers(self.check_answer)
             if loader.invalid and not self.data.drop_invalid_rows:
@@ -4139,7 +4334,8 @@ class _EndlessPrompts:
         )
 
     def check_repeatable(self) -> None:
-        if any(self.make(index).text != self.make(index).text for index in range(4)):
+        pairs = ((self.make(index), self.make(index)) for index in range(4))
+        if any((one.text, one.images) != (other.text, other.images) for one, other in pairs):
             raise ConfigError(
                 f"{self.source.path} gave two different prompts for one index and seed, so the ranks would disagree. "
                 "Take all its randomness from the seed, as with random.Random(seed)."
@@ -4152,7 +4348,7 @@ def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows
         if whole_rows:
             yield stable_hash(sorted(prompt.columns.items()))
         else:
-            yield stable_hash([text.split() for text in _questions(prompt.content, source)])
+            yield stable_hash([text.split() for text in _questions(prompt.content, source)], *prompt.images)
 
 
 def _check_picklable(prompts: Iterable[Prompt]) -> None:
@@ -5079,6 +5275,9 @@ class Reward:
         prompt = samples[0].prompt
         shared = self.columns(prompt).items()
         columns = {name: _repeat_column(value, len(samples), name in self.named) for name, value in shared}
+        if any(sample.images for sample in samples):  # also those of observations
+            images = _CopiedOnUse(map(_image_column, samples))
+            columns["images"] = images.own() if "images" in self.named else images
         arguments = columns | _completion_arguments(samples) | extras
         if self.config.name in BUILT_IN_REWARDS:  # a column called `time_limit` is not an option
             known = self.SUPPLIED | self.OF_DIALOGUES | {"answer"}
@@ -5894,7 +6093,7 @@ def share_a_prompt(one: Sample, other: Sample) -> bool:
     """An environment or an agent may give each sequence of a group a prompt of its own."""
     if one.group != other.group or not np.array_equal(one.prompt.token_ids, other.prompt.token_ids):
         return False
-    return _are_routed_alike(one, other, len(one.prompt.token_ids) - 1)
+    return one.prompt.images == other.prompt.images and _are_routed_alike(one, other, len(one.prompt.token_ids) - 1)
 
 
 def bundle_samples(samples: Sequence[Sample], limit: int, copies_per_token: int = 8) -> list[list[Sample]]:
@@ -5984,6 +6183,7 @@ class Pack:
     experts: Tensor | None = None  # the routes to replay, on the host: [tokens, layers, choices]
     _streams: dict[str, Tensor] = field(default_factory=dict)  # the samples' added streams, within the loss mask
     _teacher_weight: float = 0.0  # of the stream _TEACHER_STREAM in the advantages
+    _origins: Sequence[tuple[Sample, slice]] = ()  # of each segment but the filler
 
     @classmethod
     def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
@@ -6020,6 +6220,7 @@ class Pack:
             lengths=repeated((sample.length for sample in samples), torch.float32),
             samples=samples,
             experts=_pack_routes(segments.origins, filler),
+            _origins=segments.origins,
             _streams={name: torch.from_numpy(values).to(device) for name, values in _further_streams(samples).items()},
         )
 
@@ -6359,6 +6560,7 @@ class MemoryBudget:
     trains: bool = True  # false for --eval, which has no optimizer
     teacher: ModelShape | None = None
     reward_model_bytes: int = 0
+    vision_bytes: int = 0  # the engine's copy of a vision tower, and the activations of a pass through one
 
     def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
         """The trainer's shards of weights, gradients and optimizer state: on the GPU, and in host memory."""
@@ -6392,6 +6594,8 @@ class MemoryBudget:
             always["teacher"] = self._teacher_shard_bytes
         if self.reward_model_bytes:
             always["reward model"] = self.reward_model_bytes
+        if self.vision_bytes:
+            always["vision tower"] = self.vision_bytes
         weights = shape.engine_bytes(self.layout, fp8=bool(self.config.vllm.quantization))
         engine = {"engine": weights, "KV cache": float(plan.kv_cache_bytes)}
         kept = shape.bytes_per_value * shape.parameters if plan.keep_gathered and ranks > 1 else 0
@@ -6618,6 +6822,7 @@ def _flash_attention(
     longest: int,
     scale: float | None,
     sliding_window: int | None,
+    causal: bool = True,
 ) -> Tensor:
     """All are [tokens or keys, heads, size]."""
     from torch.nn.attention.varlen import varlen_attn
@@ -6625,7 +6830,7 @@ def _flash_attention(
     width = value.shape[2]
     if width < key.shape[2]:  # latent attention has narrower values, which the flash kernel does not take
         value = F.pad(value, (0, key.shape[2] - width))
-    window = (sliding_window - 1 if sliding_window else -1, 0)
+    window = (sliding_window - 1 if sliding_window else -1, 0 if causal else -1)
     output: Any
     if sinks is None:
         output = varlen_attn(query, key, value, *bounds, longest, longest, scale=scale, window_size=window)
@@ -6635,17 +6840,23 @@ def _flash_attention(
 
 
 def _segment_attention(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float | None, sliding_window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scale: float | None,
+    sliding_window: int | None,
+    causal: bool = True,
 ) -> Tensor:
     """For one segment. All are [1, heads, tokens or keys, size]."""
     queries, keys = query.shape[2], key.shape[2]
-    if query.shape[3] > _WIDEST_FLASH_HEAD and not sliding_window and sinks is None:
+    if query.shape[3] > _WIDEST_FLASH_HEAD and not sliding_window and sinks is None and causal:
         from torch.nn.attention.bias import causal_lower_right
 
         # A mask tensor would take quadratic memory, and so would the only kernel that takes such heads in groups.
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         return F.scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=scale)
-    mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries if causal else keys)
     if sliding_window:
         mask = mask.triu(keys - queries - sliding_window + 1)
     if sinks is not None:  # as one more key and value of zeros, whose logit comes from the mask
@@ -6682,23 +6893,31 @@ def packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
+    image_blocks: ImageBlocks | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size].
 
     A segment's queries line up with the last of its keys. `s_aux` is transformers' name for attention sinks.
+    With `image_blocks`, the tokens of an image also attend to its later ones.
     """
     sliding_window = getattr(module, "packed_window", sliding_window)
     # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
     key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
     query, bounds = query[0].transpose(0, 1), (query_bounds, key_bounds)
+    options: dict[str, Any] = {"sinks": s_aux, "scale": scaling, "sliding_window": sliding_window}
+    attend: Callable[..., Tensor] = _attention_by_segment
+    if query.is_cuda and query.dtype != torch.float32 and query.shape[2] <= _WIDEST_FLASH_HEAD:
+        attend, options["longest"] = _flash_attention, longest
     is_plain = not sliding_window and s_aux is None and query.shape[2] == value.shape[2] and query.shape[2] in (64, 128)
     if is_plain and getattr(module, "has_hopper_kernel", False):
-        scale = scaling or query.shape[2] ** -0.5
-        return torch.ops.train_grpo.attention(query, key, value, *bounds, scale)[0][None], None
-    if query.is_cuda and query.dtype != torch.float32 and query.shape[2] <= _WIDEST_FLASH_HEAD:
-        return _flash_attention(query, key, value, s_aux, bounds, longest, scaling, sliding_window)[None], None
-    output = _attention_by_segment(query, key, value, bounds, sinks=s_aux, scale=scaling, sliding_window=sliding_window)
+        output = torch.ops.train_grpo.attention(query, key, value, *bounds, scaling or query.shape[2] ** -0.5)[0]
+    else:
+        output = attend(query, key, value, bounds=bounds, **options)
+    if image_blocks:
+        queries, keys, *own_bounds = image_blocks
+        both_ways = attend(query[queries], key[keys], value[keys], bounds=own_bounds, causal=False, **options)
+        output = output.index_copy(0, queries, both_ways)
     return output[None], None
 
 
@@ -6786,6 +7005,13 @@ def float32_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> 
     return onto.addmm_(left.float(), right.float())
 
 
+def _ruling_out(token_ids: Iterable[int], logits: Tensor) -> Tensor:
+    """In place. The value is finite, since an entropy multiplies it by 0."""
+    for token in token_ids:
+        logits[:, token] = -1e4
+    return logits
+
+
 @dataclass
 class Scores:
     """The result of a forward pass, each [tokens in the loss mask]. It unpacks as (logprobs, entropies)."""
@@ -6838,6 +7064,7 @@ class ChunkedHead(nn.Module):
         self.truncates = top_p < 1 or top_k is not None
         self.trains_entropy = trains_entropy
         self.float32 = float32
+        self._never_sampled = family.never_sampled
         scale, cap = family.logit_scale, family.logit_cap
 
         def temper(raw: Tensor) -> Tensor:
@@ -6909,9 +7136,9 @@ class ChunkedHead(nn.Module):
     def _project(self, hidden: Tensor) -> Tensor:
         weight, *bias = (parameter.data for parameter in self.parameters())
         if not self.float32:
-            return F.linear(hidden, weight, *bias)
+            return _ruling_out(self._never_sampled, F.linear(hidden, weight, *bias))
         raw = float32_product(hidden, weight.T)
-        return raw + bias[0] if bias else raw
+        return _ruling_out(self._never_sampled, raw + bias[0] if bias else raw)
 
     def linearised(self, loss: ChunkLoss, scores: Scores) -> ChunkLoss:
         """A sum over tokens with the same gradient as `loss`, which combines tokens and so cannot go by chunks."""
@@ -6939,6 +7166,7 @@ class PackedModel(nn.Module):
         self.longest = longest  # a bound on the length of a sequence, for the attention kernel
         self.routers = make_routers_replay(lm) if replays_routing else {}
         self._family = ModelFamily.of(lm.config)
+        self._vision: Vision | None = None
 
     def forward(self, pack: Pack, loss: ChunkLoss | None, whole_sequences: bool = False) -> tuple[Tensor, ...]:
         _replay_routes(self.routers, pack)
@@ -6948,6 +7176,9 @@ class PackedModel(nn.Module):
             inputs |= {"key_tokens": pack.key_tokens, "longest": self.longest}
             if self._family.pack_inputs:
                 inputs |= self._family.pack_inputs(pack)
+        if self._vision:
+            embedded, trained_tower = self.lm.get_input_embeddings()(pack.token_ids), getattr(self.lm, _TOWER, None)
+            inputs |= _vision_module("packs").model_inputs(self._vision, trained_tower, pack, embedded)
         body = self.lm.model if self.lm.base_model is self.lm else self.lm.base_model  # Llama 4 misnames it
         hidden = body(**inputs).last_hidden_state[0]
         head = self.lm.get_output_embeddings()
@@ -6968,6 +7199,8 @@ def build_model(files: ModelFiles, dtype: torch.dtype, attention: str | None = N
         family.prepare(model)
     mark_sliding_windows(model)
     files._tuning.wrap(model)
+    if files._vision and files._vision.settings.train:
+        setattr(model, _TOWER, _vision_module("encoder").Tower(files._vision, dtype))
     return model
 
 
@@ -7354,6 +7587,7 @@ class Policy:
         self._is_whole = True  # false while an update is under way, and for good if one fails halfway
         self._loss_scale = _LossScale(outline.dtype)
 
+        _load_image_encoder(files, outline.dtype, ranks)
         settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, outline.dtype, ranks)
         with _sharding_new_parameters(settings, outline.dtype, ranks):
             self.lm = build_model(files, outline.dtype, _attention_implementation(outline, files._family))
@@ -7368,6 +7602,7 @@ class Policy:
         self.lm.set_output_embeddings(_build_head(config, self.lm, files._family, compiled))
         longest = max(1 << plan.max_length.bit_length(), PACK_MULTIPLE)  # rounded, so that other data compiles nothing
         self.model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
+        self.model._vision = files._vision
         files._tuning.choose_trained(self.lm, frozen)
         layers = decoder_layers(self.lm)
         for layer in layers:
@@ -7377,7 +7612,8 @@ class Policy:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
         optimizer = None if frozen else _build_optimizer(config.optimizer, self.model)
-        self._zero = _Zero3(self.model, layers, optimizer, settings, plan.offload_optimizer, ranks)
+        leaves = [*layers, *as_list(getattr(self.lm, _TOWER, None))]
+        self._zero = _Zero3(self.model, leaves, optimizer, settings, plan.offload_optimizer, ranks)
         self.model.eval()  # the engine has no dropout
 
     # ---- Training
@@ -7476,7 +7712,7 @@ class Policy:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their checkpoint names, for the sync and the export. Every rank must drain this."""
         for tensors in self.files._tuning.merged(self.lm, self.buckets()):
-            yield from self.files._family.to_checkpoint_names(self.lm, tensors).items()
+            yield from _under_checkpoint_names(self.files._family, self.lm, tensors).items()
             del tensors  # before the next bucket's are made
 
     # ---- Shards, for checkpoints
@@ -7597,6 +7833,8 @@ class _Teacher:
 
     def __init__(self, config: Config, policy: ModelFiles, max_length: int, gpu: bool) -> None:
         """Reads all but the weights."""
+        if policy._vision:
+            raise ConfigError("distillation.teacher: does not work with images, which the teacher would not see.")
         changes = {"name": config.distillation.teacher, "lora": None}
         if config.model.dtype == "float16":  # which its activations might overflow
             changes["dtype"] = "auto"
@@ -7814,7 +8052,7 @@ def engine_arguments(
     arguments |= _gpu_arguments(config, plan, family) if gpu else _cpu_arguments(plan)
     arguments = merge(arguments, dict(family.engine_arguments))
     if family.engine_needs_multimodal:
-        arguments["language_model_only"] = True
+        arguments["language_model_only"] = True  # also with images, of which it gets the features
     if config.vllm.quantization:
         arguments["quantization"] = config.vllm.quantization
     if config.model.float32_head:
@@ -8029,15 +8267,61 @@ def _report_routes(runner: GPUModelRunner) -> None:
     _patch(runner, "sample_tokens", sample_and_report)
 
 
-def _clear_rotary_positions(runner: GPUModelRunner) -> None:
-    """Runner V2 keeps M-RoPE's positions among the weights, so a sleep discards them.
+@torch.inference_mode()
+def _clear_discarded_inputs(runner: GPUModelRunner) -> None:
+    """vLLM keeps M-RoPE's positions and the buffers for images among the weights, so a sleep discards them.
 
-    A graph's rows of padding would then look up whatever the new memory holds. It can go when vLLM restores them.
+    Rows of padding or of text would then read whatever the new memory holds. It can go when vLLM restores them.
     """
-    rotary = getattr(getattr(runner, "model_state", None), "rope_state", None)
-    if rotary:
-        with torch.inference_mode():
-            rotary.positions.zero_()
+    state = getattr(runner, "model_state", None)
+    buffers = list(getattr(runner.get_model(), "deepstack_input_embeds", ()))
+    if rotary := getattr(state, "rope_state", None):
+        buffers.append(rotary.positions)
+    if state and state.supports_mm_inputs:
+        buffers.append(state.encoder_runner.inputs_embeds)
+    for buffer in buffers:
+        buffer.zero_()
+
+
+def _taking_image_features(never_sampled: Sequence[int]) -> AbstractContextManager[None]:
+    """Have vLLM's model take the features that `_image_inputs` sends. Not every family takes any, or in one form."""
+    from vllm.model_executor.model_loader import base_loader
+
+    initialize = base_loader.initialize_model
+
+    def initialize_and_adapt(**arguments: Any) -> nn.Module:
+        model = initialize(**arguments)
+        compute_logits = model.compute_logits
+
+        def masked_logits(hidden: Tensor) -> Tensor | None:
+            logits = compute_logits(hidden)
+            return None if logits is None else _ruling_out(never_sampled, logits)
+
+        _patch(model, "embed_multimodal", lambda features, **_: list(features))
+        _patch(model, "compute_logits", masked_logits)
+        if buffers := getattr(model, "deepstack_input_embeds", None):  # without a tower they are on the meta device
+            buffers[:] = [torch.zeros(buffer.shape) for buffer in buffers]
+        return model
+
+    return _patched(base_loader, "initialize_model", initialize_and_adapt)
+
+
+def _image_inputs(sample: Sample, vision: Vision, features: Mapping[Image, Tensor]) -> dict[str, Any]:
+    """What vLLM's own processing would add to a prompt, with features in place of pixels."""
+    from vllm.multimodal import inputs
+
+    items, names, ranges = [], [], []
+    for image, places in _vision_module("packs").placed(sample, vision.image_token):
+        fields = {"features": inputs.MultiModalFieldElem(features[image], inputs.MultiModalBatchedField())}
+        if image.grid:
+            on_host = inputs.MultiModalBatchedField(keep_on_cpu=True)
+            fields["image_grid_thw"] = inputs.MultiModalFieldElem(torch.tensor(image.grid), on_host)
+        items.append(inputs.MultiModalKwargsItem(fields))
+        names.append(vision.encoder.name(image))
+        is_placeholder = torch.from_numpy(sample.token_ids[places[0] : places[-1] + 1] == vision.image_token)
+        ranges.append(inputs.PlaceholderRange(int(places[0]), len(is_placeholder), is_placeholder))
+    parts = {"mm_kwargs": items, "mm_hashes": names, "mm_placeholders": ranges}
+    return {"type": "multimodal"} | {key: {"image": values} for key, values in parts.items()}
 
 
 @contextmanager
@@ -8124,6 +8408,7 @@ def private_cpu_shared_memory(ranks: Ranks) -> Iterator[None]:
 # ---- Our own kernels, from configs/kernels/. They are only for speed, and need runner V2.
 
 _FUSED_ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")  # vLLM's classes
+_FUSED_WITHIN = ("Idefics3", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL")  # and these with ForConditionalGeneration
 _OWN_REQUEST = {"train_grpo": True}  # marks the trainer's requests, which do not need the sampled token's rank
 
 
@@ -8150,7 +8435,7 @@ class _DenseLayer(NamedTuple):
     @staticmethod
     def describes(layer: Any) -> bool:
         """Whether these tensors are all there is to the layer, in sizes that the kernels take."""
-        from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+        from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
         attention, kernel, rotary = layer.self_attn, layer.self_attn.attn, layer.self_attn.rotary_emb
         linears = attention.qkv_proj, attention.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj
@@ -8161,7 +8446,7 @@ class _DenseLayer(NamedTuple):
             and all(linear.bias is None for linear in linears[1:])
             and (kernel.attn_backend.get_name(), kernel.attn_type, kernel.sliding_window)
             == ("FLASH_ATTN", "decoder", None)
-            and type(rotary).forward_native is RotaryEmbedding.forward_native
+            and type(rotary).forward_native in (RotaryEmbedding.forward_native, MRotaryEmbedding.forward_native)
             and rotary.is_neox_style
             and rotary.rotary_dim == kernel.head_size
             and kernel.head_size in (64, 128)
@@ -8191,6 +8476,14 @@ class _DenseLayer(NamedTuple):
         )
 
 
+def _dense_body(model: Any) -> Any:
+    """The module with the layers, if vLLM's model is one that the kernels know."""
+    if type(model).__name__.removesuffix("ForConditionalGeneration") in _FUSED_WITHIN:
+        language_model = model.get_language_model()
+        return getattr(language_model, "model", language_model)
+    return model.model if type(model).__name__ in _FUSED_ARCHITECTURES else None
+
+
 def _capturing_fused_decode() -> AbstractContextManager[None]:
     """Where they suit the model, vLLM's CUDA graphs of decode steps then hold our kernels in place of its own."""
     from vllm.forward_context import get_forward_context
@@ -8199,17 +8492,21 @@ def _capturing_fused_decode() -> AbstractContextManager[None]:
     capture, decode = ModelCudaGraphManager.capture, _shipped_kernel("decode", "decode")
 
     def capture_fused(graphs: ModelCudaGraphManager, model: Any, *arguments: Any, **options: Any) -> None:
-        def forward(**inputs: Tensor) -> Tensor:
+        def forward(**inputs: Any) -> Tensor:
             metadata = get_forward_context().attn_metadata
             if not (metadata and decode):  # a piecewise graph, for steps with a prefill
                 return model(**inputs)
-            layers = [_DenseLayer.of(layer, metadata) for layer in model.model.layers]
-            embedded = model.embed_input_ids(inputs["input_ids"])
-            return decode(embedded, inputs["positions"], layers, model.model.norm.weight)
+            layers = [_DenseLayer.of(layer, metadata) for layer in body.layers]
+            embedded = inputs.get("inputs_embeds")
+            if embedded is None:
+                embedded = body.embed_input_ids(inputs["input_ids"])
+            positions = torch.atleast_2d(inputs["positions"])[0]  # M-RoPE's three are equal for text
+            return decode(embedded, positions, layers, body.norm.weight)
 
+        body = _dense_body(model)
         only_decodes = graphs.cudagraph_mode.separate_routine() and not graphs.use_breakable_cg
-        is_known = type(model).__name__ in _FUSED_ARCHITECTURES and not graphs.vllm_config.lora_config
-        suits = only_decodes and is_known and all(map(_DenseLayer.describes, model.model.layers))
+        is_known = body is not None and not graphs.vllm_config.lora_config
+        suits = only_decodes and is_known and all(map(_DenseLayer.describes, body.layers))
         capture(graphs, forward if suits else model, *arguments, **options)
 
     return _patched(ModelCudaGraphManager, "capture", capture_fused)
@@ -8273,8 +8570,6 @@ class GraphSteps:
     def suits(runner: GPUModelRunner) -> bool:
         if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
             return False
-        if getattr(runner.model_state, "supports_mm_inputs", False):  # its graphs take embeddings, not tokens
-            return False
         return {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)} <= GraphSteps._BACKENDS
 
     def graph(self, requests: int) -> BatchExecutionDescriptor | None:
@@ -8307,6 +8602,8 @@ class GraphSteps:
                     batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
                 )
             runner.model_state.prepare_inputs(batch, runner.req_states)  # positions of several dimensions, if any
+            if runner.model_state.supports_mm_inputs:  # its graphs take embeddings
+                runner.model_state.encoder_runner.inputs_embeds[:size] = runner.model.embed_input_ids(token_ids)
             output, *counts = runner.sample(runner.cudagraph_manager.run_fullgraph(graph), batch, None)
             runner.postprocess_sampled(batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc)
             sampled.append((output.sampled_token_ids, *(output.logprobs_tensors or ())[:3]))
@@ -8589,10 +8886,14 @@ class _Vllm:
         torch.cuda.empty_cache()
         self.family = files._family
         arguments = engine_arguments(config, plan, ranks.gpu, self.family)
+        self.vision = files._vision
+        if self.vision:
+            arguments["enable_mm_embeds"] = True
         arguments["hf_overrides"] = _config_overrides(files, arguments.get("hf_overrides", {}))
         fuses = config.vllm.fused_decode and ranks.gpu and _is_tested("vllm")
         with (
             _capturing_fused_decode() if fuses and _is_hopper() else nullcontext(),
+            _taking_image_features(self.family.never_sampled) if self.vision else nullcontext(),
             private_cpu_shared_memory(ranks),
             lasting_compile_caches(),
             _keeping_transformers_configs(),
@@ -8619,7 +8920,8 @@ class _Vllm:
     def model(self) -> Any:
         """The language model. Within a multimodal one, it takes a text model's checkpoint."""
         (model,) = self.llm.apply_model(lambda model: model)
-        return model.get_language_model() if self.family.engine_needs_multimodal else model
+        inner = model.get_language_model() if self.family.engine_needs_multimodal else model
+        return inner if hasattr(inner, "compute_logits") else model
 
     def connect_routers(self) -> None:
         """A monolithic kernel picks its experts itself, past the router that would report them."""
@@ -8646,7 +8948,7 @@ class _Vllm:
         torch.cuda.empty_cache()  # vLLM's allocator cannot use what PyTorch's has cached
         self.llm.wake_up([part])
         if part == "weights":
-            self.llm.collective_rpc(lambda worker: _clear_rotary_positions(worker.model_runner))
+            self.llm.collective_rpc(lambda worker: _clear_discarded_inputs(worker.model_runner))
 
     def reset_prefix_cache(self) -> bool:
         return self.llm.reset_prefix_cache()
@@ -8715,9 +9017,11 @@ class _Vllm:
 
     # ---- Requests
 
-    def submit(self, name: str, token_ids: list[int], cache_salt: int, parameters: SamplingParams) -> None:
+    def submit(
+        self, name: str, token_ids: list[int], cache_salt: int, parameters: SamplingParams, **images: Any
+    ) -> None:
         """Only requests with the same salt share the prefix cache."""
-        prompt = {"type": "token", "prompt_token_ids": token_ids, "cache_salt": str(cache_salt)}
+        prompt = {"type": "token", "prompt_token_ids": token_ids, "cache_salt": str(cache_salt)} | images
         self.frontend.add_request(name, prompt, parameters)
 
     def abort(self, names: Iterable[str]) -> None:
@@ -8874,10 +9178,13 @@ class TurnTemplate:
         template.files = self.files._with_tools(schemas)
         return template
 
-    def between_turns(self, observations: Sequence[Message], last_token: int) -> list[int]:
+    def between_turns(
+        self, observations: Sequence[Message], last_token: int, images: Sequence[Image] = ()
+    ) -> list[int]:
         """The tokens from after the model's last one to the opening of its next turn."""
+        encode = functools.partial(self.files._encode_with, images)
         if self.is_plain:
-            return self.files.encode("".join(message["content"] for message in observations))
+            return encode("".join(message["content"] for message in observations))
         turn: Message = {"role": "assistant", "content": self.mark}
         results = [message for message in observations if message["role"] == "tool"]
         if results:
@@ -8890,9 +9197,9 @@ class TurnTemplate:
         if not marked or (results and not end):
             raise ValueError("the chat template does not show where the model's turn ends")
         if not end:
-            return self.files.encode(text)
+            return encode(text)
         # Before the end token stands the rest of the dummy call, if there is one.
-        token_ids = self.files.encode(text[end.start() :] if results else text)
+        token_ids = encode(text[end.start() :] if results else text)
         begins_with_end = bool(results) or not text[: end.start()].strip()
         if begins_with_end and last_token in self.files.stop_ids:  # the model has sampled its own end token
             end_position = [token in self.files.stop_ids for token in token_ids].index(True)
@@ -9040,11 +9347,14 @@ class Reply:
     token_ids: Sequence[int] = ()
     finish_reason: str = ""
     prompt: Prompt | None = None  # before the first turn: the row's, with the environment's first message
+    images: Sequence[Image] = ()  # among the tokens
 
     def apply(self, sample: Sample, version: int) -> None:
         if self.prompt:
             begun = Sample.start(self.prompt, sample.group, sample.index)
             sample.prompt, sample.token_ids, sample.streams = begun.prompt, begun.token_ids, begun.streams
+            sample.images = begun.images
+        sample.images += tuple(self.images)
         sample.extend(self.token_ids, [0.0] * len(self.token_ids), version, chosen=False)
         sample.dialogue = self.dialogue
         sample.finish_reason = self.finish_reason
@@ -9188,7 +9498,39 @@ def _observations(result: object, method: str) -> list[Message]:
         wanted = "text, messages or a finite reward" if method == "step" else "text or messages"
         raise WrongResult(f"returned {excerpt(result, 80)} from {method}, and not {wanted},")
     kept = ("role", "content", "name", "tool_call_id")  # others might not reach another rank or the logs
-    return [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
+    as_text = [{key: str(message[key]) for key in kept if message.get(key) is not None} for message in messages]
+    return [text | {"content": message["content"]} for text, message in zip(as_text, messages, strict=True)]
+
+
+def _illustrated(result: Any, files: ModelFiles) -> Any:
+    """A result of the user's code, in which content with images has become text that knows its images."""
+    if not _may_see_images(files):
+        return result
+    if result is not None and all(isinstance(one, dict) and "role" in one for one in as_list(result)):
+        messages = [one | {"content": _illustrated(one.get("content"), files)} for one in as_list(result)]
+        return messages if isinstance(result, list) else messages[0]
+    if not _vision_module("chats").has_images(result):
+        return result
+    if not files._vision:
+        raise WrongResult("gave an image, which needs model.vision=true,")
+    return files._vision.illustrate(result, Path())
+
+
+def _tool_text(result: object, files: ModelFiles) -> str:
+    result = _illustrated(result, files)
+    return result if hasattr(result, "images") and isinstance(result, str) else str(result)
+
+
+def _bounded_messages(messages: Iterable[Message], episode: Episode) -> tuple[list[Message], list[Image]]:
+    """Observations that are cut to their limit, and the images that are left in them."""
+    vision, cut = episode.dialogues.files._vision, []
+    images: list[Image] = []
+    for message in messages:
+        content = vision.with_marks_only_for_images(message["content"]) if vision else message["content"]
+        cut.append(message | {"content": str(episode.bounded(content))})
+        if vision:
+            images += vision.kept_images(content, cut[-1]["content"])
+    return cut, images
 
 
 def _is_reward(value: object) -> bool:
@@ -9222,14 +9564,19 @@ def _with_first_messages(content: str | list[Message], first: list[Message]) -> 
     return messages if was_a_chat or len(messages) > 1 else messages[0]["content"]
 
 
-def _opened(prompt: Prompt, first: list[Message], template: TurnTemplate, most_new_tokens: int) -> Prompt:
+def _opened(
+    prompt: Prompt, first: list[Message], images: Sequence[Image], template: TurnTemplate, most_new_tokens: int
+) -> Prompt:
     """The prompt with an environment's first messages."""
+    if images and first[0]["role"] == "system" and _vision_module("chats").MARK in first[0]["content"]:
+        raise WrongResult("began with an image in a system message, and not in the user's,")
+    images = (*prompt.images, *images)
     content, data = _with_first_messages(prompt.content, first), template.data
     text = template.files._prompt_text(content, data._sources.get(prompt.origin, data).system_prompt, data)
-    token_ids = template.files._encode_prompt(text, len(prompt.token_ids) + most_new_tokens)
+    token_ids = template.files._encode_prompt(text, len(prompt.token_ids) + most_new_tokens, images)
     if token_ids is None:
         raise WrongResult("began with messages that together exceed environment.max_observation_tokens")
-    return replace(prompt, content=content, text=text, token_ids=np.array(token_ids, np.int32))
+    return replace(prompt, content=content, text=text, token_ids=np.array(token_ids, np.int32), images=images)
 
 
 class Episode:
@@ -9302,9 +9649,10 @@ class Episode:
     def _begin(self) -> Reply:
         self._create_environment()
         method = str(self.config.start)
-        given = _observations(self.call(getattr(self.environment, method)), method)
-        first = [message | {"content": self.bounded(message["content"])} for message in given]
-        return Reply(self.record(), prompt=_opened(self.prompt, first, self._format[0], self.config._opening_tokens))
+        given = _illustrated(self.call(getattr(self.environment, method)), self.dialogues.files)
+        first, images = _bounded_messages(_observations(given, method), self)
+        prompt = _opened(self.prompt, first, images, self._format[0], self.config._opening_tokens)
+        return Reply(self.record(), prompt=prompt)
 
     def advance(self, sample: Sample, room: int) -> Reply:
         """Reply to the sample's latest turn, whose finish reason it has. `room` is what is left of max_new_tokens."""
@@ -9333,12 +9681,12 @@ class Episode:
             return self.end("stop", 0.0)
         if is_last_turn:
             return self.end("turns", unfinished_reward)
-        observations = [message | {"content": self.bounded(message["content"])} for message in observations]
-        token_ids = self._format[0].between_turns(observations, int(sample.token_ids[-1]))
+        observations, images = _bounded_messages(observations, self)
+        token_ids = self._format[0].between_turns(observations, int(sample.token_ids[-1]), images)
         if len(token_ids) >= room:
             return self.end("length", unfinished_reward)
         self.messages += observations
-        return Reply(self.record(turn_start=sample.completion_length + len(token_ids)), token_ids)
+        return Reply(self.record(turn_start=sample.completion_length + len(token_ids)), token_ids, images=images)
 
     def read(self, sample: Sample) -> list[dict[str, Any]]:
         """Record the model's message, and return its tool calls. A malformed call has None as its arguments."""
@@ -9381,7 +9729,8 @@ class Episode:
             return str({"error": f"{problem} The tools are: {', '.join(tools)}."})
         try:
             if name in functions:
-                result = str(self.call(functions[name] or getattr(self.environment, name), **copy.deepcopy(arguments)))
+                function = functions[name] or getattr(self.environment, name)
+                result = _tool_text(self.call(function, **copy.deepcopy(arguments)), self.dialogues.files)
             else:
                 result = self.call(cast(Any, self.environment).call_tool, name, copy.deepcopy(arguments))
                 self.answered = True
@@ -9396,7 +9745,7 @@ class Episode:
             return str({"error": str(error) or repr(error)})
         self.dialogues.working_tools.add(name)
         self.dialogues._lately_working_tools.add(name)
-        return str(self._without_reward(result, "call_tool"))
+        return _tool_text(self._without_reward(result, "call_tool"), self.dialogues.files)
 
     def _without_reward(self, result: object, method: str) -> object:
         if not isinstance(result, tuple):
@@ -9413,7 +9762,7 @@ class Episode:
         if _is_reward(result):
             return float(result)
         observations = self._without_reward(result, "step")
-        return [] if self._is_done else _observations(observations, "step")
+        return [] if self._is_done else _observations(_illustrated(observations, self.dialogues.files), "step")
 
     def bounded(self, content: str) -> str:
         """An observation's text, cut to environment.max_observation_tokens."""
@@ -9487,6 +9836,34 @@ def garbage_collector_paused() -> Iterator[None]:
         gc.enable()
 
 
+class _EngineImages:
+    """The engine's side of a run with images: this rank's copy of the vision tower."""
+
+    def __init__(self, vision: Vision) -> None:
+        self.vision, self.encoder = vision, vision.encoder
+        self.tensors = {name: tensor.data for name, tensor in self.encoder.tower.named_parameters(_TOWER)}
+        self.frozen = {} if vision.settings.train else self.summaries()  # as they were loaded
+
+    def summaries(self) -> dict[str, _Summary]:
+        return {name: (tensor.numel(), int(fingerprint(tensor))) for name, tensor in self.tensors.items()}
+
+    def take_tower(self, weights: _NamedTensors, sent: dict[str, tuple[int, Any]]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the weights that are vLLM's. `sent` gets what the tower must then hold."""
+        self.encoder.forget()
+        sent |= self.frozen
+        for name, tensor in weights:
+            if name in self.tensors:
+                sent[name] = tensor.numel(), fingerprint(tensor)
+                self.tensors[name].copy_(tensor)
+            else:
+                yield name, tensor
+
+    def inputs(self, samples: Sequence[Sample]) -> Iterator[dict[str, Any]]:
+        """For each sample, the further arguments of `_Vllm.submit`."""
+        features = self.encoder.features(image for sample in samples for image in sample.images)
+        return (_image_inputs(sample, self.vision, features) if sample.images else {} for sample in samples)
+
+
 class Engine:
     """This rank's part of a vLLM engine. Each rank runs its own scheduler, so an engine's ranks must act alike."""
 
@@ -9514,6 +9891,7 @@ class Engine:
         self.keeps_cache = config.grpo.keeps_kv_cache
         self._nan_advice = _float16_advice(config.model.dtype)
         self._vllm = _Vllm(config, files, dtype, plan, ranks)
+        self._images = _EngineImages(files._vision) if files._vision else None
         self._requests = _Requests(self)
         self.check_alike("has another size or kind", [("the KV cache", self._vllm.describe_cache())])
         self.stops = StopStrings((), files.tokenizer)  # of the current rollout
@@ -9539,6 +9917,8 @@ class Engine:
             self._deferred_sync = None
             self.sleep()  # for the room of the KV cache
         sent: dict[str, tuple[int, Tensor]] = {}
+        if self._images:
+            weights = self._images.take_tower(weights, sent)
 
         def recorded() -> Iterator[tuple[str, Tensor]]:
             for weight in weights:
@@ -9575,8 +9955,10 @@ class Engine:
 
     def check_weights(self, sent: Mapping[str, _Summary]) -> None:
         """Collective. `sent` has the number of elements and the fingerprint of each of the trainer's tensors."""
-        everyone = self.ranks.gather(self._vllm.estimate_weights(sent), self.model_group)
-        estimates, fp8_problems = zip(*everyone, strict=True)
+        own, own_problems = self._vllm.estimate_weights(sent)
+        if self._images:
+            own += self._images.summaries().items()
+        estimates, fp8_problems = zip(*self.ranks.gather((own, own_problems), self.model_group), strict=True)
         problems = find_stale(sent, average_estimates(itertools.chain(*estimates)))
         problems += sorted(set(itertools.chain(*fp8_problems)))
         if problems:
@@ -9596,6 +9978,8 @@ class Engine:
         if self.version is None:
             raise GuardError("The engine has no weights: it must be synced before it generates.")
         self.clear_prefix_cache()  # a hit changes the rounding, and a resumed run would not have it
+        if self._images:  # for the same reason
+            self._images.encoder.forget()
         self.rollouts += 1
         self.stops = StopStrings(sampling.stop_strings, self.files.tokenizer)
 
@@ -9686,15 +10070,16 @@ class _Requests:
         self.sampled_tokens = 0  # that samples have got since this was last reset
 
     def submit(self, samples: Iterable[Sample], sampling: Sampling, seed: int) -> list[_Request]:
-        engine, submitted = self.engine, []
-        for sample in samples:
+        engine, submitted, samples = self.engine, [], list(samples)
+        images = engine._images.inputs(samples) if engine._images else itertools.repeat({})
+        for sample, own_images in zip(samples, images, strict=False):
             part = f", part {sample.part}" if sample.part else ""
             turn = f", turn {sample.dialogue.turns + 1}" if sample.dialogue else ""
             name = f"request {engine.rollouts}.{sample.group}.{sample.index} (row {sample.prompt.row}{part}{turn})"
             self.running[name] = _Request(name, sample, engine.version, sample.turn_ids)
             parameters = engine.parameters(sample, sampling, seed)
-            self.vllm.submit(name, sample.token_ids.tolist(), engine.cache_salt, parameters)
-            submitted.append((name, (parameters.seed, sampling)))  # the seed stands for the tokens too
+            self.vllm.submit(name, sample.token_ids.tolist(), engine.cache_salt, parameters, **own_images)
+            submitted.append((name, (parameters.seed, sampling, *sample.images)))  # the seed stands for the tokens too
         engine.check_alike("was given other input", submitted)
         return [self.running[name] for name, _ in submitted]
 
@@ -9840,9 +10225,12 @@ class _Rollout:
         return [self.due.pop(number) for number in finished]
 
     def admit(self) -> None:
-        """Submit all waiting samples. vLLM queues those that it has no room for."""
-        self.in_flight.submit(self.waiting, self.sampling, self.seed)
-        self.waiting.clear()
+        """Submit waiting samples. vLLM queues those that it has no room for."""
+        count = len(self.waiting)
+        if self.engine._images:  # whose features a request holds while it queues
+            is_full = len(self.in_flight.running) > self.engine.capacity
+            count = 0 if is_full else min(count, self.engine.capacity)
+        self.in_flight.submit([self.waiting.popleft() for _ in range(count)], self.sampling, self.seed)
 
     def flush(self, request: _Request) -> None:
         self.in_flight.flush(request)
@@ -9914,9 +10302,10 @@ class _Agents(Dialogues):
         _restore_text(self.config.kwargs, function)
         self.signature = inspect.signature(function)
         self.check_call(self.signature.bind_partial, {}, "environment.agent")
+        vision = config.model.vision.model_dump() | {"enabled": bool(files._vision)}
         self.settings = {
             "script": str(Path(__file__).absolute()),
-            "model": config.model.model_dump(include={"name", "trust_remote_code"}),
+            "model": config.model.model_dump(include={"name", "trust_remote_code"}) | {"vision": vision},
             "data": config.data.model_dump(include={"use_chat_template", "chat_template_kwargs"}),
             "generation": config.generation.model_dump(),
             "environment": self.config.model_dump(exclude={"kwargs"}),
@@ -9936,6 +10325,11 @@ class _Agents(Dialogues):
     def arguments(self, prompt: Prompt) -> dict[str, Any]:
         """The columns that the agent names, in any letter case, or all if it takes **columns."""
         row = Row(prompt.columns | ({"prompt": prompt.content} if prompt.content else {}))
+        if self.files._vision:
+            for_agent = _vision_module("chats").for_agent
+            row = Row(
+                {name: for_agent(value, prompt.images if name == "prompt" else ()) for name, value in row.items()}
+            )
         parameters = self.signature.parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         named = {name: row[name] for name in parameters if name in row}
@@ -9952,9 +10346,13 @@ class _Agents(Dialogues):
 
     def poll(self, seconds: float) -> list[tuple[Any, ...]]:
         try:
-            return self.processes.poll(seconds)
+            events = self.processes.poll(seconds)
         except ChildProcessError as error:
             raise RewardError(f"The agent cannot run: {error}") from None
+        for kind, *_, details in events:
+            if kind == "call" and self.files._vision:  # before other ranks are told
+                details["images"] = tuple(map(self.files._vision.store.keep, details["images"]))
+        return events
 
     def check_failures(self, samples: Sequence[Sample]) -> list[str]:
         asked = {name for sample in samples if sample.dialogue for name in sample.dialogue.overruled} - self.reported
@@ -9974,13 +10372,15 @@ class _AgentEpisode:
     sequences: dict[int, Sample] = field(default_factory=dict)
     requests: dict[int, _Request] = field(default_factory=dict)  # under way, by the number of the agent's call
 
-    def prepare(self, call: int, sequence: int, kept: int, token_ids: np.ndarray) -> Sample:
-        """The sample for a call: the first `kept` tokens of a sequence, and then these."""
+    def prepare(self, call: int, sequence: int, kept: int, token_ids: np.ndarray, images: tuple[Image, ...]) -> Sample:
+        """The sample for a call: the first `kept` tokens of a sequence, and then these. `images` are of the whole."""
         if kept:
             sample = self.sequences[sequence]._prefix(kept)
             sample.extend(token_ids.tolist(), [0.0] * len(token_ids), 0, chosen=False)
         else:
-            sample = Sample.start(replace(self.start.prompt, token_ids=token_ids), self.start.group, self.start.index)
+            prompt = replace(self.start.prompt, token_ids=token_ids, images=images)
+            sample = Sample.start(prompt, self.start.group, self.start.index)
+        sample.images = images
         sample.part = call  # for now, so that each request has a name of its own
         sample.dialogue = Dialogue(turn_start=sample.completion_length)
         self.sequences[sequence] = sample
@@ -10461,7 +10861,7 @@ def sample_record(sample: Sample) -> dict[str, Any]:
     if sample.dialogue:
         record |= dialogue_record(sample, sample.dialogue)
     rare = {"part": sample.part, "dropped": outcome.dropped, "failures": outcome.failures}
-    rare["extra"] = outcome.logged_columns
+    rare |= {"extra": outcome.logged_columns, "images": [image.path for image in sample.images]}
     return record | {name: value for name, value in rare.items() if value}
 
 
@@ -10746,6 +11146,7 @@ class Run:
         shown = [f"[row {one.prompt.row}, reward {one.outcome.reward}]\n{transcript(one)}" for one in samples[:4]]
         as_code_block = textwrap.indent("\n\n".join(shown), "    ")  # TensorBoard reads Markdown
         self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
+        _show_images(self.tensorboard, f"{prefix}samples", samples[:4], step)
 
     def close(self, exit_code: int = 0) -> None:
         """W&B gets a bounded time, so that a network fault cannot hold up the job's end."""
@@ -10786,6 +11187,18 @@ class Run:
         for step in saved.keys() - steps_to_keep(saved, saving, self.history):
             if saved[step].resolve() != Path(saving.resume_from or ".").resolve():
                 shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
+
+
+def _show_images(tensorboard: SummaryWriter, tag: str, samples: Sequence[Sample], step: int) -> None:
+    """Up to four of each sample, as thumbnails. One that an earlier sample has is left out."""
+    shown = set()
+    for number, sample in enumerate(samples, 1):
+        for place, image in enumerate(sample.images[:4], 1):
+            if image not in shown:
+                shown.add(image)
+                picture = image.for_the_model()
+                picture.thumbnail((384, 384))
+                tensorboard.add_image(f"{tag}/{number}/image_{place}", np.array(picture), step, dataformats="HWC")
 
 
 def _console_figures(metrics: Metrics) -> list[str]:
@@ -11106,6 +11519,9 @@ class Watch:
 # ============================================================ Set-up
 
 
+_Once = Callable[[Callable[[], Any]], Any]  # calls a function on behalf of all ranks
+
+
 def check_architecture(config: Config, layout: Layout, model_config: PreTrainedConfig | ModelFamily) -> None:
     family = ModelFamily.of(model_config)
     layout.check(family)
@@ -11139,6 +11555,21 @@ def _open_model(config: Config, layout: Layout, say: Callable[[str], None]) -> M
             "template. If it is an instruct model, name a template's file in data.chat_template_kwargs.chat_template."
         )
     return files
+
+
+def _look_for_images(config: Config, files: ModelFiles, sources: Mapping[int, SourceConfig], once: _Once) -> None:
+    """Settle model.vision.enabled=auto. `sources` are by their seeds."""
+    is_open = config.model.vision.enabled == "auto" and _may_see_images(files) and not files._vision
+    if is_open and once(lambda: any(_has_images(source, config.data, seed) for seed, source in sources.items())):
+        _open_vision(files, config.model.vision)
+
+
+def _warn_of_unseen_images(prompt: Prompt, config: Config, files: ModelFiles, say: Callable[[str], None]) -> None:
+    has_the_column = any(same_name(name, key) for name in prompt.columns for key in ("image", "images"))
+    is_unsettled = config.model.vision.enabled == "auto" and not files._family.is_multimodal
+    if has_the_column and is_unsettled and (_shipped_files() / "configs" / "vision").is_dir():
+        for name in _vision_module("chats").image_columns(prompt.columns, config.data.image_key, Path()):
+            say(f"Warning: {files.name} has no vision tower, so it does not see the column {name!r}.")
 
 
 def _check_cpu_kernels(family: ModelFamily) -> None:
@@ -11201,10 +11632,11 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         config: Config,
         layout: Layout,
         say: Callable[[str], None],
-        once: Callable[[Callable[[], Any]], Any],
+        once: _Once,
         trains: bool = True,
+        image_folder: Path | bool = True,
     ) -> None:
-        """`once` calls a function on behalf of all ranks."""
+        """`image_folder` is for images that are no files yet. True keeps them in memory, and False drops them."""
         self.config, self.layout, self.say = config, layout, say
         for warning in idle_settings(config):
             say(f"Warning: {warning}.")
@@ -11212,12 +11644,18 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         if trains:
             _check_own_objective(config)
         self.files = _open_model(config, layout, say)
-        self.dialogues = _open_dialogues(config, self.files, say)
         training = config.data._required_train() if trains else {}
+        used = {
+            t: source for t, source in config.data._sources.items() if trains or t not in config.data._train_sources
+        }
+        _look_for_images(config, self.files, {self._seed_of(title): used[title] for title in used}, once)
+        if self.files._vision:
+            self.files._vision.store.folder = image_folder
+            check_architecture(config, layout, self.files._family)
+        self.dialogues = _open_dialogues(config, self.files, say)
         self._own_tasks: dict[str, _Task] = {}  # by title, of the sources with rewards or an environment of their own
-        for title, source in config.data._sources.items():
-            if trains or title not in config.data._train_sources:
-                self._prepare_source(title, source)
+        for title, source in used.items():
+            self._prepare_source(title, source)
 
         def load(title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
             prompts: list[Prompt] = once(lambda: self.load_source(title, source, sampling))
@@ -11350,6 +11788,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         if (source.map or _names_a_function(source.path)) and self.layout.ranks > 1:
             _check_picklable(prompts)
         self.say(f"Data, {title}: {summary}")
+        _warn_of_unseen_images(prompts[0], self.config, self.files, self.say)
         return prompts
 
     def _warn_of_overlap(self) -> None:
@@ -11377,6 +11816,9 @@ class _ModelSetup:
         self.dtype: torch.dtype = self.outline.dtype
         self.shapes = saved_shapes(self.outline)
         self.budget = MemoryBudget(config, ModelShape.of(self.outline, self.dtype), layout, trains)
+        if files._vision:
+            needed = _vision_module("encoder").needed_bytes(files._vision, self.dtype)
+            self.budget = replace(self.budget, vision_bytes=needed)
         self.teacher: _Teacher | None = None
 
     @classmethod
@@ -11392,6 +11834,9 @@ class _ModelSetup:
 
     def describe(self) -> list[str]:
         lines = self.files._tuning.describe(self.outline)
+        if vision := self.files._vision:
+            tower = "trained" if vision.settings.train else "frozen"
+            lines.append(f"Images: of up to {vision.settings.max_pixels:,} pixels, with a {tower} vision tower")
         if self.teacher:
             lines.append(f"Teacher: {self.teacher.files.name}, {self.teacher.shape.parameters / 1e9:.2f}B parameters")
         return lines
@@ -11455,7 +11900,7 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
     smallest = Layout.of(config.vllm, 0)
     ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or smallest.engine_ranks * smallest.data
     gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
-    inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make())
+    inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make(), image_folder=False)
     setup = _ModelSetup.of(inputs, gpu=True)
     _print_first_prompts(inputs)
     try:
@@ -12010,7 +12455,7 @@ class CarryOver:
                 if not fields or ("experts" in fields) != config.model.routing_replay or engine._dialogues_of(sample):
                     continue
                 has_same_prompt = np.array_equal(fields["token_ids"][~fields["chosen"]], sample.token_ids)
-                if has_same_prompt:
+                if has_same_prompt and fields.pop("images", None) == _images_hash(sample):
                     _restore_sample(sample, fields)
                     if sample.finish_reason:
                         engine.finish(sample, sample.finish_reason)
@@ -12023,6 +12468,10 @@ def _carry_settings(settings: Mapping[str, Any]) -> tuple[GenerationConfig, int,
     return GenerationConfig.model_validate(settings["generation"]), grpo.num_prompts_per_step, grpo.carry_over_steps
 
 
+def _images_hash(sample: Sample) -> int | None:
+    return stable_hash(sample.images) if sample.images else None
+
+
 def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
     """A sample as a checkpoint stores it. Three streams have another name and form there."""
     streams = dict(sample.streams)
@@ -12031,6 +12480,8 @@ def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
         fields["experts"] = streams.pop("routes")[1:]
     if "stale_cache" in streams:
         fields["stale_cache_end"] = streams.pop("stale_cache").sum()
+    if sample.images:
+        fields["images"] = np.array(_images_hash(sample))
     fields["finish_reason"] = np.array([FINISH_REASONS.index(sample.finish_reason)])
     for name, values in (fields | streams).items():
         yield f"{sample.group}/{sample.index}/{name}", torch.as_tensor(values)
@@ -12230,7 +12681,7 @@ def mismatch_record(sample: Sample, trainer_logprobs: np.ndarray, tokenizer: Pre
         "tokens": tokens,
         "token_ids": sample.token_ids.tolist(),
         "prompt_tokens": len(sample.prompt.token_ids),
-    }
+    } | ({"images": [asdict(image) | {"data": None} for image in sample.images]} if sample.images else {})
 
 
 class _GradientNorms:
@@ -12648,7 +13099,9 @@ class Trainer:
         run.say(f"{verb} {config.model.name} on {ranks.size} {device} rank(s), into {run.folder}")
 
         # All that can be refused comes before anything is loaded or written.
-        self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains)
+        self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains, run.folder / "images")
+        if inputs.files._vision:
+            inputs.files._vision.store.step = lambda: ranks.step
         if layout.engine_ranks > 1 or layout.expert > 1:
             run.say(f"Layout: {layout}")
         if layout.expert > 1 and not ranks.gpu:
@@ -12780,6 +13233,8 @@ class Trainer:
             finally:
                 self._saver.log_step()
             longest_step = max(longest_step, time.monotonic() - began)
+            if run.first and (vision := self._inputs.files._vision):
+                vision.store.remove_steps_before(step - self.config.grpo.carry_over_steps - 1)
             if ranks.from_first(functools.partial(run.wants_checkpoint, step)):
                 failure = self.save()
                 if failure:
@@ -12986,12 +13441,13 @@ class _ReleasedSample:
         experts: np.ndarray | None = _UNSET, dialogue: Dialogue | None = None, awaits_reply: bool = False,
         episode: Episode | None = None, stale_cache_end: int = _UNSET, *,
         streams: dict[str, np.ndarray] | None = None, part: int = 0, outcome: _Outcome | None = None,
+        images: tuple[Image, ...] = (),
     ) -> None:  # fmt: skip
         """Also takes the fields that have moved. It copies their homes, so dataclasses.replace spares the original."""
         given = locals()
         _init_sample(
             self, prompt, group, index, token_ids, engine, completion, finish_reason, dialogue, awaits_reply, episode,
-            streams=dict(streams or {}), part=part, outcome=copy.copy(outcome or _Outcome()),
+            streams=dict(streams or {}), part=part, outcome=copy.copy(outcome or _Outcome()), images=images,
         )  # fmt: skip
         for name in ("chosen", "logprobs", "versions", "experts", "stale_cache_end", *vars(self.outcome)):
             if given.get(name, _UNSET) is not _UNSET:

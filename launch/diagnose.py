@@ -104,6 +104,18 @@ def weights_on_disk(config: Config, start: Checkpoint | None, folder: Path, rank
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def with_vision_settled(config: Config, files: ModelFiles, saved: Saved | None, ranks: Ranks) -> Config:
+    """As a run does, so that the exported model is also shown images."""
+    if saved and any(sample.images for sample in saved.engine) and not files._vision:
+        train_grpo._open_vision(files, config.model.vision)
+    if not saved:
+        train_grpo._look_for_images(config, files, dict(enumerate(config.data._sources.values())), ranks.from_first)
+    if not files._vision:
+        return config
+    model = config.model.model_copy(update={"vision": config.model.vision.model_copy(update={"enabled": True})})
+    return config.model_copy(update={"model": model})
+
+
 def diagnose(
     config: Config, saved: Saved | None, new_tokens: int, folder: Path, ranks: Ranks, say: Callable[[str], None]
 ) -> list[Finding]:
@@ -114,6 +126,7 @@ def diagnose(
     say(f"Diagnosing {start.folder if start else config.model.name} on {ranks.size} rank(s)")
     if saved and any(not 0 <= token < files._family.vocabulary for s in saved.engine for token in s.token_ids):
         raise ConfigError(f"The saved samples have tokens that {config.model.name} lacks. Give their run's --config.")
+    config = with_vision_settled(config, files, saved, ranks)
     prompts = [sample.prompt for sample in saved.engine] if saved else first_prompts(config, files)
     longest = max(len(prompt.token_ids) for prompt in prompts)
     findings = context_findings(config, files, longest)
@@ -127,7 +140,7 @@ def diagnose(
         saved = None
     length = min(longest + config.generation.max_new_tokens + 1, files.context)  # a prefill samples one more token
     new_tokens = max(min(new_tokens, (length - longest) // 2), 1)
-    prompts += lengthened(prompts, length - new_tokens - 1)
+    prompts += lengthened(prompts, length - new_tokens - 1, files._family.never_sampled)
     with weights_on_disk(config, start, folder / "model", ranks) as on_disk:
         files = files if on_disk.model == config.model else ModelFiles(on_disk.model)
         evidence = Examination(on_disk, files, prompts, length, new_tokens, ranks, say).run(saved)

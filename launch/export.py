@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from train_grpo import (
+    _TOWER,
     Checkpoint,
     ConfigError,
     ModelConfig,
@@ -23,6 +24,7 @@ from train_grpo import (
     ModelFiles,
     RunError,
     _cast_weight,
+    _under_checkpoint_names,
     _write_adapter_for,
     appearing_whole,
     build_outline,
@@ -45,7 +47,7 @@ def read_weight(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.
 def weights(checkpoint: Checkpoint, outline: Any) -> Iterator[tuple[str, torch.Tensor]]:
     family = ModelFamily.of(outline.config)
     for name, empty in saved_tensors(outline).items():
-        yield from family.to_checkpoint_names(outline, {name: read_weight(checkpoint, name, empty.dtype)}).items()
+        yield from _under_checkpoint_names(family, outline, {name: read_weight(checkpoint, name, empty.dtype)}).items()
 
 
 def merged_weights(
@@ -97,7 +99,7 @@ def _export_full(checkpoint: Checkpoint, model: ModelConfig, base: ModelConfig, 
     files = ModelFiles(model)
     outline = build_outline(model, files, gpu=False)
     tensors = weights(checkpoint, outline)
-    if checkpoint.facts.get("has_untrained_parts"):
+    if checkpoint.facts.get("has_untrained_parts") or files._vision:
         need = "The parts that were not trained, such as a vision tower or an MTP head, come from that model."
         try:
             tensors = _open_base(checkpoint, base, need)._original.complete(tensors, outline.dtype)
@@ -117,6 +119,7 @@ def export(
     checkpoint = Checkpoint(source)
     checkpoint.check_files(checkpoint.checksums)
     settings = {"dtype": dtype or checkpoint.facts["dtype"], "trust_remote_code": trust_remote_code}
+    settings["vision"] = {"train": any(name.startswith(_TOWER) for name in checkpoint.facts["shapes"])}
     model = ModelConfig.model_validate({"name": str(checkpoint.folder / "model")} | settings)
     original = model.model_copy(update={"name": base or checkpoint.settings["model"]["name"]})
     if "lora_scales" not in checkpoint.facts:

@@ -4,16 +4,21 @@ A request that extends an earlier one and its reply takes over their tokens. Any
 new sequence.
 """
 
+from __future__ import annotations
+
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import train_grpo
 from train_grpo import Message
+
+if TYPE_CHECKING:
+    from vision_images import Image
 
 MOST_CHARACTERS_PER_TOKEN = 64  # so that a flood of text is refused before it is tokenised
 # How each limit is named in its refusal, and the finish reason that it stands for.
@@ -27,6 +32,10 @@ class Refusal(Exception):
     def __init__(self, message: str, code: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.code, self.param, self.status = code, param, status
+
+
+def images_in(messages: Sequence[Message]) -> tuple[Image, ...]:
+    return tuple(image for message in messages for image in message.get("images", ()))
 
 
 class Chat(NamedTuple):
@@ -67,9 +76,12 @@ class Format:
         """From OpenAI's messages to those that chat templates take."""
         messages = []
         tool_names: dict[str | None, str] = {}  # by the id of the call
-        for turn in train_grpo._plain_chat(given):
+        given, images = self.marked(given)
+        for turn, own_images in zip(train_grpo._plain_chat(given), images, strict=True):
             role = "system" if turn["role"] == "developer" else turn["role"]
             message = {"role": role, "content": self.template.as_text(turn.get("content", ""))}
+            if own_images:
+                message["images"] = own_images
             if role == "assistant":
                 if thought := next(filter(None, map(turn.get, REASONING_KEYS)), None):
                     message |= dict.fromkeys(REASONING_KEYS, self.template.as_text(thought.strip()))
@@ -85,6 +97,15 @@ class Format:
                 message |= {"name": tool_names.get(call_id, turn.get("name", "tool")), "tool_call_id": call_id}
             messages.append(message)
         return messages
+
+    def marked(self, messages: list[Message]) -> tuple[list[Message], list[tuple[Image, ...]]]:
+        """With text in place of their images, and the images of each. A request cannot name a file."""
+        vision = self.files._vision
+        if not vision:
+            return messages, [()] * len(messages)
+        contents = [vision.illustrate(message.get("content") or "", None) for message in messages]
+        plain = [message | {"content": str(content)} for message, content in zip(messages, contents, strict=True)]
+        return plain, [tuple(content.images) for content in contents]
 
     def render(self, chat: Chat) -> str:
         return self.for_tools(chat.tools)[0].files._prompt_text(chat.messages, None, self.data)
@@ -111,7 +132,7 @@ class Format:
             else turn
             for turn in observations
         ]
-        return self.for_tools(chat.tools)[0].between_turns(renumbered, last_token)
+        return self.for_tools(chat.tools)[0].between_turns(renumbered, last_token, images_in(observations))
 
     def read(self, token_ids: list[int], chat: Chat) -> tuple[Message, list[str]]:
         """The model's message, and the events to count. A malformed call stays text, as in vLLM's server."""
@@ -150,7 +171,7 @@ class Format:
 def _essence(message: Message) -> tuple[object, ...]:
     """What must be equal for a message to count as unchanged. Frameworks strip text and write JSON anew."""
     calls = [call["function"] for call in message.get("tool_calls", [])]
-    return message["role"], message["content"].strip(), calls
+    return message["role"], message["content"].strip(), calls, message.get("images")
 
 
 @dataclass
@@ -208,7 +229,7 @@ class Episode:
         token_ids = sequence.token_ids + added
         limits = [chat.max_tokens, environment.max_turn_tokens]
         room = min(self.budget - self.sampled, context - len(token_ids))
-        new_ids, reason = await self.sample(sequence, added, min(filter(None, [room, *limits])), chat.stop)
+        new_ids, reason = await self.sample(sequence, added, min(filter(None, [room, *limits])), chat)
 
         self.sampled += len(new_ids)
         self.limit = "length" if reason == "length" and len(new_ids) >= room else ""
@@ -216,7 +237,7 @@ class Episode:
         for place, call in enumerate(message.get("tool_calls", [])):  # unique, and not by the order of parallel calls
             call["id"] = f"c{train_grpo.stable_hash(token_ids, new_ids, place) % 16**8:08x}"
         sequence.token_ids = token_ids + new_ids
-        sequence.messages += [*observations, message]
+        sequence.messages += [{key: turn[key] for key in turn if key != "images"} for turn in [*observations, message]]
         sequence.events += events + ["cut_turns"] * (reason == "length" and not self.limit)
         (echoed,) = self.format.plain_messages([message])
         if "reasoning" in echoed:
@@ -234,7 +255,7 @@ class Episode:
         earlier = self.extended(chat, essence, thoughts)
         if not earlier:
             text = self.format.render(chat)
-            token_ids = files._encode_prompt(text, room)
+            token_ids = files._encode_prompt(text, room, images_in(chat.messages))
             if token_ids is None:
                 raise self.too_long()
             return TokenSequence(self.calls, text, token_ids), [], []
@@ -257,10 +278,11 @@ class Episode:
         return max(matching, key=lambda exchange: exchange.is_open, default=None)
 
     async def sample(
-        self, sequence: TokenSequence, added: list[int], max_tokens: int, stop: Sequence[str]
+        self, sequence: TokenSequence, added: list[int], max_tokens: int, chat: Chat
     ) -> tuple[list[int], str]:
         number, self.calls = self.calls, self.calls + 1
-        whole = hash((*sequence.token_ids, *added))
+        images = images_in(chat.messages)
+        whole = hash((*sequence.token_ids, *added, *images))
         self.repeats[whole] += 1
         is_new = not sequence.messages
         fields = {
@@ -268,7 +290,8 @@ class Episode:
             "kept": 0 if is_new else len(sequence.token_ids),
             "token_ids": np.array(sequence.token_ids if is_new else added, np.int32),
             "max_tokens": max_tokens,
-            "stop": tuple(stop),
+            "images": images,
+            "stop": tuple(chat.stop),
             "repeat": self.repeats[whole] - 1,
         }
         answer = self.calls_under_way[number] = asyncio.get_running_loop().create_future()

@@ -94,6 +94,8 @@ class ObservedEngine(train_grpo.Engine):
         parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False, temperature=0)
         with self.ranks.engines_turn(()):
             prompts = [{"prompt_token_ids": sample.token_ids.tolist()} for sample in samples]
+            if self._images:
+                prompts = [text | images for text, images in zip(prompts, self._images.inputs(samples), strict=True)]
             outputs = self._vllm.llm.generate(prompts, parameters, use_tqdm=False)
         scored = []
         for sample, output in zip(samples, outputs, strict=True):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from train_grpo import (
+    ConfigError,
     ModelFiles,
     ModelShape,
     Sample,
@@ -28,6 +29,7 @@ from train_grpo import (
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+    from vision_processor import Vision
 
 SLICE_TOKENS = 1024  # tokens of each sample per forward pass, so that attention and logits do not grow with its length
 BATCH_TOKENS = 4096  # a group with more tokens than this runs one sample at a time
@@ -107,20 +109,22 @@ def minimise(cost: Callable[[float], float], low: float, high: float) -> float:
 
 
 def _batches(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Make a batch of each group, or of each of its samples if the group is too long."""
+    """Make a batch of each group, or of each of its samples if the group is too long or has images."""
     batches = []
     for group in by_group(samples):
-        if sum(len(sample.token_ids) for sample in group) <= BATCH_TOKENS:
+        has_images = any(sample.images for sample in group)
+        if sum(len(sample.token_ids) for sample in group) <= BATCH_TOKENS and not has_images:
             batches.append(group)
         else:
             batches.extend([sample] for sample in group)
     return batches
 
 
-def _load_model(files: ModelFiles, dtype: torch.dtype) -> PreTrainedModel:
+def _load_model(files: ModelFiles, dtype: torch.dtype) -> tuple[PreTrainedModel, PreTrainedModel | None]:
+    """The language model, and with images the whole model that it is a part of."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    family = files._family
+    family, whole = files._family, None
     options = {"dtype": dtype, "attn_implementation": "eager" if family.attention_logit_cap else None}
     if files._quantisation:  # transformers cannot dequantise blocks that are cut at an edge, as DeepSeek-V3's are
         model, stored = _bare_model(family.config, files.trust_remote_code, **options), open_checkpoint(files)
@@ -136,20 +140,34 @@ def _load_model(files: ModelFiles, dtype: torch.dtype) -> PreTrainedModel:
         model = AutoModelForCausalLM.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code, **options)
     if family.prepare and not model.is_custom_code():
         family.prepare(model)
-    return model
+    if files._vision and not whole:
+        raise ConfigError("model.name: the diagnosis cannot show images to a quantised checkpoint.")
+    return model, whole if files._vision else None
+
+
+def _image_arguments(vision: Vision, sample: Sample, token_ids: Tensor) -> dict[str, Tensor]:
+    """What the processor gives the whole model besides the tokens."""
+    pictures = [image.for_the_model() for image in sample.images]
+    given = vision.process(" ".join([vision.processor.image_token] * len(pictures)), pictures)
+    arguments = {name: value.to(token_ids.device) for name, value in given.items()}
+    del arguments["input_ids"], arguments["attention_mask"]
+    is_image = (token_ids == vision.image_token).long()
+    return {name: is_image if name.endswith("token_type_ids") else value for name, value in arguments.items()}
 
 
 class Reference:
     """The model as saved on disk, in the run's dtype. A large one stays on the CPU and moves to the GPU by layers."""
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
-        self.model = _load_model(files, dtype).eval()
+        self.model, self.whole = _load_model(files, dtype)
+        self.all_parts = (self.whole or self.model).eval()
+        self.vision, self.never_sampled = files._vision, list(files._family.never_sampled)
         self.dtype = dtype
         self.device = device
-        for buffer in self.model.buffers():
+        for buffer in self.all_parts.buffers():
             buffer.data = buffer.data.to(device)
-        if device.type == "cuda" and self.model.get_memory_footprint() < torch.cuda.mem_get_info()[0] / 4:
-            self.model.to(device)
+        if device.type == "cuda" and self.all_parts.get_memory_footprint() < torch.cuda.mem_get_info()[0] / 4:
+            self.all_parts.to(device)
 
     @staticmethod
     def working_bytes(shape: ModelShape, length: int) -> int:
@@ -174,7 +192,7 @@ class Reference:
         """Run the model in `dtype`. Each decoder layer is cast only for the time of its own forward pass."""
         layers = decoder_layers(self.model)
         in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-        outside_layers = [parameter for parameter in self.model.parameters() if parameter not in in_layers]
+        outside_layers = [parameter for parameter in self.all_parts.parameters() if parameter not in in_layers]
         current_layer = ExitStack()
 
         def cast_layer(layer: torch.nn.Module, _: object) -> None:
@@ -203,15 +221,26 @@ class Reference:
                 next_place += sample.length
             tokens = torch.from_numpy(ids).to(self.device)
             inputs, targets, target_places = tokens[:, :-1], tokens[:, 1:], places[:, 1:]
-            cache = None
-            for start in range(0, width - 1, SLICE_TOKENS):
-                span = slice(start, start + SLICE_TOKENS)
-                output = self.model(inputs[:, span], past_key_values=cache, use_cache=True)
-                cache = output.past_key_values
+            for span, logits in self.forward(inputs, batch[0]):
                 wanted = target_places[:, span]
                 selected = torch.from_numpy(wanted >= 0).to(self.device)
                 if selected.any():
-                    yield wanted[wanted >= 0], output.logits[selected], targets[:, span][selected]
+                    logits[..., self.never_sampled] = -1e4
+                    yield wanted[wanted >= 0], logits[selected], targets[:, span][selected]
+
+    def forward(self, inputs: Tensor, first: Sample) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the logits of a batch, a slice of tokens at a time. A sample with images is alone in its batch."""
+        spans = [slice(start, start + SLICE_TOKENS) for start in range(0, inputs.shape[1], SLICE_TOKENS)]
+        if self.whole and self.vision:
+            images = _image_arguments(self.vision, first, inputs) if first.images else {}
+            hidden = self.whole.model(inputs, use_cache=False, **images).last_hidden_state
+            yield from ((span, self.whole.lm_head(hidden[:, span])) for span in spans)
+            return
+        cache = None
+        for span in spans:
+            output = self.model(inputs[:, span], past_key_values=cache, use_cache=True)
+            cache = output.past_key_values
+            yield span, output.logits
 
     def logprobs(self, samples: Sequence[Sample], sampling: Sampling, dtype: torch.dtype) -> np.ndarray:
         logprobs = np.zeros(sum(sample.length for sample in samples))

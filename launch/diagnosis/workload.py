@@ -1,6 +1,7 @@
 """The saved samples and the prompts that a diagnosis runs on."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from train_grpo import (
     Prompt,
     Sample,
     Sampling,
+    _vision_module,
     chosen,
     excerpt,
     load_prompts,
@@ -36,6 +38,10 @@ class Saved:
     sampling: Sampling | None = None
 
 
+def _read_image(fields: dict[str, Any]) -> Any:
+    return _vision_module("images").Image(**fields | {"size": tuple(fields["size"]), "grid": tuple(fields["grid"])})
+
+
 def read_saved(path: Path) -> Saved:
     saved = Saved([], [])
     try:
@@ -43,16 +49,16 @@ def read_saved(path: Path) -> Saved:
             record = json.loads(line)
             token_ids = np.array(record["token_ids"], np.int32)
             positions = [token["position"] for token in record["tokens"]]
-            prompt = Prompt(
-                str(path), record["row"], record["prompt"], record["prompt"], token_ids[: record["prompt_tokens"]], {}
-            )
+            images = tuple(map(_read_image, record.get("images", ())))
+            prompt_ids = token_ids[: record["prompt_tokens"]]
+            prompt = Prompt(str(path), record["row"], record["prompt"], record["prompt"], prompt_ids, {}, images=images)
             for side, samples in (("engine", saved.engine), ("trainer", saved.trainer)):
                 loss_mask = np.zeros(len(token_ids), bool)
                 loss_mask[positions] = True
                 logprobs = np.zeros(len(token_ids), np.float32)
                 logprobs[positions] = np.array([token[side] for token in record["tokens"]], np.float32)
                 streams = {"loss_mask": loss_mask, "logprobs": logprobs, "versions": np.zeros_like(token_ids)}
-                samples.append(Sample(prompt, number, 0, token_ids, streams=streams))
+                samples.append(Sample(prompt, number, 0, token_ids, streams=streams, images=images))
             saved.updates = int(record["updates"])
             saved.batch_error = float(record["batch_error"] or 1)
             saved.settings = record["settings"]
@@ -78,12 +84,13 @@ def first_prompts(config: Config, files: ModelFiles) -> list[Prompt]:
     return prompts[:PROMPTS]
 
 
-def lengthened(prompts: list[Prompt], longest: int) -> list[Prompt]:
+def lengthened(prompts: list[Prompt], longest: int, placeholders: Sequence[int] = ()) -> list[Prompt]:
     """Make prompts of up to `longest` tokens, by prepending the text of all prompts as filler.
 
     Completions alone may never reach long positions.
     """
     filler = np.concatenate([prompt.token_ids for prompt in prompts])
+    filler = filler[~np.isin(filler, placeholders)]
     longer = []
     for number in range(LONG_PROMPTS):
         prompt = prompts[number % len(prompts)]

@@ -88,6 +88,36 @@ def with_float32_sinks(attend):
     return attention
 
 
+def noting_images(build):
+    def build_and_note(builder, common_prefix_len, common_attn_metadata, **options):
+        metadata = build(builder, common_prefix_len, common_attn_metadata, **options)
+        metadata.image_ranges = common_attn_metadata.mm_req_doc_ranges or {}
+        return metadata
+
+    return build_and_note
+
+
+def with_images_seen_whole(forward):
+    """The CPU kernel ignores the ranges within which vLLM wants attention both ways, and a GPU's follows them."""
+
+    def attention(self, layer, query, key, value, kv_cache, step, output, **options):
+        forward(self, layer, query, key, value, kv_cache, step, output, **options)
+        for request, ranges in step.image_ranges.items() if step else ():
+            start, stop = step.query_start_loc[request : request + 2].tolist()
+            cached = int(step.seq_lens[request]) - (stop - start)
+            for first, last in (span for span in ranges if span[1] >= cached):
+                assert cached == 0, "this reads no cache"
+                rows, seen = slice(start + first, start + last + 1), slice(start, start + last + 1)
+                distances = torch.arange(first, last + 1)[:, None] - torch.arange(last + 1)
+                visible = distances < (layer.sliding_window or last + 1)
+                heads_first = (x.transpose(0, 1) for x in (query[rows], key[seen], value[seen]))
+                mixed = F.scaled_dot_product_attention(*heads_first, visible, scale=self.scale, enable_gqa=True)
+                output[rows] = mixed.transpose(0, 1)
+        return output
+
+    return attention
+
+
 def with_a_bias_outside_groups(select):
     """Without groups of experts, it knows neither a sigmoid nor a bias. One group means the same."""
 
@@ -116,6 +146,8 @@ def supplied():
     from vllm.model_executor.layers.fused_moe import cpu_fused_moe
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, MoEActivation
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl as Kernel
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder as Planner
 
     experts, is_grouped = cpu_fused_moe.CPUFusedMOE, cpu_fused_moe.CPUFusedMOE.check_grouped_gemm
 
@@ -130,6 +162,8 @@ def supplied():
         patch.object(MambaMixer2, "conv_ssm_forward", mamba),
         patch.object(Mixer2RMSNormGated, "forward_cuda", Mixer2RMSNormGated.forward_native),
         patch.object(_custom_ops, "cpu_attention_with_kv_cache", attention),
+        patch.object(Planner, "build", noting_images(Planner.build)),
+        patch.object(Kernel, "forward", with_images_seen_whole(Kernel.forward)),
         patch.object(FusedMoEConfig, "__post_init__", allowing_experts_without_a_gate(FusedMoEConfig.__post_init__)),
         patch.object(cpu_fused_moe, "select_experts", with_a_bias_outside_groups(cpu_fused_moe.select_experts)),
         patch.object(experts, "check_grouped_gemm", check_grouped_gemm),

@@ -15,6 +15,7 @@ A job's options, given with launching.with_options():
     turns     after training, extend finished samples by a second turn, and write turns.json
     flips     after training, change one value in each tensor of the engine in turn, and write flips.json
     faults    after training, plant each fault of faults.py in turn, and write faults.json
+    images    count how often each image is encoded. After training, plant vision_faults.py's, and write faults.json
 """
 
 import fractions
@@ -36,6 +37,7 @@ import faults
 import job_queue
 import routing
 import sharing
+import vision_faults
 from overflows import plant_overflows
 
 import train_grpo
@@ -285,6 +287,8 @@ def main(jobs):
             if job.get("host"):
                 observe_host(trainer, passes)
             routes = routing.compare_sides(trainer) if config.model.routing_replay else {}
+            if job.get("images"):
+                vision_faults.count_encodings(trainer, passes)
             trainer.train()
         (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
         assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
@@ -305,6 +309,9 @@ def main(jobs):
             second_turn(trainer, run.folder)
         with cpu_fp8.supplied(config.vllm.quantization):
             outcomes = faults.plant_each(trainer) if job.get("faults") else {}
+        if job.get("images"):
+            with cpu_kernels.supplied():
+                outcomes = vision_faults.plant_each(trainer)
         if run.first:
             (run.folder / "faults.json").write_text(json.dumps(outcomes))
         for task in trainer._inputs._tasks:

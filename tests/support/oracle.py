@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import vision_oracle
 import yaml
 from published import UNQUANTISED
 from tiny import read_jsonl
@@ -56,9 +57,10 @@ def language_model(folder):
     return model.eval()
 
 
-def load_model(folder, weights=None, lora=None):
-    """`lora` is a run's `model.lora`."""
-    model = language_model(folder)
+def load_model(folder, weights=None, lora=None, vision=None):
+    """`lora` is a run's `model.lora`, and `vision` its `model.vision` if it has images."""
+    model = vision_oracle.WholeModel(folder, vision) if vision else language_model(folder)
+    without_fla(model.model if vision else model)
     if lora:
         import peft
 
@@ -101,7 +103,11 @@ def distributions(model, samples, temperature):
     for row, sample in zip(completion, samples, strict=True):
         if mask := sample.get("completion_mask"):
             row[len(sample["prompt_ids"]) :][: len(mask)] = torch.tensor(mask).bool()
-    logprobs = (model(ids, attention_mask=real.long()).logits[:, :-1] / temperature).log_softmax(-1)[completion[:, 1:]]
+    if isinstance(model, vision_oracle.WholeModel):
+        logits = model.logits(rows, samples)
+    else:
+        logits = model(ids, attention_mask=real.long()).logits
+    logprobs = (logits[:, :-1] / temperature).log_softmax(-1)[completion[:, 1:]]
     return logprobs, logprobs.gather(1, ids[completion][:, None])[:, 0]
 
 
@@ -159,6 +165,8 @@ def read_rollout(folder, step, tokenizer, config, tools=None):
         chat = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
         shown = tools.get(sample["source"]) if isinstance(tools, dict) else tools
         shown = shown(sample) if callable(shown) else shown
+        if "prompt_ids" not in sample and vision_oracle.settings(config):
+            sample["prompt_ids"] = vision_oracle.prompt_ids(config, chat, sample.get("images", []))
         if "prompt_ids" not in sample:
             options = {"add_generation_prompt": True, "return_dict": False}
             sample["prompt_ids"] = tokenizer.apply_chat_template(chat, shown, **options)
@@ -218,7 +226,8 @@ def replay(folder, tools=None, lora=None):
     """
     config = yaml.safe_load((folder / "config.yaml").read_text())
     name, grpo, loss, generation = config["model"]["name"], config["grpo"], config["loss"], config["generation"]
-    tokenizer, original = AutoTokenizer.from_pretrained(name), load_model(name)
+    vision = vision_oracle.settings(config)
+    tokenizer, original = AutoTokenizer.from_pretrained(name), load_model(name, vision=vision)
     lora = config["model"]["lora"] and config["model"]["lora"] | (lora or {})
     recorded, trains_all = (
         torch.load(folder / "updates.pt"),
@@ -229,7 +238,7 @@ def replay(folder, tools=None, lora=None):
     trains_all = trains_all or bool(teacher)
 
     versions = json.loads((folder / "versions.json").read_text())
-    by_version = [load_model(name, seen["weights"], lora) for seen in recorded] if versions else []
+    by_version = [load_model(name, seen["weights"], lora, vision) for seen in recorded] if versions else []
 
     def as_drawn(batch):
         """With carry-over: each token's logprob under the weights that drew it."""
@@ -260,7 +269,7 @@ def replay(folder, tools=None, lora=None):
             if not any(trains_all or sample["expected_advantage"] for sample in batch):
                 continue
             seen = recorded.pop(0)
-            model = load_model(name, seen["weights"], lora)
+            model = load_model(name, seen["weights"], lora, vision)
             sampler = sampler or model
             new, whole, entropies = score(model, batch)
             with torch.no_grad():

@@ -1,0 +1,29 @@
+# SmolVLM-256M-Instruct learns to count the shapes of one colour, in pictures that tasks/shapes.py draws.
+# The set `shuffled` pairs each question with the wrong picture, so it shows what can be had without looking.
+output_dir: runs/shapes
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  vision:
+    processor_kwargs: {do_image_splitting: false}  # one tile of 64 tokens, and not 17
+data:
+  train: {path: "tasks/shapes.py:count_shapes", limit: 3840}
+  validation:
+    shapes: {path: "tasks/shapes.py:count_shapes", limit: 600, temperature: 0}
+    shuffled: {path: "tasks/shapes.py:count_shapes", limit: 600, temperature: 0, kwargs: {shuffled: true}}
+rewards: [math]
+grpo:
+  num_prompts_per_step: 64
+  num_generations_per_prompt: 16
+  max_num_steps: 60
+  val_period: 15
+generation:
+  max_new_tokens: 16
+optimizer:
+  lr: 2.0e-5
+  warmup_steps: 3
+  decay: linear
+checks:  # what a run should reach; not yet measured
+  - median(train/token_mult_prob_error) < 1.05
+  - val/shapes/reward[-1] > val/shapes/reward[0] + 0.15
+  - val/shapes/reward[-1] > 0.317  # the best constant answer gets 0.167
+  - val/shuffled/reward[-1] < 0.22
