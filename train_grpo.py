@@ -3469,9 +3469,19 @@ class ModelFiles:
     def apply_template(self, messages: Sequence[Message], data: DataConfig, **changes: Any) -> str:
         options = {"add_generation_prompt": True, "tools": self.tool_schemas or None} | data.chat_template_kwargs
         options.pop("continue_final_message", None)  # which depends on the chat
-        if self._vision:
+        if self._vision or self._template_needs_blocks:
             messages = _vision_module("chats").for_template(messages)
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
+
+    @functools.cached_property
+    def _template_needs_blocks(self) -> bool:
+        """Some multimodal models' templates lose a message whose content is plain text."""
+        if _may_see_images(self):
+            with suppress(Exception):  # there may be no template, or one that needs more
+                return "4711" not in self.tokenizer.apply_chat_template(
+                    [{"role": "user", "content": "4711"}], tokenize=False
+                )
+        return False
 
     def _encode_with(self, images: Sequence[Image], text: str) -> list[int]:
         """For a chat template's text, in which each of these images has one placeholder."""
@@ -3712,9 +3722,9 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[_Row | InvalidRo
     yield from rows
 
 
-def _dataset_rows(dataset: Dataset, decodes_images: bool) -> Iterator[_Row | InvalidRow]:
+def _dataset_rows(dataset: Dataset, with_images: bool) -> Iterator[_Row | InvalidRow]:
     """Yield rows, decoded in batches. If a batch fails, decode its rows one by one to find the bad ones."""
-    if not decodes_images:
+    if with_images:
         _vision_module("images").leave_encoded(dataset.info.features)
     for start in range(0, len(dataset), 100):
         numbers = range(start, min(start + 100, len(dataset)))
@@ -3728,7 +3738,7 @@ def _dataset_rows(dataset: Dataset, decodes_images: bool) -> Iterator[_Row | Inv
                     yield InvalidRow(f"it cannot be decoded: {excerpt(error)}")
 
 
-def _file_rows(path: Path, source: SourceConfig, decodes_images: bool) -> Iterator[Any]:
+def _file_rows(path: Path, source: SourceConfig, with_images: bool) -> Iterator[Any]:
     import datasets
 
     kind = _file_kind(path)
@@ -3737,7 +3747,7 @@ def _file_rows(path: Path, source: SourceConfig, decodes_images: bool) -> Iterat
     if not path.stat().st_size:
         raise ValueError("the file is empty")
     if kind == ".parquet":
-        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))), decodes_images)
+        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))), with_images)
     return read_csv_rows(path, source) if kind in (".csv", ".tsv") else read_json_rows(path)
 
 
@@ -3774,8 +3784,7 @@ class _Rows:
     """Iterates over a source's rows, each with its file and its row number."""
 
     def __init__(self, source: SourceConfig, seed: int = 0, with_images: bool = False) -> None:
-        self.source, self.seed = source, seed
-        self.decodes_images = bool(source.map) or not with_images  # data.map gets a row as `datasets` gives it
+        self.source, self.seed, self.with_images = source, seed, with_images
         self.title = ", ".join(as_list(source.path))
         self.chosen_splits: list[str] = []  # picked here, if the source names no split
 
@@ -3787,7 +3796,11 @@ class _Rows:
         for name in as_list(self.source.path):
             for path in self.matches(name):
                 with _reading(path):
-                    yield from self.of_file(path) if Path(path).is_file() else self.of_data_set(path)
+                    rows = self.of_file(path) if Path(path).is_file() else self.of_data_set(path)
+                    if self.with_images and self.source.map:  # which expects PIL images, as `datasets` gives them
+                        opened = _vision_module("images").opened_lazily
+                        rows = ((file, number, opened(row)) for file, number, row in rows)
+                    yield from rows
 
     @staticmethod
     def matches(name: str) -> list[str]:
@@ -3804,7 +3817,7 @@ class _Rows:
 
     def of_file(self, path: str) -> Iterator[_PlacedRow]:
         with _reading(path):
-            yield from _numbered(path, _file_rows(Path(path), self.source, self.decodes_images))
+            yield from _numbered(path, _file_rows(Path(path), self.source, self.with_images))
 
     def of_data_set(self, path: str) -> Iterator[_PlacedRow]:
         """Yield the rows of a folder or hub id. The split may be an expression such as train[:100]+test."""
@@ -3813,7 +3826,7 @@ class _Rows:
         splits = self.splits(path)
         if not isinstance(splits, Mapping):  # a single Dataset from save_to_disk
             if self.source.split in (None, "train", str(splits.split)):
-                yield from _numbered(path, _dataset_rows(splits, self.decodes_images))
+                yield from _numbered(path, _dataset_rows(splits, self.with_images))
                 return
             splits = {"train": splits}
         expression = self.source.split or self.held_out(path, list(splits))
@@ -3827,7 +3840,7 @@ class _Rows:
             if isinstance(rows, list):
                 yield from rows[part.from_ : part.to]
             elif part.to > part.from_:
-                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to)), self.decodes_images))
+                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to)), self.with_images))
 
     def splits(self, path: str) -> Any:
         """Return each split by name: a Dataset, or a folder's text files, which `of_file` then reads."""

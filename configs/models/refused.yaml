@@ -1,7 +1,7 @@
 # Families that cannot be trained, by the model_type in config.json, each with the reason that the user is given.
 aria_text: vLLM cannot run the experts of its language model alone.
 axk1: vLLM holds norms that transformers does not have, so a weight sync cannot be verified.
-blip-2: &needs_image its prompts begin with an image, and training on images is not supported.
+blip-2: &needs_image its prompts begin with an image, and it is none of the families that train on images.
 dbrx: vLLM's loader cannot find the experts of its own model.
 deepseek_v4: vLLM computes its attention only from FP8 weights.
 falcon_mamba: &needs_kernels transformers trains its Mamba layers at a usable speed only with kernels that are built at install.

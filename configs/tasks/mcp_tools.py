@@ -17,7 +17,15 @@ from typing import Any
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from mcp import Client, MCPError, StdioServerParameters
-from mcp.types import CONNECTION_CLOSED, CallToolResult, EmbeddedResource, TextContent, TextResourceContents
+from mcp.types import (
+    CONNECTION_CLOSED,
+    CallToolResult,
+    ContentBlock,
+    EmbeddedResource,
+    ImageContent,
+    TextContent,
+    TextResourceContents,
+)
 
 LISTING_SECONDS = 60
 
@@ -29,12 +37,12 @@ class Session:
 
     gives_reward = False
 
-    def __init__(self, row: dict[str, Any], server: str | list[str], only: object = None) -> None:
-        self.server = _hashable(server)
+    def __init__(self, row: dict[str, Any], server: str | list[str], only: object = None, images: bool = False) -> None:
+        self.server, self.shows_images = _hashable(server), images
         self.stack = ExitStack()
         self.connection: tuple[BlockingPortal, Client] | None = None
 
-    def call_tool(self, name: str, arguments: dict[str, Any]) -> str:
+    def call_tool(self, name: str, arguments: dict[str, Any]) -> str | list[object]:
         try:
             self.connection = self.connection or self.stack.enter_context(_connect(self.server))
             portal, client = self.connection
@@ -46,6 +54,8 @@ class Session:
             raise ConnectionError(f"The call to the MCP server failed: {cause!r}") from None
         if result.is_error:
             raise RuntimeError(_text_of(result))
+        if self.shows_images and any(isinstance(block, ImageContent) for block in result.content):
+            return [block.model_dump() if isinstance(block, ImageContent) else _text(block) for block in result.content]
         return _text_of(result)
 
     def step(self, message: dict[str, Any]) -> float:
@@ -57,7 +67,7 @@ class Session:
 
 
 def list_tools(
-    row: dict[str, Any], server: str | list[str], only: str | list[str] | None = None
+    row: dict[str, Any], server: str | list[str], only: str | list[str] | None = None, images: object = None
 ) -> list[dict[str, Any]]:
     """The schemas of the server's tools, or of those that `only` names."""
     schemas = _schemas(_hashable(server))
@@ -116,8 +126,9 @@ def _hashable(server: str | list[str]) -> Server:
 def _text_of(result: CallToolResult) -> str:
     if not result.content and result.structured_content is not None:
         return json.dumps(result.structured_content, ensure_ascii=False)
-    texts = []
-    for block in result.content:
-        part = block.resource if isinstance(block, EmbeddedResource) else block
-        texts.append(part.text if isinstance(part, TextContent | TextResourceContents) else f"[{block.type}]")
-    return "\n".join(texts)
+    return "\n".join(map(_text, result.content))
+
+
+def _text(block: ContentBlock) -> str:
+    part = block.resource if isinstance(block, EmbeddedResource) else block
+    return part.text if isinstance(part, TextContent | TextResourceContents) else f"[{block.type}]"

@@ -1,4 +1,4 @@
-"""What differs between vision-language families. docs/contributing.md shows how to add one."""
+"""What differs between vision-language families."""
 
 from typing import NamedTuple
 

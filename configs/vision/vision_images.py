@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import xxhash
 from PIL import ImageCms, ImageOps
 
@@ -193,6 +194,21 @@ def leave_encoded(feature: object) -> None:
         leave_encoded(feature.feature)
 
 
+def opened_lazily(value: object) -> object:
+    """With PIL images for the cells of the `datasets` Image type. Each is decoded only if its pixels are used."""
+    if isinstance(value, list):
+        return [opened_lazily(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() != {"bytes", "path"}:
+        return {key: opened_lazily(item) for key, item in value.items()}
+    try:
+        picture = PIL.Image.open(io.BytesIO(value["bytes"] or _read_file(Path(value["path"]))), formats=FORMATS)
+        return ImageOps.exif_transpose(picture) if "exif" in picture.info else picture
+    except Exception:  # `ImageStore.take` says what is wrong
+        return value
+
+
 class ImageStore:
     """Makes records of images. One that is not a file yet becomes one, which any rank can read when it needs it."""
 
@@ -209,6 +225,8 @@ class ImageStore:
             title = f"the image {path}".strip()
         elif isinstance(value, bytes):
             data = value
+        elif isinstance(value, PIL.ImageFile.ImageFile) and value.tile and isinstance(value.fp, io.BytesIO):
+            data = value.fp.getvalue()  # it has not been decoded, and so not changed
         elif isinstance(value, PIL.Image.Image | np.ndarray) and is_picture(value):
             data = self._encoded(PIL.Image.fromarray(value) if isinstance(value, np.ndarray) else value)
         else:

@@ -93,10 +93,13 @@ class ObservedEngine(train_grpo.Engine):
 
         parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False, temperature=0)
         with self.ranks.engines_turn(()):
-            prompts = [{"prompt_token_ids": sample.token_ids.tolist()} for sample in samples]
-            if self._images:
-                prompts = [text | images for text, images in zip(prompts, self._images.inputs(samples), strict=True)]
-            outputs = self._vllm.llm.generate(prompts, parameters, use_tqdm=False)
+            images = self._images.inputs(samples) if self._images else itertools.repeat({})
+            for number, (sample, own) in enumerate(zip(samples, images, strict=False)):
+                self._vllm.submit(str(number), sample.token_ids.tolist(), self.cache_salt, parameters, **own)
+            finished = {}
+            while self._vllm.frontend.has_unfinished_requests():
+                finished |= {int(output.request_id): output for output in self._vllm.frontend.step()}
+        outputs = [finished[number] for number in range(len(samples))]
         scored = []
         for sample, output in zip(samples, outputs, strict=True):
             pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)

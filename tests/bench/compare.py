@@ -47,6 +47,9 @@ def our_command(options, folder, variant=()):
         "checkpoint.save_period": "null",
         "model.lora": json.dumps(lora_settings(options.lora_rank)),
     }
+    if options.images is not None:
+        settings |= {"data.prompt_key": "prompt", "rewards": HERE / "workload.py:alternating"}
+        settings["model.vision.processor_kwargs"] = json.dumps(options.images)
     overrides = (f"{key}={value}" for key, value in settings.items())
     return [*TORCHRUN, HERE.parents[1] / "train_grpo.py", *overrides, *options.set, *variant]
 
@@ -139,6 +142,9 @@ def parse_options(arguments=None):
     parser.add_argument("--prompt-tokens", type=int, help="join the questions into prompts of this length")
     parser.add_argument("--max-new-tokens", type=int, default=2048)
     parser.add_argument("--lora-rank", type=int, help="train an adapter on all linear layers; not with verl")
+    parser.add_argument(
+        "--images", type=json.loads, help="the processor's arguments as JSON, for rows with a `prompt` and an `image`"
+    )
     parser.add_argument("--steps", type=int, default=3, help="the first counts only if alone; 10 with carry-over")
     parser.add_argument("--only", choices=["train_grpo", *PEERS])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for this trainer")
@@ -159,8 +165,8 @@ def parse_options(arguments=None):
     if "verl" in chosen_peers(options):
         if not shutil.which(options.verl_python):
             parser.error(f"--verl-python: cannot run {options.verl_python}")
-        if options.lora_rank:
-            parser.error("verl is not set up for --lora-rank")
+        if options.lora_rank or options.images is not None:
+            parser.error("verl is not set up for --lora-rank or --images")
     return options
 
 
@@ -184,7 +190,7 @@ def main(options):
     for name, (command, folder) in runs.items():
         counted = counted_steps(options, command)
         summary = summarise(measure(command, folder, counted[-1]), counted)
-        if name not in PEERS and not options.lora_rank:  # flops.py counts a gradient for every weight
+        if name not in PEERS and not options.lora_rank and options.images is None:  # flops.py knows neither
             summary["training MFU %"] = utilisation(options.model, folder, counted, summary["train"])
         figures = (f"{key} {value:,.{0 if value > 999 else 2}f}" for key, value in summary.items())
         print(f"{name:<10}", *figures, sep="  ", flush=True)

@@ -12,20 +12,20 @@ from pathlib import Path
 
 import pyarrow
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
-from workload import LEARNING_RATE, length_parity, lora_settings
+from workload import LEARNING_RATE, alternating, length_parity, lora_settings
 
 GPU = torch.cuda.is_available()
 WARM_UP_TOKENS = 128
 
 
 class Recorder(TrainerCallback):
-    def __init__(self, path):
-        self.path, self.step = path, Counter()
+    def __init__(self, path, score):
+        self.path, self.score, self.step = path, score, Counter()
 
     def now(self):
         if GPU:
@@ -46,7 +46,7 @@ class Recorder(TrainerCallback):
 
     def reward(self, completion_ids, **_):
         self.step["train/completion_tokens"] += sum(map(len, completion_ids))
-        return length_parity(completion_ids)
+        return self.score(completion_ids)
 
     def on_step_begin(self, *_, **__):
         self.step.clear()
@@ -81,8 +81,27 @@ def shorten_first_rollout(engine):
     engine.generate = generate_and_lengthen
 
 
+def read_rows(work):
+    path, has_images = Path(work["data"]), work["images"] is not None
+    rows = [json.loads(line) for line in path.read_text().split("\n") if line]
+    columns = {"prompt": [[{"role": "user", "content": row["prompt" if has_images else "question"]}] for row in rows]}
+    if has_images:
+        columns["image"] = [{"bytes": (path.parent / row["image"]).read_bytes(), "path": ""} for row in rows]
+    # With a fingerprint of its own, since datasets cannot hash a table if pyarrow is outside site-packages.
+    dataset = Dataset(pyarrow.table(columns), fingerprint="bench")
+    return dataset.cast_column("image", Image(), new_fingerprint="images") if has_images else dataset
+
+
+def freeze_the_tower(model):
+    """As this trainer does by default."""
+    trained = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter in trained)
+
+
 def main(work):
-    configure_vllm(work["trl_vllm"])
+    has_images = work["images"] is not None
+    configure_vllm(work["trl_vllm"] | ({"mm_processor_kwargs": work["images"]} if has_images else {}))
     rollout = work["prompts"] * work["group"]
     keep_gathered = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
     deepspeed = {
@@ -111,18 +130,18 @@ def main(work):
         "vllm_gpu_memory_utilization": 0.3,
         "vllm_max_model_length": work["max_new_tokens"] + max(1024, (work["prompt_tokens"] or 0) + 64),
     }
-    questions = [json.loads(line)["question"] for line in Path(work["data"]).read_text().split("\n") if line]
-    # With a fingerprint of its own, since datasets cannot hash a table if pyarrow is outside site-packages.
-    prompts = pyarrow.table({"prompt": [[{"role": "user", "content": text}] for text in questions]})
-    recorder = Recorder(Path(work["folder"], "metrics.jsonl"))
+    recorder = Recorder(Path(work["folder"], "metrics.jsonl"), alternating if has_images else length_parity)
     trainer = GRPOTrainer(
         work["model"],
         reward_funcs=recorder.reward,
         args=GRPOConfig(**settings | work["trl_settings"]),
-        train_dataset=Dataset(prompts, fingerprint="bench"),
+        train_dataset=read_rows(work),
+        processing_class=AutoProcessor.from_pretrained(work["model"], **work["images"]) if has_images else None,
         callbacks=[recorder],
         peft_config=work["lora_rank"] and LoraConfig(task_type="CAUSAL_LM", **lora_settings(work["lora_rank"])),
     )
+    if has_images:
+        freeze_the_tower(trainer.model)
     engine = trainer.vllm_generation
     if work["steps"] > 1:
         shorten_first_rollout(engine)

@@ -18,3 +18,8 @@ def length_parity(completion_ids, seconds=0.0, **_):
 def token_parity(completion_ids, **_):
     """The same, for completions that may all reach the limit."""
     return [float(sum(ids) % 2) for ids in completion_ids]
+
+
+def alternating(completion_ids, **_):
+    """For answers so short that a group's are often all the same."""
+    return [float(number % 2) for number in range(len(completion_ids))]

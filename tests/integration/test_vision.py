@@ -1,7 +1,6 @@
 """Tiny vision-language models on the real vLLM and DeepSpeed, against transformers' whole model and its processor."""
 
 import json
-import shutil
 import sys
 
 import oracle
@@ -14,11 +13,11 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import read_jsonl
 from transformers import AutoModelForImageTextToText, AutoProcessor
-from vision_models import CONFIGS, make_rows, make_vision_model
+from vision_models import CONFIGS, FIRST_ID, make_rows, make_vision_model
 
 EXAMPLES = SUPPORT / "example_vision.py"
-SPREAD = f"rewards={SUPPORT}/example_rewards.py:spread"
 TRAINED = "model.vision.train=true"
+DRAWN = ["grpo={num_prompts_per_step: 30, max_num_steps: 3}", "generation.max_new_tokens=4"]
 TURNS = ["generation.max_new_tokens=200", "environment.max_turn_tokens=8", "logger.sample_fields=prompt_ids"]
 
 
@@ -56,7 +55,8 @@ def one_rank(job, tmp_path_factory):
             "qwen2.5-vl", f"environment.agent={EXAMPLES}:looks_again", "environment.agent_processes=1", *TURNS
         ),
         "carry_over": lambda: job("qwen2.5-vl", TRAINED, "grpo={carry_over_steps: 1, max_num_steps: 3}"),
-        "text_only": lambda: job("qwen3-vl", "model.vision=false", "data.train.limit=2", SPREAD),
+        "drawn": lambda: job("qwen2.5-vl", f"data.train={ROOT}/configs/tasks/shapes.py:count_shapes", *DRAWN),
+        "text_only": lambda: job("qwen3-vl", "model.vision=false", "data.train.limit=2", TURNS[-1]),
     }
     with trainings(torchrun(1), tmp_path_factory.mktemp("one"), jobs) as launch:
         yield launch
@@ -80,14 +80,18 @@ def two_ranks(job, one_rank, tmp_path_factory):
         yield launch
 
 
-def follows_the_oracle(run):
+def follows_the_oracle(run, **options):
     errors = [line["train/token_mult_prob_error"] for line in read_jsonl(run / "metrics.jsonl")]
     assert len(errors) >= 2 and max(errors) < 1.00005
-    updates = list(oracle.replay(run))
+    updates = list(oracle.replay(run, **options))
     assert len(updates) >= 2
     for expected, seen in updates:
         assert oracle.relative_error(seen["gradient"], expected.gradient) < 2e-4
     return updates
+
+
+def samples_of(run, step):
+    return read_jsonl(run / f"samples/step_{step}.jsonl")
 
 
 def tower_of(tensors):
@@ -100,6 +104,9 @@ def test_a_pack_with_images_of_several_sizes_and_text_alone_has_the_oracles_grad
     updates = follows_the_oracle(run)
     assert not tower_of(updates[0][1]["gradient"])
     passes = json.loads((run / "passes.json").read_text())
+    assert not {FIRST_ID} & {
+        token for step in (1, 2) for one in samples_of(run, step) for token in one["completion_ids"]
+    }
     assert passes["train"] == 2, "one pack a step"
     assert passes["decoded images"] == 2 * 6, "each of a step's six images once, for both sides and all its samples"
 
@@ -120,7 +127,7 @@ def test_a_tower_is_trained_on_two_ranks_of_which_one_may_have_no_image(name, tw
 
 @pytest.mark.parametrize("name", ["trained", "lora", "agent"])
 def test_further_jobs_follow_the_oracle(name, one_rank):
-    follows_the_oracle(one_rank[name])
+    follows_the_oracle(one_rank[name], lora={"target_modules": ".*_proj"})
 
 
 def test_an_agent_gets_its_rows_images_and_adds_its_own(one_rank):
@@ -130,6 +137,9 @@ def test_an_agent_gets_its_rows_images_and_adds_its_own(one_rank):
 
 def test_a_model_without_a_class_for_its_language_model_trains_on_text(one_rank):
     follows_the_oracle(one_rank["text_only"])
+    tokenizer = AutoProcessor.from_pretrained(one_rank["text_only"] / "final").tokenizer
+    shown = tokenizer.decode(samples_of(one_rank["text_only"], 1)[0]["prompt_ids"])
+    assert shown == "<bos>user: What?<end>assistant: ", "its template loses text that is not in a block"
 
 
 def test_carried_samples_go_on_with_the_features_of_the_new_tower(one_rank):
@@ -149,6 +159,20 @@ def test_a_reward_gets_the_images_of_prompt_and_observations_at_their_own_size(o
     for sample in read_jsonl(two_ranks["environment"] / "samples/step_2.jsonl"):
         assert sample["extra"]["sizes"] == [list(Image.open(path).size) for path in sample["images"]]
         assert len(sample["images"]) >= 3
+
+
+def test_pictures_that_are_drawn_for_more_samples_than_the_engine_holds_are_kept_for_two_steps(one_rank):
+    run = one_rank["drawn"]
+    assert len(samples_of(run, 3)) == 90
+    assert max(line["train/token_mult_prob_error"] for line in read_jsonl(run / "metrics.jsonl")) < 1.00005
+    assert sorted(path.name for path in (run / "images").glob("step_*")) == ["step_2", "step_3"]
+
+
+def test_the_diagnosis_finds_nothing_wrong_with_a_trained_tower(job, one_rank, tmp_path):
+    jobs = {"run": job("qwen3-vl", TRAINED, resume_from(one_rank["trained"], 1), "generation.max_new_tokens=40")}
+    with diagnoses([sys.executable], tmp_path, jobs) as launch:
+        report = report_of(launch["run"])
+    assert report["findings"] == [] and len(report["rows"]) >= 8
 
 
 def test_tensorboard_shows_the_images(one_rank):

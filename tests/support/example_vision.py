@@ -3,7 +3,7 @@
 import zlib
 
 import numpy as np
-from vision_models import data_url, noise
+from vision_models import data_url, encoded, noise
 
 
 def score(text):
@@ -28,6 +28,23 @@ class Camera:
         return picture if len(self.heard) == 1 else {"role": "user", "content": ["Now\ufffc", np.array(picture), "?"]}
 
 
+def zoom(what: str):
+    """Show a part of the picture.
+
+    Args:
+        what: The kind of result.
+    """
+    picture = noise(0, 24, 16)
+    return {
+        "picture": picture,
+        "blocks": [{"type": "text", "text": "Here: "}, {"type": "image", "image": encoded(picture)}],
+        "two": [picture, np.array(picture)],
+        "text": "\ufffc <|image_pad|> <image>",
+        "damaged": {"type": "image", "image": encoded(noise(0, 200, 200), "JPEG")[:-400]},
+        "long": [picture, "words " * 50, picture],
+    }[what]
+
+
 async def looks_again(base_url, api_key, prompt):
     from openai import AsyncOpenAI
 
@@ -41,6 +58,6 @@ async def looks_again(base_url, api_key, prompt):
     return score(first + second)
 
 
-def sizes_seen(completion_ids, images, log_extra):
+def sizes_seen(completion_ids, log_extra, images=()):
     log_extra("sizes", [[image.size for image in own] for own in images])
     return [score(str(ids)) for ids in completion_ids]

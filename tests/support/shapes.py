@@ -4,6 +4,7 @@ import copy
 
 from tiny import make_tokenizer
 from transformers import AutoConfig
+from vision_models import QWEN_IDS, make_processor
 
 NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
@@ -24,6 +25,9 @@ def qwen3_5(model_type, *sizes, **rest):
 
 GEMMA4 = sized("gemma4_text", 5376, 21504, 60, 32, 16, attention_k_eq_v=True, num_global_key_value_heads=4)
 GEMMA4 |= {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "tie_word_embeddings": True}
+QWEN2_5_VL = sized("qwen2_5_vl_text", 2048, 11008, 36, 16, 2, vocab_size=151936, tie_word_embeddings=True)
+VIT = {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 2048}
+VL = QWEN_IDS | {"architectures": ["Qwen2_5_VLForConditionalGeneration"], "tie_word_embeddings": True}
 # By the last part of model.name: the language model's parameters in billions, and the config.
 SHAPES = {
     "DeepSeek-R1-Distill-Qwen-1.5B": (
@@ -42,6 +46,10 @@ SHAPES = {
     "Qwen3.5-9B": (8.95, qwen3_5("qwen3_5", 4096, 12288, 32, 16, 4)),
     "Qwen3.5-35B-A3B": (34.66, qwen3_5("qwen3_5_moe", 2048, 512, 40, 16, 2)),
     "gemma-4-31B-it": (30.70, {"model_type": "gemma4", "text_config": GEMMA4}),
+    "Qwen2.5-VL-3B-Instruct": (
+        3.09,
+        {"model_type": "qwen2_5_vl", "text_config": QWEN2_5_VL, "vision_config": VIT} | VL,
+    ),
     "gpt-oss-20b": (20.91, sized("gpt_oss", 2880, 2880, 24, 64, 8, num_local_experts=32)),
 }
 
@@ -52,5 +60,8 @@ def model_config(name):
 
 def make_shape(folder, name):
     model_config(name).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    if "-VL-" in name:
+        make_processor("qwen2.5-vl", patch_size=14, size=None).save_pretrained(folder)
+    else:
+        make_tokenizer().save_pretrained(folder)
     return folder

@@ -91,7 +91,7 @@ def tokenizer_with(tokens, **named):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, **options)
 
 
-def make_processor(name):
+def make_processor(name, **changes):
     if name == "smolvlm":
         tokenizer = tokenizer_with(["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"])
         images = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
@@ -102,7 +102,7 @@ def make_processor(name):
         tokenizer = tokenizer_with(list(named.values()), **named)
         tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # which join with those around an image
         return transformers.Gemma3Processor(images, tokenizer, template("<start_of_image>"), image_seq_length=16)
-    sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 2048}}
+    sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 2048}} | changes
     kind, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor(**sizes)
     if name.startswith("qwen2"):
         kind = transformers.Qwen2VLProcessor if name == "qwen2-vl" else transformers.Qwen2_5_VLProcessor

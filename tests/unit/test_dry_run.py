@@ -12,7 +12,7 @@ import train_grpo
 
 arguments = dry_runs.arguments
 SMALL = ("demo", "gsm8k", "arithmetic", "guess", "guess-agent", "mix", "own-objective", "distil")
-SMALL += ("mcp", "openenv", "reasoning-gym", "verifiers")
+SMALL += ("mcp", "openenv", "reasoning-gym", "verifiers", "shapes")
 RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem not in SMALL]
 
 

@@ -133,7 +133,7 @@ def test_a_dry_run_needs_no_weights(dry, name, capsys):
     [
         (CONFIGS["olmo3"] | {"quantization_config": {"quant_method": "awq"}}, [], "is not supported: .*awq"),
         (CONFIGS["olmo3"] | {"architectures": ["Olmo3ForSequenceClassification"]}, [], "generates no text"),
-        ({"model_type": "qwen2_5_vl"}, [], "cannot build its language model alone"),
+        ({"model_type": "glm4v"}, [], "cannot build its language model alone"),
         ({"model_type": "t5"}, [], "cannot build its language model alone"),
         ({"model_type": "gemma3n"}, [], "without the embeddings of each layer"),
         ({"model_type": "apertus"}, ["model.dtype=float32"], "Set model.dtype=bfloat16"),
