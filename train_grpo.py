@@ -4108,25 +4108,40 @@ def _with_column(row: Mapping[str, Any], key: str, value: object) -> _Row:
     return _with_column(row, outer, _with_column(lookup(row, outer), inner, value))
 
 
+def _image_cells(row: Mapping[str, Any], data: DataConfig) -> _Row:
+    """The columns that data.image_key names."""
+    cells = {}
+    for key in ("image", "images") if data.image_key == "auto" else as_list(data.image_key):
+        with suppress(KeyError):
+            cells[key] = lookup(row, key)
+    return cells
+
+
 def _take_images(
     row: _Row, file: str, source: SourceConfig, data: DataConfig, vision: Vision
 ) -> tuple[_Row, list[Image]]:
     """The row with records in place of its images, and those of them that its prompt shows."""
     given = _given_prompt(row, source)
-    prompt, images, columns = vision.illustrate_row(row, given, data.image_key, _folder_of(file))
+    cells = _image_cells(row, data)
+    prompt, images, columns = vision.illustrate_row(cells, given, _folder_of(file))
     if given is not None:
         row = _with_column(row, str(source.prompt_key), prompt)
-    return row | columns, images
+    for key in cells.keys() & columns:
+        row = _with_column(row, key, columns[key])
+    return row | {"images": columns["images"]}, images
 
 
 def _has_images(source: SourceConfig, data: DataConfig, seed: int) -> bool:
-    mapper, usable = load_function(source.map) if source.map else dict, 0
+    mapper, usable, chats = load_function(source.map) if source.map else dict, 0, _vision_module("chats")
     for file, _, row in _Rows(source, seed, with_images=True):
         with suppress(InvalidRow):
             mapped = map_row(row, mapper) or {}
             usable += bool(mapped)
-            prompt = _given_prompt(mapped, source)
-            if _vision_module("chats").row_has_images(mapped, prompt, data.image_key, _folder_of(file)):
+            cells = _image_cells(mapped, data)
+            is_named = cells and data.image_key != "auto"
+            if is_named or chats.image_columns(cells, _folder_of(file)):
+                return True
+            if chats.chat_has_images(_given_prompt(mapped, source)):
                 return True
         if usable == source.limit:
             break
@@ -6774,6 +6789,7 @@ def _plan_memory(budget: MemoryBudget, ranks: Ranks, max_length: int, reserved_b
 # ============================================================ Model
 
 ChunkLoss = Callable[..., Tensor]  # takes a chunk's logprobs, its span in the pack, and what `Scores.for_loss` gives
+_RULED_OUT = -8192.0  # a logit. It is finite, since an entropy multiplies it by 0, and exact in every dtype.
 PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
 
 
@@ -6927,8 +6943,8 @@ def packed_attention(
         output = torch.ops.train_grpo.attention(query, key, value, *bounds, scaling or query.shape[2] ** -0.5)[0]
     else:
         output = attend(query, key, value, bounds=bounds, **options)
-    if image_blocks:
-        queries, keys, *own_bounds = image_blocks
+    if image_blocks and (sliding_window or not image_blocks.is_only_for_windows):
+        queries, keys, *own_bounds = image_blocks[:4]
         both_ways = attend(query[queries], key[keys], value[keys], bounds=own_bounds, causal=False, **options)
         output = output.index_copy(0, queries, both_ways)
     return output[None], None
@@ -7019,9 +7035,9 @@ def float32_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> 
 
 
 def _ruling_out(token_ids: Iterable[int], logits: Tensor) -> Tensor:
-    """In place. The value is finite, since an entropy multiplies it by 0."""
+    """In place."""
     for token in token_ids:
-        logits[:, token] = -1e4
+        logits[:, token] = _RULED_OUT
     return logits
 
 
@@ -7084,7 +7100,8 @@ class ChunkedHead(nn.Module):
             """From the layer's output to the logits that are sampled from."""
             raw = raw.float()
             if cap:
-                return (raw * (scale / cap)).tanh() * (cap / temperature)
+                capped = (raw * (scale / cap)).tanh() * (cap / temperature)
+                return capped.masked_fill(raw == _RULED_OUT, _RULED_OUT) if family.never_sampled else capped
             return raw * (scale / temperature)
 
         def read(raw: Tensor, targets: Tensor, *cut: Tensor) -> tuple[Tensor, ...]:
@@ -7189,10 +7206,9 @@ class PackedModel(nn.Module):
             inputs |= {"key_tokens": pack.key_tokens, "longest": self.longest}
             if self._family.pack_inputs:
                 inputs |= self._family.pack_inputs(pack)
-        if self._vision:
-            embedded, trained_tower = self.lm.get_input_embeddings()(pack.token_ids), getattr(self.lm, _TOWER, None)
-            inputs |= _vision_module("packs").model_inputs(self._vision, trained_tower, pack, embedded)
         body = self.lm.model if self.lm.base_model is self.lm else self.lm.base_model  # Llama 4 misnames it
+        if self._vision:
+            inputs |= _vision_module("packs").model_inputs(self._vision, getattr(self.lm, _TOWER, None), pack, body)
         hidden = body(**inputs).last_hidden_state[0]
         head = self.lm.get_output_embeddings()
         return head(hidden[pack.rows], pack.targets, loss, whole_sequences)
@@ -7982,7 +7998,7 @@ def average_estimates(estimates: Iterable[tuple[str, _Summary]]) -> dict[str, An
 # Much of this relies on private names of the tested vLLM. tests/unit/test_adapters.py checks that they exist.
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
+    from vllm import LLM, SamplingParams
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.outputs import ModelRunnerOutput
@@ -8065,7 +8081,7 @@ def engine_arguments(
     arguments |= _gpu_arguments(config, plan, family) if gpu else _cpu_arguments(plan)
     arguments = merge(arguments, dict(family.engine_arguments))
     if family.engine_needs_multimodal:
-        arguments["language_model_only"] = True  # also with images, of which it gets the features
+        arguments["language_model_only"] = True
     if config.vllm.quantization:
         arguments["quantization"] = config.vllm.quantization
     if config.model.float32_head:
@@ -8281,13 +8297,13 @@ def _report_routes(runner: GPUModelRunner) -> None:
 
 
 @torch.inference_mode()
-def _clear_discarded_inputs(runner: GPUModelRunner) -> None:
+def _clear_discarded_inputs(runner: GPUModelRunner, vision: Vision | None) -> None:
     """vLLM keeps M-RoPE's positions and the buffers for images among the weights, so a sleep discards them.
 
     Rows of padding or of text would then read whatever the new memory holds. It can go when vLLM restores them.
     """
     state = getattr(runner, "model_state", None)
-    buffers = list(getattr(runner.get_model(), "deepstack_input_embeds", ()))
+    buffers = list(as_list(getattr(runner.get_model(), vision.family.engine_buffers, None))) if vision else []
     if rotary := getattr(state, "rope_state", None):
         buffers.append(rotary.positions)
     if state and state.supports_mm_inputs:
@@ -8296,7 +8312,15 @@ def _clear_discarded_inputs(runner: GPUModelRunner) -> None:
         buffer.zero_()
 
 
-def _taking_image_features(never_sampled: Sequence[int]) -> AbstractContextManager[None]:
+# With language_model_only, Qwen3.5 would ignore M-RoPE on a GPU, and vLLM would reuse a graph compiled for text.
+_FEATURES_WITHOUT_TOWERS = {
+    "language_model_only": False,
+    "limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0},
+    "enable_mm_embeds": True,
+}
+
+
+def _taking_image_features(vision: Vision, never_sampled: Sequence[int]) -> AbstractContextManager[None]:
     """Have vLLM's model take the features that `_image_inputs` sends. Not every family takes any, or in one form."""
     from vllm.model_executor.model_loader import base_loader
 
@@ -8312,7 +8336,10 @@ def _taking_image_features(never_sampled: Sequence[int]) -> AbstractContextManag
 
         _patch(model, "embed_multimodal", lambda features, **_: list(features))
         _patch(model, "compute_logits", masked_logits)
-        if buffers := getattr(model, "deepstack_input_embeds", None):  # without a tower they are on the meta device
+        if hasattr(model, "_suppress_token_ids"):  # a sampling default, which Gemma 4 applies itself
+            model._suppress_token_ids = None
+        buffers = getattr(model, vision.family.engine_buffers, None)
+        if isinstance(buffers, list):  # without a tower they are on the meta device
             buffers[:] = [torch.zeros(buffer.shape) for buffer in buffers]
         return model
 
@@ -8884,6 +8911,22 @@ def _sampling_parameters(
     )
 
 
+def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any], ranks: Ranks) -> LLM:
+    from vllm import LLM
+
+    family, vision = files._family, files._vision
+    arguments = arguments | {"hf_overrides": _config_overrides(files, arguments.get("hf_overrides", {}))}
+    with (
+        _taking_image_features(vision, family.never_sampled) if vision else nullcontext(),
+        private_cpu_shared_memory(ranks),
+        lasting_compile_caches(),
+        _keeping_transformers_configs(),
+        _keeping_transformers_classes(),
+        _cpu_experts_unpacked() if family.engine_loads_in_place and not ranks.gpu else nullcontext(),
+    ):
+        return LLM(str(files.folder), dtype=dtype, **arguments | (_FEATURES_WITHOUT_TOWERS if vision else {}))
+
+
 class _Vllm:
     """This rank's vllm.LLM, in the same process and with dummy weights until the first sync."""
 
@@ -8891,29 +8934,15 @@ class _Vllm:
         self.ranks = ranks
         self.layout = Layout.of(config.vllm, ranks.size)
         _set_vllm_environment(self.layout, ranks.gpu)
-        from vllm import LLM
-
+        importlib.import_module("vllm.entrypoints.llm")  # before the freeze, since it makes most of the objects
         _patch_vllm(config, ranks.gpu)
         gc.collect()
         gc.freeze()  # as vLLM does once it has started. Until then it would search all objects several times.
         torch.cuda.empty_cache()
-        self.family = files._family
-        arguments = engine_arguments(config, plan, ranks.gpu, self.family)
-        self.vision = files._vision
-        if self.vision:
-            arguments["enable_mm_embeds"] = True
-        arguments["hf_overrides"] = _config_overrides(files, arguments.get("hf_overrides", {}))
+        self.family, self.vision = files._family, files._vision
         fuses = config.vllm.fused_decode and ranks.gpu and _is_tested("vllm")
-        with (
-            _capturing_fused_decode() if fuses and _is_hopper() else nullcontext(),
-            _taking_image_features(self.family.never_sampled) if self.vision else nullcontext(),
-            private_cpu_shared_memory(ranks),
-            lasting_compile_caches(),
-            _keeping_transformers_configs(),
-            _keeping_transformers_classes(),
-            _cpu_experts_unpacked() if self.family.engine_loads_in_place and not ranks.gpu else nullcontext(),
-        ):
-            self.llm = LLM(str(files.folder), dtype=dtype, **arguments)
+        with _capturing_fused_decode() if fuses and _is_hopper() else nullcontext():
+            self.llm = _start_llm(files, dtype, engine_arguments(config, plan, ranks.gpu, self.family), ranks)
         self.frontend = self.llm.llm_engine
         self.core: EngineCore = self.frontend.engine_core.engine_core
         draw = _shipped_kernel("sampling", "draw") if fuses else None
@@ -8961,7 +8990,7 @@ class _Vllm:
         torch.cuda.empty_cache()  # vLLM's allocator cannot use what PyTorch's has cached
         self.llm.wake_up([part])
         if part == "weights":
-            self.llm.collective_rpc(lambda worker: _clear_discarded_inputs(worker.model_runner))
+            self.llm.collective_rpc(lambda worker: _clear_discarded_inputs(worker.model_runner, self.vision))
 
     def reset_prefix_cache(self) -> bool:
         return self.llm.reset_prefix_cache()
@@ -9070,6 +9099,13 @@ class _Vllm:
                 self.frontend.output_processor.abort_requests([name], internal=True)  # only forgets it
             results.append(_StepOutput(name, token_ids, logprobs, routes, finish_reason))
         return results
+
+    def finish_all(self) -> dict[str, Any]:
+        """In place of `step`: vLLM's own outputs of all requests, by name."""
+        outputs: dict[str, Any] = {}
+        while self.frontend.has_unfinished_requests():
+            outputs |= {output.request_id: output for output in self.frontend.step()}
+        return outputs
 
     def discard_step(self) -> None:
         """Finish a step whose requests were aborted."""
@@ -9515,23 +9551,28 @@ def _observations(result: object, method: str) -> list[Message]:
     return [text | {"content": message["content"]} for text, message in zip(as_text, messages, strict=True)]
 
 
-def _illustrated(result: Any, files: ModelFiles) -> Any:
-    """A result of the user's code, in which content with images has become text that knows its images."""
-    if not _may_see_images(files):
-        return result
-    if result is not None and all(isinstance(one, dict) and "role" in one for one in as_list(result)):
-        messages = [one | {"content": _illustrated(one.get("content"), files)} for one in as_list(result)]
-        return messages if isinstance(result, list) else messages[0]
-    if not _vision_module("chats").has_images(result):
-        return result
-    if not files._vision:
+def _with_images(content: Any, files: ModelFiles) -> str | None:
+    """From what the user's code gave, text that knows its images. None if it has none."""
+    if files._vision:
+        parts = _vision_module("chats").result_parts(content)
+        return parts and files._vision.illustrate(parts, Path())
+    if _may_see_images(files) and _vision_module("chats").has_pil_images(content):
         raise WrongResult("gave an image, which needs model.vision=true,")
-    return files._vision.illustrate(result, Path())
+    return None
+
+
+def _illustrated(result: Any, files: ModelFiles) -> Any:
+    """An environment's result, in which content with images has become text."""
+    if result is not None and all(isinstance(one, dict) and "role" in one for one in as_list(result)):
+        texts = [(one, _with_images(one.get("content"), files)) for one in as_list(result)]
+        messages = [one | {"content": text} if text else one for one, text in texts]
+        return messages if isinstance(result, list) else messages[0]
+    return _with_images(result, files) or result
 
 
 def _tool_text(result: object, files: ModelFiles) -> str:
-    result = _illustrated(result, files)
-    return result if hasattr(result, "images") and isinstance(result, str) else str(result)
+    is_illustrated = isinstance(result, str) and hasattr(result, "images")
+    return cast(str, result) if is_illustrated else _with_images(result, files) or str(result)
 
 
 def _bounded_messages(messages: Iterable[Message], episode: Episode) -> tuple[list[Message], list[Image]]:
@@ -10590,6 +10631,11 @@ class Checkpoint:
     def check_model(self, name: str, identity: str, shapes: dict[str, list[int]]) -> None:
         saved = self.facts["shapes"]
         changed = [key for key in saved | shapes if saved.get(key) != shapes.get(key)]
+        if changed and all(key.startswith(f"{_TOWER}.") for key in changed):
+            raise ConfigError(
+                f"model.vision.train: {self.folder} needs it to be {json.dumps(changed[0] in saved)}, as it was in "
+                "that run. Nothing was changed."
+            )
         if changed or identity != self.facts["model"]:
             how = f"has another shape (first at {changed[0]})" if changed else "has other weights or another vocabulary"
             raise ConfigError(
@@ -11577,12 +11623,27 @@ def _look_for_images(config: Config, files: ModelFiles, sources: Mapping[int, So
         _open_vision(files, config.model.vision)
 
 
-def _warn_of_unseen_images(prompt: Prompt, config: Config, files: ModelFiles, say: Callable[[str], None]) -> None:
-    has_the_column = any(same_name(name, key) for name in prompt.columns for key in ("image", "images"))
-    is_unsettled = config.model.vision.enabled == "auto" and not files._family.is_multimodal
-    if has_the_column and is_unsettled and (_shipped_files() / "configs" / "vision").is_dir():
-        for name in _vision_module("chats").image_columns(prompt.columns, config.data.image_key, Path()):
-            say(f"Warning: {files.name} has no vision tower, so it does not see the column {name!r}.")
+def _unseen_images(prompts: Sequence[Prompt], config: Config, files: ModelFiles) -> str | None:
+    """A warning if the rows have images that the model is not shown."""
+    is_wanted = config.model.vision.enabled and config.data.image_key
+    if not is_wanted or any(prompt.images for prompt in prompts) or not (_shipped_files() / "configs/vision").is_dir():
+        return None
+    if not files._family.is_multimodal:
+        cells = _image_cells(prompts[0].columns, config.data)
+        names = cells and _vision_module("chats").image_columns(cells, Path())
+        return f"{files.name} has no vision tower, so it does not see the column {names[0]!r}." if names else None
+    columns = {name: cell for name, cell in prompts[0].columns.items() if name != "answer"}
+    names = _vision_module("chats").other_image_columns(columns)
+    return f"the model is not shown the column {names[0]!r}. If it should be, set data.image_key." if names else None
+
+
+def _check_image_key(prompts: Sequence[Prompt], config: Config) -> None:
+    data = config.data
+    is_named = config.model.vision.enabled and data.image_key not in ("auto", None)
+    if is_named and prompts and not any(_image_cells(prompt.columns, data) for prompt in prompts):
+        raise ConfigError(
+            f"data.image_key: no row has {data.image_key!r}. The first has {excerpt(list(prompts[0].columns))}."
+        )
 
 
 def _check_cpu_kernels(family: ModelFamily) -> None:
@@ -11690,6 +11751,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             map(self._longest_sequence, [*training, *(f"validation {n}" for n in self.validation_sets)])
         )
         _check_sample_columns(config.logger.sample_columns, [prompt for prompts, _ in sets for prompt in prompts])
+        _check_image_key(self.prompts, config)
         if training and self.validation_sets:
             once(self._warn_of_overlap)
 
@@ -11801,7 +11863,8 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         if (source.map or _names_a_function(source.path)) and self.layout.ranks > 1:
             _check_picklable(prompts)
         self.say(f"Data, {title}: {summary}")
-        _warn_of_unseen_images(prompts[0], self.config, self.files, self.say)
+        if warning := _unseen_images(prompts, self.config, self.files):
+            self.say(f"Warning: {warning}")
         return prompts
 
     def _warn_of_overlap(self) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vision_images import BadImage, Image, InColumn, is_picture, names_an_image, payload
+import PIL.Image
+from vision_images import BadImage, Image, InColumn, is_picture, looks_like_an_image, names_an_image, payload
 
 MARK = "\ufffc"  # Unicode's object replacement character
 TAG = "<image>"  # where verl's and LLaVA's data put the images of a column
@@ -30,9 +32,37 @@ def _parts(content: object) -> list[Any]:
     return content if isinstance(content, list) else [content]
 
 
-def has_images(content: object) -> bool:
-    """Of a message's content, or a tool's result."""
-    return any(map(_is_image_part, _parts(content)))
+def has_pil_images(result: object) -> bool:
+    """At any depth. Nothing else in a result is an image beyond doubt."""
+    if isinstance(result, Mapping):
+        result = list(result.values())
+    return any(map(has_pil_images, result)) if isinstance(result, list | tuple) else isinstance(result, PIL.Image.Image)
+
+
+def result_parts(result: object) -> list[Any] | None:
+    """What a tool or an environment gave, as texts and images. None if it has no image."""
+
+    def is_image(part: object) -> bool:  # a listing of files may also have the type "image"
+        return _is_image_part(part) and payload(part) is not None
+
+    def is_text(part: object) -> bool:
+        return isinstance(part, str) or (isinstance(part, Mapping) and part.get("type") == "text")
+
+    parts = list(result) if isinstance(result, list | tuple) else [result]
+    if any(map(is_image, parts)) and all(is_image(part) or is_text(part) for part in parts):
+        return parts
+    images, place = [], uuid.uuid4().hex
+
+    def emptied(value: object) -> object:
+        if is_image(value):
+            images.append(value)
+            return place
+        if isinstance(value, Mapping):
+            return {key: emptied(item) for key, item in value.items()}
+        return [emptied(item) for item in value] if isinstance(value, list | tuple) else value
+
+    first, *rest = str(emptied(result)).split(repr(place))  # as any other result is shown, with images in their places
+    return [first, *(part for pair in zip(images, rest, strict=True) for part in pair)] if images else None
 
 
 def _marked(content: object, reads_tags: bool = False) -> tuple[str, list[object]]:
@@ -74,22 +104,22 @@ def cell_images(cell: object) -> list[object]:
     return [value for value in values if value is not None and not (isinstance(value, str) and not value.strip())]
 
 
-def image_columns(row: Mapping[str, Any], key: str | None, folder: Path) -> list[str]:
-    """The row's columns that hold images, by data.image_key."""
-    wanted = ("image", "images") if key == "auto" else (key and key.strip().casefold(),)
-    names = [name for name in row if str(name).strip().casefold() in wanted and cell_images(row[name])]
-    if key != "auto":
-        return names
-    return [name for name in names if any(names_an_image(value, folder) for value in cell_images(row[name]))]
+def image_columns(cells: Mapping[str, Any], folder: Path) -> list[str]:
+    """Of the columns that are named for images, those that hold any."""
+    return [name for name, cell in cells.items() if any(names_an_image(value, folder) for value in cell_images(cell))]
+
+
+def other_image_columns(columns: Mapping[str, Any]) -> list[str]:
+    """Of columns with any name, those that seem to hold images."""
+    return [name for name, cell in columns.items() if any(map(looks_like_an_image, cell_images(cell)))]
 
 
 def _messages_in(prompt: object) -> list[Any]:
     return [message for message in _parts(prompt) if isinstance(message, Mapping) and message.get("content")]
 
 
-def row_has_images(row: Mapping[str, Any], prompt: object, key: str | None, folder: Path) -> bool:
-    in_chat = any(has_images(message["content"]) for message in _messages_in(prompt))
-    return in_chat or bool(image_columns(row, key, folder))
+def chat_has_images(prompt: object) -> bool:
+    return any(any(map(_is_image_part, _parts(message["content"]))) for message in _messages_in(prompt))
 
 
 def illustrate_prompt(
@@ -112,13 +142,14 @@ def illustrate_prompt(
         users[0]["content"] = MARK * len(of_column) + users[0]["content"]
         given = [None] * len(of_column)
     places = sum(image is None for image in given)
-    if places != len(of_column):
+    in_blocks = [take(image) for image in given if image is not None]
+    if places != len(of_column) and (places or in_blocks != of_column):  # some data has each image in both
         raise BadImage(
             f"the row's column has {len(of_column)} image(s), and its prompt has {places} place(s) for them "
             f"({TAG}, or an image block without an image)"
         )
-    waiting = iter(of_column)
-    images = [next(waiting) if image is None else take(image) for image in given]
+    waiting, own_images = iter(of_column), iter(in_blocks)
+    images = [next(waiting if image is None else own_images) for image in given]
     return (chat[0]["content"] if isinstance(prompt, str) else chat), images
 
 

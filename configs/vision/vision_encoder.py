@@ -73,6 +73,8 @@ class Tower(nn.Module):
         config = copy.deepcopy(vision.config)
         text = config.get_text_config()
         text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        if hasattr(config, "audio_config"):
+            config.audio_config = None
         with no_init_weights():
             self.model = AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
         delattr(self.model, vision.family.language_model)

@@ -26,7 +26,7 @@ MOST_PIXELS = 50_000_000
 MOST_BYTES = 200_000_000
 FETCH_SECONDS = 30
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow would run Ghostscript on an EPS
-SUFFIXES = tuple(f".{name.lower()}" for name in (*FORMATS, "jpg", "tif", "pgm", "heic", "svg"))
+SUFFIXES = tuple(f".{name.lower()}" for name in (*FORMATS, "jpg", "jfif", "tif", "pgm", "heic", "svg"))
 BARE_BASE64 = re.compile(r"(iVBORw0KGg|/9j/|R0lGOD|UklGR)[\w+/=\s]{20}")  # how PNG, JPEG, GIF and WebP begin
 PAYLOAD_KEYS = ("bytes", "image", "image_url", "url", "data", "base64", "source", "path")
 EXIF_ORIENTATION = 0x0112
@@ -87,8 +87,11 @@ class InColumn:
 def as_shown(stored: PIL.Image.Image) -> PIL.Image.Image:
     """In RGB as a viewer shows it: upright, in its colour profile, and on white where it is transparent."""
     image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip at 255
-        image = PIL.Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # more than 8 bits of grey, which `convert` would clip at 255
+        levels = np.nan_to_num(np.asarray(image)).clip(0, 65535)
+        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))  # 32 bits have no fixed range
+        white = next(level for level in whites if levels.max() <= level)
+        image = PIL.Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if profile := stored.info.get("icc_profile"):
         with suppress(ImageCms.PyCMSError):  # viewers also ignore a profile that is damaged or does not fit
@@ -169,16 +172,19 @@ def is_picture(value: object) -> bool:
     return isinstance(value, PIL.Image.Image)
 
 
-def names_an_image(value: object, folder: Path) -> bool:
-    """A column called `image` may also hold something else, such as the name of a container."""
+def looks_like_an_image(value: object) -> bool:
     value = payload(value)
     if not isinstance(value, str):
         return is_picture(value) or isinstance(value, bytes)
     text = value.strip()
-    is_inline = text.startswith("data:") or BARE_BASE64.match(text)
-    if is_inline or _is_url(text) or text.lower().endswith(SUFFIXES):
-        return True
-    return os.path.isfile(_local_path(text, folder))
+    return bool(text.startswith("data:") or BARE_BASE64.match(text) or text.lower().endswith(SUFFIXES))
+
+
+def names_an_image(value: object, folder: Path) -> bool:
+    """A column called `image` may also hold something else, such as the name of a container."""
+    if isinstance(text := payload(value), str) and not looks_like_an_image(text):
+        return _is_url(text.strip()) or os.path.isfile(_local_path(text.strip(), folder))
+    return looks_like_an_image(value)
 
 
 def leave_encoded(feature: object) -> None:

@@ -24,6 +24,7 @@ class ImageBlocks(NamedTuple):
     keys: Tensor  # places in Pack.key_tokens
     query_bounds: Tensor
     key_bounds: Tensor
+    is_only_for_windows: bool  # layers without a sliding window stay causal
 
 
 def placed(sample: Sample, image_token: int) -> Iterator[tuple[Image, np.ndarray]]:
@@ -89,9 +90,9 @@ def _features(vision: Vision, trained: Tower | None, images: list[Image], like: 
     return trained(like.new_zeros((), requires_grad=torch.is_grad_enabled()), parts)
 
 
-def model_inputs(vision: Vision, trained: Tower | None, pack: Pack, embedded: Tensor) -> dict[str, Any]:
-    """Arguments of the language model. `embedded` is [tokens, width], and `trained` the policy's own tower if any."""
-    layout = Layout(pack, vision)
+def model_inputs(vision: Vision, trained: Tower | None, pack: Pack, body: Any) -> dict[str, Any]:
+    """Arguments of `body`, the language model without its head. `trained` is the policy's own tower, if it has one."""
+    layout, embedded = Layout(pack, vision), body.get_input_embeddings()(pack.token_ids)
 
     def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.from_numpy(np.concatenate([np.zeros(0), *arrays])).to(dtype).to(embedded.device, non_blocking=True)
@@ -110,8 +111,13 @@ def model_inputs(vision: Vision, trained: Tower | None, pack: Pack, embedded: Te
         if deeper:
             is_image = embedded.new_zeros(len(embedded), dtype=torch.bool).index_fill(0, places, True)
             inputs |= {"visual_pos_masks": is_image[None], "deepstack_visual_embeds": deeper}
-    if vision.family.is_bidirectional and layout.runs:
+    if vision.family.token_inputs:
+        without_images = pack.token_ids.masked_fill(pack.token_ids == vision.image_token, body.config.pad_token_id)
+        inputs |= vision.family.token_inputs(body, without_images[None])
+    if vision.family.bidirectional and layout.runs:
         sides = list(zip(*layout.runs, strict=True))
         bounds = (joined([np.cumsum([0, *map(len, side)])], torch.int32) for side in sides)
-        inputs["image_blocks"] = ImageBlocks(*map(joined, sides), *bounds)
+        inputs["image_blocks"] = ImageBlocks._make(
+            [*map(joined, sides), *bounds, vision.family.bidirectional == "sliding"]
+        )
     return inputs | {"input_ids": None, "inputs_embeds": embedded[None]}

@@ -17,8 +17,8 @@ import vision_chats
 from torch import Tensor
 from vision_chats import MARK, Illustrated
 from vision_encoder import Encoder, Tower, comparable
-from vision_families import FAMILIES
-from vision_images import BadImage, Image, ImageStore, InColumn
+from vision_families import family_of
+from vision_images import BadImage, Image, ImageStore, InColumn, names_an_image
 
 if TYPE_CHECKING:  # an import at run time would load the script a second time
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # an import at run time would load the script a second time
 
 MOST_TOKENS = 8192  # of one image: what vLLM keeps features for
 THREADS = min(8, os.cpu_count() or 1)  # that decode, on each rank
-TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "num_soft_tokens_per_image")
 
 
 class Expansion(NamedTuple):
@@ -50,16 +50,14 @@ class Vision:
     def __init__(self, folder: Path, config: PreTrainedConfig, settings: _VisionConfig, trusts_code: bool) -> None:
         from transformers import AutoProcessor
 
-        if config.model_type not in FAMILIES:
-            raise ValueError(f"only {', '.join(FAMILIES)} train on images, and it is a {config.model_type}")
-        self.config, self.settings, self.family = config, settings, FAMILIES[config.model_type]
+        self.config, self.settings, self.family = config, settings, family_of(config)
         self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
         known = self.processor.image_processor.valid_kwargs.__annotations__
         if unknown := settings.processor_kwargs.keys() - known:
             raise ValueError(f"processor_kwargs has {min(unknown)!r}, and its processor takes {', '.join(known)}")
         self.store = ImageStore(settings.max_pixels, settings.fetch_urls)
         self.image_token: int = config.image_token_id
-        placeholders = self.image_token, getattr(config, "video_token_id", None)
+        placeholders = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         self.placeholder_ids = [token for token in placeholders if token is not None]  # which are never sampled
         self.expansion = functools.cache(self._expansion)
         self.pool = ThreadPoolExecutor(THREADS)
@@ -129,7 +127,7 @@ class Vision:
             family,
             engine_needs_multimodal=True,
             never_sampled=tuple(token for token in self.placeholder_ids if token < family.vocabulary),
-            needs_gpu=family.needs_gpu or self.family.is_bidirectional,
+            needs_gpu=family.needs_gpu or bool(self.family.bidirectional),
         )
 
     def tower_names(self, stored: Iterable[str], prefix: str) -> dict[str, str]:
@@ -157,15 +155,23 @@ class Vision:
         return vision_chats.illustrate(content, take)
 
     def illustrate_row(
-        self, row: Mapping[str, Any], prompt: object, key: str | None, folder: Path
+        self, cells: Mapping[str, Any], prompt: object, folder: Path
     ) -> tuple[object, list[Image], dict[str, Any]]:
-        """The prompt with marks, its images, and the columns that change. `images` is always one of them."""
+        """From a row's columns for images: the prompt with marks, its images, those columns, and `images`."""
 
         def take(value: object) -> Image:
             return self.store.keep(self.record(value, folder))
 
-        names = vision_chats.image_columns(row, key, folder)
-        by_column = {name: [take(value) for value in vision_chats.cell_images(row[name])] for name in names}
+        def take_from_column(value: object) -> Image:
+            try:
+                return take(value)
+            except BadImage as error:
+                if names_an_image(value, folder):
+                    raise
+                raise BadImage(f"{error}. If its column is not for images, set data.image_key=null") from error
+
+        names = [name for name, cell in cells.items() if vision_chats.cell_images(cell)]
+        by_column = {name: list(map(take_from_column, vision_chats.cell_images(cells[name]))) for name in names}
         of_column = next(iter(by_column.values()), [])
         if any(images != of_column for images in by_column.values()):
             raise BadImage(f"the columns {names} have different images; choose one with data.image_key")
@@ -173,7 +179,7 @@ class Vision:
         columns: dict[str, Any] = {"images": [InColumn(image) for image in images or of_column]}
         for name in names:
             in_column = [InColumn(image) for image in of_column]
-            is_single = len(in_column) == 1 and not isinstance(row[name], list | tuple)
+            is_single = len(in_column) == 1 and not isinstance(cells[name], list | tuple)
             columns.setdefault(name, in_column[0] if is_single else in_column)
         return prompt, images, columns
 

@@ -96,10 +96,8 @@ class ObservedEngine(train_grpo.Engine):
             images = self._images.inputs(samples) if self._images else itertools.repeat({})
             for number, (sample, own) in enumerate(zip(samples, images, strict=False)):
                 self._vllm.submit(str(number), sample.token_ids.tolist(), self.cache_salt, parameters, **own)
-            finished = {}
-            while self._vllm.frontend.has_unfinished_requests():
-                finished |= {int(output.request_id): output for output in self._vllm.frontend.step()}
-        outputs = [finished[number] for number in range(len(samples))]
+            finished = self._vllm.finish_all()
+        outputs = [finished[str(number)] for number in range(len(samples))]
         scored = []
         for sample, output in zip(samples, outputs, strict=True):
             pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)

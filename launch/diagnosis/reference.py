@@ -162,6 +162,7 @@ class Reference:
         self.model, self.whole = _load_model(files, dtype)
         self.all_parts = (self.whole or self.model).eval()
         self.vision, self.never_sampled = files._vision, list(files._family.never_sampled)
+        self.logit_cap = files._family.logit_cap
         self.dtype = dtype
         self.device = device
         for buffer in self.all_parts.buffers():
@@ -234,7 +235,10 @@ class Reference:
         if self.whole and self.vision:
             images = _image_arguments(self.vision, first, inputs) if first.images else {}
             hidden = self.whole.model(inputs, use_cache=False, **images).last_hidden_state
-            yield from ((span, self.whole.lm_head(hidden[:, span])) for span in spans)
+            cap = self.logit_cap
+            for span in spans:
+                logits = self.whole.lm_head(hidden[:, span])
+                yield span, (logits / cap).tanh() * cap if cap else logits
             return
         cache = None
         for span in spans:

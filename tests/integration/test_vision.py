@@ -15,6 +15,8 @@ from tiny import read_jsonl
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from vision_models import CONFIGS, FIRST_ID, make_rows, make_vision_model
 
+import train_grpo
+
 EXAMPLES = SUPPORT / "example_vision.py"
 TRAINED = "model.vision.train=true"
 DRAWN = ["grpo={num_prompts_per_step: 30, max_num_steps: 3}", "generation.max_new_tokens=4"]
@@ -173,6 +175,13 @@ def test_the_diagnosis_finds_nothing_wrong_with_a_trained_tower(job, one_rank, t
     with diagnoses([sys.executable], tmp_path, jobs) as launch:
         report = report_of(launch["run"])
     assert report["findings"] == [] and len(report["rows"]) >= 8
+
+
+def test_a_checkpoint_with_a_trained_tower_names_the_setting_that_it_needs(one_rank):
+    checkpoint = train_grpo.Checkpoint(one_rank["trained"])
+    shapes = {name: shape for name, shape in checkpoint.facts["shapes"].items() if "image_encoder" not in name}
+    with pytest.raises(train_grpo.ConfigError, match="model.vision.train: .* needs it to be true"):
+        checkpoint.check_model("model", checkpoint.facts["model"], shapes)
 
 
 def test_tensorboard_shows_the_images(one_rank):

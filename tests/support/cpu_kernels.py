@@ -91,7 +91,7 @@ def with_float32_sinks(attend):
 def noting_images(build):
     def build_and_note(builder, common_prefix_len, common_attn_metadata, **options):
         metadata = build(builder, common_prefix_len, common_attn_metadata, **options)
-        metadata.image_ranges = common_attn_metadata.mm_req_doc_ranges or {}
+        metadata.mm_prefix_range = common_attn_metadata.mm_req_doc_ranges
         return metadata
 
     return build_and_note
@@ -102,16 +102,22 @@ def with_images_seen_whole(forward):
 
     def attention(self, layer, query, key, value, kv_cache, step, output, **options):
         forward(self, layer, query, key, value, kv_cache, step, output, **options)
-        for request, ranges in step.image_ranges.items() if step else ():
+        if step is None:
+            return output
+        by_slot, block = vars(layer).setdefault("by_slot", {}), kv_cache.shape[2]  # the kernel's own cache is packed
+        by_slot.update(zip(step.slot_mapping.tolist(), torch.stack([key, value], 1), strict=False))
+        for request, ranges in (step.mm_prefix_range or {}).items():
             start, stop = step.query_start_loc[request : request + 2].tolist()
             cached = int(step.seq_lens[request]) - (stop - start)
             for first, last in (span for span in ranges if span[1] >= cached):
-                assert cached == 0, "this reads no cache"
-                rows, seen = slice(start + first, start + last + 1), slice(start, start + last + 1)
-                distances = torch.arange(first, last + 1)[:, None] - torch.arange(last + 1)
-                visible = distances < (layer.sliding_window or last + 1)
-                heads_first = (x.transpose(0, 1) for x in (query[rows], key[seen], value[seen]))
-                mixed = F.scaled_dot_product_attention(*heads_first, visible, scale=self.scale, enable_gqa=True)
+                queries, keys = torch.arange(max(first, cached), last + 1), torch.arange(last + 1)
+                slots = step.block_table[request, keys // block] * block + keys % block
+                seen = torch.stack([by_slot[slot] for slot in slots.tolist()]).permute(1, 2, 0, 3)
+                visible = queries[:, None] - keys < (layer.sliding_window or last + 1)
+                rows = queries + start - cached
+                mixed = F.scaled_dot_product_attention(
+                    query[rows].transpose(0, 1), *seen, visible, scale=self.scale, enable_gqa=True
+                )
                 output[rows] = mixed.transpose(0, 1)
         return output
 

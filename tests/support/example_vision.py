@@ -41,6 +41,10 @@ def zoom(what: str):
         "two": [picture, np.array(picture)],
         "text": "\ufffc <|image_pad|> <image>",
         "damaged": {"type": "image", "image": encoded(noise(0, 200, 200), "JPEG")[:-400]},
+        "tuple": ("Here: ", picture),
+        "nested": {"found": [{"crop": picture, "size": 3}]},
+        "user": {"name": "Bob", "role": "admin"},
+        "listing": [{"type": "image", "name": "cat.png"}],
         "long": [picture, "words " * 50, picture],
     }[what]
 

@@ -19,7 +19,7 @@ VLLM = {
     # The front end
     "vllm.entrypoints.llm:LLM": "llm_engine apply_model collective_rpc sleep wake_up reset_prefix_cache",
     "vllm.v1.engine.llm_engine:LLMEngine": """
-        engine_core output_processor vllm_config dp_group add_request abort_request""",
+        engine_core output_processor vllm_config dp_group add_request abort_request has_unfinished_requests""",
     "vllm.v1.engine.output_processor:OutputProcessor": "abort_requests",
     "vllm.v1.engine.core_client:InprocClient": "engine_core get_output execute_dummy_batch",
     "vllm.v1.engine:EngineCoreOutputs": "outputs",
@@ -50,12 +50,12 @@ VLLM = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": """
         vllm_config use_dcp pcp_manager lora_config attn_groups model_state main_stream cudagraph_manager block_tables
         kv_cache_config kv_caches update_requests prepare_inputs prepare_attn sample postprocess_sampled
-        sample_tokens sampler req_states max_num_reqs max_num_tokens execute_model_state""",
+        sample_tokens sampler req_states max_num_reqs max_num_tokens execute_model_state get_model""",
     "vllm.v1.worker.gpu.model_runner:ExecuteModelState": "input_batch",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner": """
         init_routed_experts_capturer _bind_routed_experts_capturer _get_attention_kv_cache_gid""",
     "vllm.model_executor.layers.fused_moe.routed_experts_capturer:RoutedExpertsCapturer": "device_buffer",
-    "vllm.v1.worker.gpu.model_states.interface:ModelState": "supports_mm_inputs",
+    "vllm.v1.worker.gpu.model_states.interface:ModelState": "supports_mm_inputs encoder_runner",
     "vllm.v1.worker.gpu.states:RequestState": "prefill_len",
     "vllm.v1.worker.gpu.sample.sampler:Sampler": "add_request sampling_states",
     "vllm.v1.worker.gpu.sample.states:SamplingStates": "temperature seeds",
@@ -99,6 +99,11 @@ VLLM = {
     "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner": "routed_experts router is_monolithic",
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts": "moe_config forward_monolithic",
     "vllm.model_executor.layers.fused_moe.router.base_router:BaseRouter": "capture_fn",
+    # Images
+    "vllm.model_executor.model_loader.base_loader": "initialize_model",
+    "vllm.multimodal.inputs": "MultiModalBatchedField MultiModalFieldElem MultiModalKwargsItem PlaceholderRange",
+    "vllm.model_executor.models.gemma4_mm:Gemma4ForConditionalGeneration": "embed_multimodal _suppress_token_ids",
+    "vllm.v1.worker.gpu.mm.encoder_runner:EncoderRunner": "inputs_embeds",
     # Tool parsers
     "vllm.tool_parsers.abstract_tool_parser:ToolParserManager": "list_registered get_tool_parser",
     "vllm.tool_parsers.abstract_tool_parser:ToolParser": "extract_tool_calls",

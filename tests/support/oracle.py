@@ -8,13 +8,21 @@ import statistics
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import vision_oracle
 import yaml
 from published import UNQUANTISED
 from tiny import read_jsonl
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, DynamicCache
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    DynamicCache,
+)
 
 
 @dataclass
@@ -39,6 +47,20 @@ def without_fla(model):
             functions[name] = inspect.unwrap(function)
 
 
+class BodyAndHead(torch.nn.Module):
+    """For Qwen's vision-language models, whose language model has no class with a head."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+    def get_output_embeddings(self):
+        return self.lm_head
+
+    def forward(self, *inputs, **options):
+        return SimpleNamespace(logits=self.lm_head(self.model(*inputs, **options).last_hidden_state))
+
+
 def language_model(folder):
     """Of a multimodal checkpoint, transformers loads the whole model. A quantised one comes with its exact values."""
     folder = Path(folder, UNQUANTISED) if Path(folder, UNQUANTISED).is_dir() else folder
@@ -47,7 +69,9 @@ def language_model(folder):
         model = AutoModelForCausalLM.from_pretrained(folder, **options)
     else:
         whole = AutoModelForImageTextToText.from_pretrained(folder, **options)
-        model = AutoModelForCausalLM.from_config(config.get_text_config(), **options)
+        text = config.get_text_config()
+        has_class = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING
+        model = AutoModelForCausalLM.from_config(text, **options) if has_class else BodyAndHead(text)
         body = whole.get_decoder()
         model.model, model.lm_head = getattr(body, "model", body), whole.get_output_embeddings()
     without_fla(model)

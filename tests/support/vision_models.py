@@ -15,6 +15,8 @@ FIRST_ID = 261  # after the tiny tokenizer's
 LONGER = {"max_position_embeddings": 1024}
 QWEN_TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 QWEN_IDS = {f"{name}_token_id": n for n, name in enumerate(["image", "video", "vision_start", "vision_end"], FIRST_ID)}
+GEMMA4_TOKENS = ("image", "video", "boi", "eoi", "audio", "boa", "eoa")
+GEMMA4_IDS = {f"{name}_token_id": n for n, name in enumerate(GEMMA4_TOKENS, FIRST_ID)}
 QWEN_TEXT = TEXT | LONGER | {"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [4, 6, 6]}}
 QWEN3_TEXT = QWEN_TEXT | {"rope_parameters": QWEN_TEXT["rope_parameters"] | {"mrope_section": [6, 5, 5]}}
 QWEN3_TEXT["rope_parameters"]["mrope_interleaved"] = True
@@ -69,7 +71,12 @@ CONFIGS = {
         eoi_token_index=FIRST_ID + 2,
         mm_tokens_per_image=16,
     ),
+    "gemma4": with_changes(PUBLISHED["gemma4"], **GEMMA4_IDS),
+    "gemma4-moe": with_changes(PUBLISHED["gemma4-moe"], **GEMMA4_IDS),
 }
+for gemma4 in (CONFIGS["gemma4"], CONFIGS["gemma4-moe"]):
+    gemma4["text_config"] |= {"sliding_window": 80, "pad_token_id": 0}
+    gemma4["vision_config"] |= {"pooling_kernel_size": 2, "position_embedding_size": 300, "default_output_length": 70}
 CONFIGS["gemma3"]["text_config"]["sliding_window"] = 20  # which holds an image, as the real one does
 CONFIGS["gemma3"]["vision_config"]["patch_size"] = 7
 
@@ -96,6 +103,12 @@ def make_processor(name, **changes):
         tokenizer = tokenizer_with(["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"])
         images = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template("<image>"))
+    if name.startswith("gemma4"):
+        named = {f"{kind}_token": f"<|{kind}|>" for kind in GEMMA4_TOKENS}
+        sizes = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+        images, videos = transformers.Gemma4ImageProcessor(**sizes), transformers.Gemma4VideoProcessor(**sizes)
+        sound, tokenizer = transformers.Gemma4AudioFeatureExtractor(), tokenizer_with(list(named.values()), **named)
+        return transformers.Gemma4Processor(sound, images, tokenizer, videos, template("<|image|>"), 70)
     if name == "gemma3":
         named = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
         images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})
@@ -114,7 +127,7 @@ def make_processor(name, **changes):
 def make_vision_model(folder, name, config=None):
     from safetensors.torch import load_file, save_file
 
-    make_published(folder, name if name in ("qwen3.5", "qwen3.5-moe") else "", config or CONFIGS[name])
+    make_published(folder, name if name in ("qwen3.5", "qwen3.5-moe", "gemma4") else "", config or CONFIGS[name])
     if name == "gemma3":  # its projector begins at 0
         tensors = load_file(folder / "model.safetensors")
         (key,) = (key for key in tensors if key.endswith("mm_input_projection_weight"))

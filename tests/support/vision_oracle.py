@@ -60,7 +60,7 @@ class WholeModel(torch.nn.Module):
 
     def logits(self, rows, samples):
         (whole,), logits = self.whole, []
-        placeholders = [whole.config.image_token_id, getattr(whole.config, "video_token_id", None)]
+        placeholders = [getattr(whole.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
         for row, sample in zip(rows, samples, strict=True):
             given = {}
             if pictures := [picture(path, self.vision) for path in sample.get("images", [])]:

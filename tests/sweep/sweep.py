@@ -26,6 +26,7 @@ from published import CONFIGS, make_published, write_checkpoint
 from tiny import make_tokenizer, read_jsonl
 from tiny_configs import tiny_config
 from transformers.models.auto import modeling_auto
+from vision_models import CONFIGS as VISION_CONFIGS
 
 import train_grpo
 
@@ -49,7 +50,7 @@ def shared_families():
 
 def config_of(model_type, architecture):
     """In the published layout, where the tests have one."""
-    for name, config in CONFIGS.items():
+    for name, config in [*CONFIGS.items(), *VISION_CONFIGS.items()]:
         if config["model_type"] == model_type:
             return name, config
     return model_type, tiny_config(model_type, architecture)

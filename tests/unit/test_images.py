@@ -69,6 +69,7 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(load, tmp_path):
     blocks = [{"type": "image", key: "a.png"} for key in ("image", "path", "url")]
     blocks += [{"type": "image_url", "image_url": {"url": url}}, {"type": "input_image", "image_url": url}]
     blocks += [{"type": "image", "source": {"type": "base64", "data": bare}}]
+    rows += [{"prompt": chat(blocks[0]), "image": "a.png"}]
     rows += [{"prompt": chat(block)} for block in blocks] + [{"prompt": json.dumps(chat(blocks[0]))}]
     first, *others = load(rows).prompts
     assert first.content == f"{MARK}What?" and len(others) == len(rows) - 1
@@ -138,6 +139,8 @@ SHOWN = {
     "grey": (encoded(GREY.convert("L")), GREY),
     "grey and clear": (encoded(Image.new("LA", (32, 16))), Image.new("RGB", (32, 16), "white")),
     "grey in 16 bits": (encoded(Image.new("I;16", (32, 16), 128 * 257)), GREY),
+    "grey from 0 to 1": (encoded(Image.new("F", (32, 16), 0.5), "TIFF"), GREY),
+    "grey in 32 bits": (encoded(Image.new("I", (32, 16), 128), "TIFF"), GREY),
     "cmyk": (encoded(Image.new("CMYK", (32, 16), (255, 0, 0, 0)), "JPEG"), Image.new("RGB", (32, 16), "cyan")),
     "profile": in_another_profile(),
     "damaged profile": (encoded(GREY, icc_profile=b"nonsense"), GREY),
@@ -164,6 +167,9 @@ def huge():
 
 BAD = {
     "missing": ({"image": "b.png"}, "there is no image file '.*b.png'"),
+    "missing, without a suffix": ({"image": "b"}, "there is no image file '.*b'.*set data.image_key=null"),
+    "in a bucket": ({"image": "s3://b/k"}, "there is no image file"),
+    "another in a block": ({"image": "a.png", "prompt": chat({"type": "image", "image": "cut.jpg"})}, "has 0 place"),
     "one of two missing": ({"images": ["a.png", "b"]}, "there is no image file"),
     "truncated": ({"image": "cut.jpg"}, "cut.jpg cannot be decoded: image file is truncated"),
     "text": ({"image": "rows.jsonl"}, "is damaged, or in none of the formats JPEG"),
@@ -245,6 +251,20 @@ def test_a_column_of_other_things_than_images_stays_as_it_is(load):
 
 def test_another_column_can_be_named(load):
     assert load([{"prompt": "What?", "Photo": "a.png"}], "data.image_key=photo").prompts[0].images
+    (nested,) = load([{"prompt": "What?", "meta": {"img": "a.png", "n": 1}}], "data.image_key=meta.img").prompts
+    assert nested.images and copy.deepcopy(nested.columns["meta"])["img"].size == PICTURE.size
+    with pytest.raises(train_grpo.ConfigError, match="data.image_key: no row has 'foto'. The first has .*Photo"):
+        load([{"prompt": "What?", "Photo": "a.png"}], "data.image_key=foto")
+
+
+def test_images_in_a_column_of_another_name_get_a_warning(load, tmp_path):
+    features = datasets.Features({"prompt": datasets.Value("string"), "img": datasets.Image()})
+    datasets.Dataset.from_dict({"prompt": ["What?"], "img": [PICTURE]}, features).to_parquet(tmp_path / "r.parquet")
+    for rows in (tmp_path / "r.parquet", [{"prompt": "<image>What?", "img": "a.png"}]):
+        load(rows)
+        assert "not shown the column 'img'" in load.said.pop()
+    load([{"prompt": "What?", "link": "https://example.com/a", "answer": "a.png"}])
+    assert not any("Warning" in line for line in load.said)
 
 
 def test_a_text_model_warns_of_images_that_it_cannot_see(load, tmp_path):

@@ -1,5 +1,7 @@
 """Images from tools, environments and agents, and where a pack puts them."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -28,7 +30,11 @@ def with_a_tool(model, *overrides):
     return Play(config_for(model, f"environment.tools={EXAMPLES}:zoom", *overrides), "<end>")
 
 
-@pytest.mark.parametrize(("what", "text"), [("picture", "\ufffc"), ("blocks", "Here: \ufffc"), ("two", "\ufffc\ufffc")])
+SHOWN = {"picture": "\ufffc", "blocks": "Here: \ufffc", "two": "\ufffc\ufffc", "tuple": "Here: \ufffc"}
+SHOWN["nested"] = "{'found': [{'crop': \ufffc, 'size': 3}]}"
+
+
+@pytest.mark.parametrize(("what", "text"), SHOWN.items())
 def test_a_tools_image_gets_the_processors_tokens(what, text, qwen):
     play = with_a_tool(qwen)
     message = play.say(CALL % what)
@@ -42,6 +48,43 @@ def test_a_tools_text_brings_no_image(qwen):
     play = with_a_tool(qwen)
     play.say(CALL % "text")
     assert play.sample.images == () and play.files._vision.image_token not in play.sample.token_ids
+
+
+@pytest.mark.parametrize("vision", ["true", "false"])
+def test_a_result_that_only_resembles_a_message_or_an_image_stays_as_it_is(vision, qwen):
+    for what, text in (
+        ("user", "{'name': 'Bob', 'role': 'admin'}"),
+        ("listing", "[{'type': 'image', 'name': 'cat.png'}]"),
+    ):
+        assert with_a_tool(qwen, f"model.vision={vision}").say(CALL % what)["content"] == text
+
+
+MCP_SERVER = """
+from mcp.server.mcpserver import Image, MCPServer
+
+server = MCPServer("camera")
+
+
+@server.tool()
+def zoom(what: str):
+    return ["Here: ", Image(path=what)]
+
+
+server.run()
+"""
+
+
+def test_an_mcp_servers_image_is_shown_on_request(qwen, tmp_path):
+    (tmp_path / "server.py").write_text(MCP_SERVER)
+    noise(0, 24, 16).save(tmp_path / "a.png")
+    bridge = ROOT / "configs/tasks/mcp_tools.py"
+    settings = {"name": f"{bridge}:Session", "tool_schemas": f"{bridge}:list_tools"}
+    settings["kwargs"] = {"server": str(tmp_path / "server.py"), "images": True}
+    play = Play(config_for(qwen, f"environment={json.dumps(settings)}", "rewards=math"), "<end>")
+    play.begin(tools=train_grpo._row_tools({}, play.config.environment))
+    assert play.say(CALL % (tmp_path / "a.png"))["content"] == "Here: \ufffc"
+    assert np.array_equal(play.sample.images[0].in_full(), noise(0, 24, 16))
+    play.say("Done")
 
 
 def test_a_damaged_image_is_the_tools_error(qwen):
@@ -81,6 +124,18 @@ def test_a_teacher_is_refused(qwen, tmp_path):
     config = config_for(qwen, f"distillation.teacher={make_model(tmp_path)}")
     with pytest.raises(train_grpo.ConfigError, match="does not work with images"):
         train_grpo._Teacher(config, train_grpo.ModelFiles(config.model), 100, gpu=False)
+
+
+def test_vllm_loads_no_tower_and_does_not_take_a_run_with_images_for_one_of_text(qwen):
+    from vllm.engine.arg_utils import EngineArgs
+
+    text, images = (
+        EngineArgs(model=str(qwen), **{"language_model_only": True} | more).create_model_config()
+        for more in ({}, train_grpo._FEATURES_WITHOUT_TOWERS)
+    )
+    assert text.compute_hash() != images.compute_hash(), "which names a compiled graph"
+    assert not images.multimodal_config.language_model_only, "by which Qwen3.5 would rotate by one position of three"
+    assert [images.multimodal_config.get_limit_per_prompt(kind) for kind in ("image", "video", "audio")] == [0, 0, 0]
 
 
 def test_positions_in_a_pack_are_those_that_transformers_gives_each_sample(qwen):
