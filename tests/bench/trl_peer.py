@@ -62,10 +62,12 @@ class Recorder(TrainerCallback):
 
 def configure_vllm(arguments):
     """TRL has no setting for vLLM's arguments."""
+    from vllm import _custom_ops
     from vllm.model_executor.warmup import kernel_warmup
 
     vllm_generation.LLM = functools.partial(vllm_generation.LLM, **arguments)
     kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None  # a minute of start-up, for kernels of other models
+    _custom_ops._supports_onednn = False  # in a trial on the CPU, it would pack the weights, and TRL's sync would fail
 
 
 def shorten_first_rollout(engine):
@@ -92,6 +94,17 @@ def read_rows(work):
     return dataset.cast_column("image", Image(), new_fingerprint="images") if has_images else dataset
 
 
+def count_an_unsplit_image(processor_class):
+    """transformers says that SmolVLM makes no tile of an image that it does not split, and vLLM then drops it."""
+    count = processor_class.get_number_of_image_patches
+
+    def at_least_one(*arguments):
+        tiles, *grid = count(*arguments)
+        return max(tiles, 1), *grid
+
+    processor_class.get_number_of_image_patches = at_least_one
+
+
 def freeze_the_tower(model):
     """As this trainer does by default."""
     trained = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
@@ -101,6 +114,9 @@ def freeze_the_tower(model):
 
 def main(work):
     has_images = work["images"] is not None
+    processor = AutoProcessor.from_pretrained(work["model"], **work["images"]) if has_images else None
+    if has_images and not getattr(processor.image_processor, "do_image_splitting", True):
+        count_an_unsplit_image(type(processor.image_processor))
     configure_vllm(work["trl_vllm"] | ({"mm_processor_kwargs": work["images"]} if has_images else {}))
     rollout = work["prompts"] * work["group"]
     keep_gathered = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
@@ -136,7 +152,7 @@ def main(work):
         reward_funcs=recorder.reward,
         args=GRPOConfig(**settings | work["trl_settings"]),
         train_dataset=read_rows(work),
-        processing_class=AutoProcessor.from_pretrained(work["model"], **work["images"]) if has_images else None,
+        processing_class=processor,
         callbacks=[recorder],
         peft_config=work["lora_rank"] and LoraConfig(task_type="CAUSAL_LM", **lora_settings(work["lora_rank"])),
     )
