@@ -9412,6 +9412,10 @@ class Reply:
             sample.episode = None
 
 
+def _has_only_its_environments_reward(config: Config) -> bool:
+    return {reward.name for reward in config.rewards} == {"environment"}
+
+
 class Dialogues:
     """The run's environment and tools, checked against the model's chat template."""
 
@@ -9423,8 +9427,7 @@ class Dialogues:
         self.files = files
         self.template = TurnTemplate(files, config.data)
         self.environment = self.load_environment(self.config.name) if self.config.name else None
-        is_only_reward = [reward.name for reward in config.rewards] == ["environment"]
-        if is_only_reward and not getattr(self.environment, "gives_reward", True):
+        if _has_only_its_environments_reward(config) and not getattr(self.environment, "gives_reward", True):
             raise ConfigError(f"rewards: {self.config.name} gives no reward, so name one that grades its episodes.")
         self.tools: dict[str, Callable[..., Any] | None] = {}  # None for a method of the environment
         for spec in self.config.tools:
@@ -10364,7 +10367,7 @@ class _Agents(Dialogues):
             "generation": config.generation.model_dump(),
             "environment": self.config.model_dump(exclude={"kwargs"}),
             "context": self.context,
-            "needs_reward": all(reward.name == "environment" for reward in config.rewards) and bool(config.rewards),
+            "needs_reward": _has_only_its_environments_reward(config),
         }
         self.processes: Any = None  # a Pool of agent_pool.py
         self.reported: set[str] = set()
@@ -11667,7 +11670,7 @@ class _Task(NamedTuple):
     scorer: Scorer
 
     @property
-    def has_environment_class(self) -> bool:
+    def environment_gives_reward(self) -> bool:
         return self.environment._gives_reward
 
     @property
@@ -11854,7 +11857,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             task.files,
             sampling.max_new_tokens,
             task.scorer.check_answer,
-            whole_rows=task.has_environment_class,
+            whole_rows=task.environment_gives_reward,
             reward_columns=task.reward_columns,
             seed=self._seed_of(title),
             environment=task.environment,
@@ -11869,7 +11872,9 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
 
     def _warn_of_overlap(self) -> None:
         def questions(title: str, prompts: Sequence[Prompt]) -> Iterator[int]:
-            return _question_hashes(prompts, self.config.data._sources[title], self._task(title).has_environment_class)
+            return _question_hashes(
+                prompts, self.config.data._sources[title], self._task(title).environment_gives_reward
+            )
 
         trained = set(itertools.chain(*itertools.starmap(questions, self._training_sets.items())))
         for name, (prompts, _) in self.validation_sets.items():
