@@ -3203,10 +3203,16 @@ def _outcomes(samples: Iterable[Sample]) -> list[_Outcome]:
 # sync updates that copy. configs/vision/ does the work, and `ModelFiles._vision` is None in a run without images.
 
 
+def _vision_folder() -> Path | None:
+    """The script may have been copied alone, or with only configs/models/."""
+    folder = _shipped_files() / "configs" / "vision"
+    return folder if folder.is_dir() else None
+
+
+@functools.cache
 def _vision_module(name: str) -> Any:
     """By its plain name, under which its records are sent to other ranks."""
-    folder = _shipped_files() / "configs" / "vision"
-    if not folder.is_dir():
+    if not (folder := _vision_folder()):
         raise ConfigError("model.vision: needs configs/vision/ beside the script, or the installed package.")
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
@@ -3214,8 +3220,7 @@ def _vision_module(name: str) -> Any:
 
 
 def _may_see_images(files: ModelFiles) -> bool:
-    """The script may have been copied with configs/models/ alone."""
-    return files._family.is_multimodal and (_shipped_files() / "configs" / "vision").is_dir()
+    return files._family.is_multimodal and bool(_vision_folder())
 
 
 def _open_vision(files: ModelFiles, settings: _VisionConfig) -> None:
@@ -3726,8 +3731,9 @@ def _dataset_rows(dataset: Dataset, with_images: bool) -> Iterator[_Row | Invali
     """Yield rows, decoded in batches. If a batch fails, decode its rows one by one to find the bad ones."""
     if with_images:
         _vision_module("images").leave_encoded(dataset.info.features)
-    for start in range(0, len(dataset), 100):
-        numbers = range(start, min(start + 100, len(dataset)))
+    size = 100 if with_images else 1000
+    for start in range(0, len(dataset), size):
+        numbers = range(start, min(start + size, len(dataset)))
         try:
             yield from list(dataset.select(numbers))
         except Exception:  # Arrow's, or that of an image's decoder
@@ -9574,8 +9580,7 @@ def _illustrated(result: Any, files: ModelFiles) -> Any:
 
 
 def _tool_text(result: object, files: ModelFiles) -> str:
-    is_illustrated = isinstance(result, str) and hasattr(result, "images")
-    return cast(str, result) if is_illustrated else _with_images(result, files) or str(result)
+    return _with_images(result, files) or str(result)
 
 
 def _bounded_messages(messages: Iterable[Message], episode: Episode) -> tuple[list[Message], list[Image]]:
@@ -9802,6 +9807,8 @@ class Episode:
             return str({"error": str(error) or repr(error)})
         self.dialogues.working_tools.add(name)
         self.dialogues._lately_working_tools.add(name)
+        if name in functions:
+            return result
         return _tool_text(self._without_reward(result, "call_tool"), self.dialogues.files)
 
     def _without_reward(self, result: object, method: str) -> object:
@@ -10944,12 +10951,10 @@ def _column_or(missing: T, prompt: Prompt, key: str) -> Any | T:
         return missing
 
 
-def _check_sample_columns(keys: Iterable[str], prompts: Sequence[Prompt]) -> None:
+def _check_some_row_has(setting_name: str, keys: Iterable[str], prompts: Sequence[Prompt]) -> None:
     for key in keys:
         if all(_column_or(KeyError, prompt, key) is KeyError for prompt in prompts):
-            raise ConfigError(
-                f"logger.sample_columns: no row has {key!r}. The first has {excerpt(list(prompts[0].columns))}."
-            )
+            raise ConfigError(f"{setting_name}: no row has {key!r}. The first has {excerpt(list(prompts[0].columns))}.")
 
 
 def _optional_fields(sample: Sample, logger: LoggerConfig, source: SourceConfig | None) -> dict[str, Any]:
@@ -11629,7 +11634,7 @@ def _look_for_images(config: Config, files: ModelFiles, sources: Mapping[int, So
 def _unseen_images(prompts: Sequence[Prompt], config: Config, files: ModelFiles) -> str | None:
     """A warning if the rows have images that the model is not shown."""
     is_wanted = config.model.vision.enabled and config.data.image_key
-    if not is_wanted or any(prompt.images for prompt in prompts) or not (_shipped_files() / "configs/vision").is_dir():
+    if not is_wanted or any(prompt.images for prompt in prompts) or not _vision_folder():
         return None
     if not files._family.is_multimodal:
         cells = _image_cells(prompts[0].columns, config.data)
@@ -11638,15 +11643,6 @@ def _unseen_images(prompts: Sequence[Prompt], config: Config, files: ModelFiles)
     columns = {name: cell for name, cell in prompts[0].columns.items() if name != "answer"}
     names = _vision_module("chats").other_image_columns(columns)
     return f"the model is not shown the column {names[0]!r}. If it should be, set data.image_key." if names else None
-
-
-def _check_image_key(prompts: Sequence[Prompt], config: Config) -> None:
-    data = config.data
-    is_named = config.model.vision.enabled and data.image_key not in ("auto", None)
-    if is_named and prompts and not any(_image_cells(prompt.columns, data) for prompt in prompts):
-        raise ConfigError(
-            f"data.image_key: no row has {data.image_key!r}. The first has {excerpt(list(prompts[0].columns))}."
-        )
 
 
 def _check_cpu_kernels(family: ModelFamily) -> None:
@@ -11753,8 +11749,10 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         self.max_length = max(
             map(self._longest_sequence, [*training, *(f"validation {n}" for n in self.validation_sets)])
         )
-        _check_sample_columns(config.logger.sample_columns, [prompt for prompts, _ in sets for prompt in prompts])
-        _check_image_key(self.prompts, config)
+        all_prompts = [prompt for prompts, _ in sets for prompt in prompts]
+        _check_some_row_has("logger.sample_columns", config.logger.sample_columns, all_prompts)
+        if self.prompts and config.model.vision.enabled and config.data.image_key != "auto":
+            _check_some_row_has("data.image_key", as_list(config.data.image_key), self.prompts)
         if training and self.validation_sets:
             once(self._warn_of_overlap)
 

@@ -57,7 +57,7 @@ class Layout:
         self.first_rows: dict[Image, int] = {}  # of each distinct image, among the features of all
         self.places: list[np.ndarray] = []  # in the pack
         self.rows: list[np.ndarray] = []  # of the features that go there
-        self.runs: list[tuple[np.ndarray, np.ndarray]] = []  # queries and keys
+        self.runs: list[tuple[np.ndarray, np.ndarray]] = []  # queries and keys, where attention goes both ways
         self.positions: list[np.ndarray] = []
         start = first_key = feature_rows = 0
         for sample, span in pack._origins:
@@ -72,8 +72,9 @@ class Layout:
                     feature_rows += image.tokens
                 self.places.append(start - begin + places[own])
                 self.rows.append(self.first_rows[image] + own)
-                for run in np.split(places[own], np.flatnonzero(np.diff(places[own]) > 1) + 1):
-                    self.runs.append((start - begin + run, first_key + np.arange(run[-1] + 1)))
+                if vision.family.bidirectional:
+                    runs = np.split(places[own], np.flatnonzero(np.diff(places[own]) > 1) + 1)
+                    self.runs += [(start - begin + run, first_key + np.arange(run[-1] + 1)) for run in runs]
             if vision.family.has_mrope:
                 self.positions.append(mrope_positions(len(sample.token_ids), images)[:, span])
             start += end - begin
@@ -114,7 +115,7 @@ def model_inputs(vision: Vision, trained: Tower | None, pack: Pack, body: Any) -
     if vision.family.token_inputs:
         without_images = pack.token_ids.masked_fill(pack.token_ids == vision.image_token, body.config.pad_token_id)
         inputs |= vision.family.token_inputs(body, without_images[None])
-    if vision.family.bidirectional and layout.runs:
+    if layout.runs:
         sides = list(zip(*layout.runs, strict=True))
         bounds = (joined([np.cumsum([0, *map(len, side)])], torch.int32) for side in sides)
         inputs["image_blocks"] = ImageBlocks._make(

@@ -19,6 +19,7 @@ from train_grpo import (
     Sample,
     Sampling,
     _bare_model,
+    _ruling_out,
     by_group,
     decoder_layers,
     fill_tensor,
@@ -161,7 +162,7 @@ class Reference:
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.whole = _load_model(files, dtype)
         self.all_parts = (self.whole or self.model).eval()
-        self.vision, self.never_sampled = files._vision, list(files._family.never_sampled)
+        self.vision, self.never_sampled = files._vision, files._family.never_sampled
         self.logit_cap = files._family.logit_cap
         self.dtype = dtype
         self.device = device
@@ -226,8 +227,8 @@ class Reference:
                 wanted = target_places[:, span]
                 selected = torch.from_numpy(wanted >= 0).to(self.device)
                 if selected.any():
-                    logits[..., self.never_sampled] = -1e4
-                    yield wanted[wanted >= 0], logits[selected], targets[:, span][selected]
+                    possible = _ruling_out(self.never_sampled, logits[selected])
+                    yield wanted[wanted >= 0], possible, targets[:, span][selected]
 
     def forward(self, inputs: Tensor, first: Sample) -> Iterator[tuple[slice, Tensor]]:
         """Yield the logits of a batch, a slice of tokens at a time. A sample with images is alone in its batch."""
