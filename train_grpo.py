@@ -4103,7 +4103,7 @@ def _given_prompt(row: _Row, source: SourceConfig) -> Any:
         content = lookup(row, str(source.prompt_key))
     except KeyError:
         return None
-    return _chat_in_text(content) if isinstance(content, str) else content
+    return _chat_in_text(content) if isinstance(content, str) and len(content) <= _MAX_PROMPT_CHARACTERS else content
 
 
 def _with_column(row: Mapping[str, Any], key: str, value: object) -> _Row:
@@ -4161,7 +4161,8 @@ def _row_problem(error: Exception) -> str:
     """Describe why a row failed. A chat template or a tokenizer may raise any error."""
     from jinja2 import TemplateError
 
-    if isinstance(error, InvalidRow | TemplateError) or type(error).__name__ == "BadImage":
+    is_about_an_image = _vision_folder() and isinstance(error, _vision_module("images").BadImage)
+    if isinstance(error, InvalidRow | TemplateError) or is_about_an_image:
         return str(error)
     return f"it cannot be made a prompt: {excerpt(error)}"
 
@@ -11637,7 +11638,9 @@ def _unseen_images(prompts: Sequence[Prompt], config: Config, files: ModelFiles)
     if not is_wanted or any(prompt.images for prompt in prompts) or not _vision_folder():
         return None
     if not files._family.is_multimodal:
-        cells = _image_cells(prompts[0].columns, config.data)
+        cells = {}
+        with suppress(InvalidRow):  # two columns whose names differ only in case, which a text model does not read
+            cells = _image_cells(prompts[0].columns, config.data)
         names = cells and _vision_module("chats").image_columns(cells, Path())
         return f"{files.name} has no vision tower, so it does not see the column {names[0]!r}." if names else None
     columns = {name: cell for name, cell in prompts[0].columns.items() if name != "answer"}

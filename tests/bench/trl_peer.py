@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import PIL.Image
 import pyarrow
 import torch
 from datasets import Dataset, Image
@@ -105,6 +106,23 @@ def count_an_unsplit_image(processor_class):
     processor_class.get_number_of_image_patches = at_least_one
 
 
+def expand_images_once(llm, processor):
+    """TRL sends vLLM the tokens that the processor made of an image, and vLLM would expand the first of them again."""
+    generate, image_token = llm.generate, processor.tokenizer.convert_tokens_to_ids(processor.image_token)
+
+    @functools.cache
+    def expansion(size):
+        blank = PIL.Image.new("RGB", size)
+        return processor(text=[processor.image_token], images=[[blank]], add_special_tokens=False)["input_ids"][0]
+
+    def with_one_placeholder(prompt):
+        ids, expanded = prompt["prompt_token_ids"], expansion(prompt["multi_modal_data"]["image"].size)
+        start = ids.index(image_token) - expanded.index(image_token)
+        return prompt | {"prompt_token_ids": [*ids[:start], image_token, *ids[start + len(expanded) :]]}
+
+    llm.generate = lambda prompts, **options: generate(list(map(with_one_placeholder, prompts)), **options)
+
+
 def freeze_the_tower(model):
     """As this trainer does by default."""
     trained = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
@@ -156,9 +174,10 @@ def main(work):
         callbacks=[recorder],
         peft_config=work["lora_rank"] and LoraConfig(task_type="CAUSAL_LM", **lora_settings(work["lora_rank"])),
     )
+    engine = trainer.vllm_generation
     if has_images:
         freeze_the_tower(trainer.model)
-    engine = trainer.vllm_generation
+        expand_images_once(engine.llm, processor)
     if work["steps"] > 1:
         shorten_first_rollout(engine)
     engine.sync_weights = recorder.timing("sync", engine.sync_weights)

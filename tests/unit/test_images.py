@@ -270,6 +270,14 @@ def test_images_in_a_column_of_another_name_get_a_warning(load, tmp_path):
 def test_a_text_model_warns_of_images_that_it_cannot_see(load, tmp_path):
     load([{"prompt": "What?", "image": "a.png"}], model=make_model(tmp_path / "llama"))
     assert "has no vision tower, so it does not see the column 'image'" in load.said[-1]
+    load([{"prompt": "What?", "Image": "python:3.11", "IMAGE": "a"}], model=tmp_path / "llama")
+    assert load.said[-1].endswith("1 prompts")
+
+
+def test_an_oversized_chat_in_text_is_refused_before_it_is_parsed(load, monkeypatch):
+    monkeypatch.setattr(train_grpo, "_MAX_PROMPT_CHARACTERS", 50)
+    with pytest.raises(train_grpo.ConfigError, match="row 2: .* the limit is 50"):
+        load([{"prompt": "What?", "image": "a.png"}, {"prompt": "[{'role': 'user', 'content': " + "x" * 50 + "}]"}])
 
 
 def test_what_cannot_work_is_refused_at_the_start(load, tmp_path):
