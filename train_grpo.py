@@ -78,6 +78,7 @@ import gc
 import glob
 import gzip
 import hashlib
+import heapq
 import importlib.metadata
 import importlib.util
 import inspect
@@ -6069,36 +6070,41 @@ def _overruled_share(routers: Mapping[int, Any], pack: Pack) -> Tensor:
 
 def first_fit_decreasing(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Indices in bins of `capacity` tokens. A longer item gets a bin of its own."""
+    waiting: dict[int, deque[int]] = defaultdict(deque)  # by length
+    for item, length in enumerate(lengths):
+        waiting[length].append(item)
+    sizes = sorted(waiting)
     bins: list[list[int]] = []
-    room = np.full(len(lengths), capacity)
-    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
-        fits = room[: len(bins) + 1] >= lengths[item]
-        home = int(fits.argmax()) if fits.any() else len(bins)
-        if home == len(bins):
-            bins.append([])
-        bins[home].append(item)
-        room[home] -= lengths[item]
+    while sizes:  # Filling one bin after another, each time with the longest item that fits, gives the same bins.
+        bins.append([])
+        room, at = capacity, len(sizes) - 1
+        while at >= 0:
+            room -= sizes[at]
+            bins[-1].append(waiting[sizes[at]].popleft())
+            if not waiting[sizes[at]]:
+                del sizes[at]
+            at = bisect.bisect_right(sizes, room) - 1
     return bins
 
 
 def spread_evenly(lengths: Sequence[int], capacity: int, count: int) -> list[list[int]] | None:
     """Indices in `count` bins, each item going to the emptiest; None if one does not fit there."""
     bins: list[list[int]] = [[] for _ in range(count)]
-    loads = np.zeros(count, np.int64)
+    loads = [(0, home) for home in range(count)]  # a heap
     for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
-        home = int(loads.argmin())
-        if loads[home] and loads[home] + lengths[item] > capacity:
+        load, home = loads[0]
+        if load and load + lengths[item] > capacity:
             return None
         bins[home].append(item)
-        loads[home] += lengths[item]
+        heapq.heapreplace(loads, (load + lengths[item], home))
     return bins
 
 
 def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[list[int]]]:
     """For each rank its packs, as indices into `lengths`. All ranks get equally many; some may be empty."""
 
-    def tokens(*packs: list[int]) -> int:
-        return sum(lengths[item] for pack in packs for item in pack)
+    def tokens(pack: list[int]) -> int:
+        return sum(lengths[item] for item in pack)
 
     bins = first_fit_decreasing(lengths, capacity)
     count = math.ceil(len(bins) / ranks) * ranks
@@ -6107,10 +6113,12 @@ def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[l
         bins = spread_evenly(lengths, capacity, count) or bins
     bins.sort(key=lambda pack: -tokens(pack))
     plan: list[list[list[int]]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
     for start in range(0, count, ranks):
-        lightest_first = sorted(plan, key=lambda packs: tokens(*packs))
-        for packs, pack in zip(lightest_first, bins[start : start + ranks], strict=True):
-            packs.append(pack)
+        lightest_first = sorted(range(ranks), key=loads.__getitem__)
+        for rank, pack in zip(lightest_first, bins[start : start + ranks], strict=True):
+            plan[rank].append(pack)
+            loads[rank] += tokens(pack)
     return plan
 
 

@@ -17,6 +17,18 @@ def test_first_fit_decreasing():
     assert first_fit_decreasing([2, 5, 4, 7, 1, 3, 8, 12], 10) == [[7], [6, 0], [3, 5], [1, 2, 4]]
 
 
+@given(st.lists(st.integers(0, 40), max_size=60), st.integers(0, 100))
+def test_each_item_goes_into_the_first_bin_with_room_longest_first(lengths, capacity):
+    bins = []
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        with_room = [one for one in bins if sum(lengths[other] for other in [*one, item]) <= capacity]
+        if with_room:
+            with_room[0].append(item)
+        else:
+            bins.append([item])
+    assert first_fit_decreasing(lengths, capacity) == bins
+
+
 @given(st.lists(st.integers(1, 120), max_size=60), st.integers(0, 300), st.integers(1, 8))
 def test_every_item_is_packed_once_and_ranks_are_even(lengths, capacity, ranks):
     plan = plan_packs(lengths, capacity, ranks)
