@@ -3249,10 +3249,10 @@ def _load_image_encoder(files: ModelFiles, dtype: torch.dtype, ranks: Ranks) -> 
     with ranks.device:
         tower = module.Tower(files._vision, dtype)
     stored = open_checkpoint(files) if ranks.first else {}
-    for name, parameter in tower.named_parameters(_TOWER):
+    for name, tensor in tower.tensors(_TOWER).items():
         if ranks.first:
-            fill_tensor(parameter.data, name, tower.model, files, stored)
-        dist.broadcast(parameter.data, 0)
+            fill_tensor(tensor, name, tower.model, files, stored)
+        dist.broadcast(tensor, 0)
     files._vision.encoder = module.Encoder(files._vision, tower)
 
 
@@ -8361,6 +8361,22 @@ def _taking_image_features(vision: Vision, never_sampled: Sequence[int]) -> Abst
     return _patched(base_loader, "initialize_model", initialize_and_adapt)
 
 
+def _prefill_images_whole(scheduler: Any) -> None:
+    """A chunk of a prefill must not end within an image whose tokens attend to its later ones.
+
+    vLLM sees to that only for an image that it has no features of yet. The patch can go when it does so for all.
+    """
+    schedule = scheduler._try_schedule_encoder_inputs
+
+    def schedule_whole(request: VllmRequest, computed: int, new: int, *arguments: Any, **options: Any) -> Any:
+        for place in (image.mm_position for image in request.mm_features):
+            if place.offset < computed + new < place.offset + place.length:
+                new = max(place.offset - computed, 0)
+        return schedule(request, computed, new, *arguments, **options)
+
+    _patch(scheduler, "_try_schedule_encoder_inputs", schedule_whole)
+
+
 def _image_inputs(sample: Sample, vision: Vision, features: Mapping[Image, Tensor]) -> dict[str, Any]:
     """What vLLM's own processing would add to a prompt, with features in place of pixels."""
     from vllm.multimodal import inputs
@@ -8939,7 +8955,10 @@ def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any],
         _keeping_transformers_classes(),
         _cpu_experts_unpacked() if family.engine_loads_in_place and not ranks.gpu else nullcontext(),
     ):
-        return LLM(str(files.folder), dtype=dtype, **arguments | (_FEATURES_WITHOUT_TOWERS if vision else {}))
+        llm = LLM(str(files.folder), dtype=dtype, **arguments | (_FEATURES_WITHOUT_TOWERS if vision else {}))
+    if vision and vision.family.bidirectional:
+        _prefill_images_whole(llm.llm_engine.engine_core.engine_core.scheduler)
+    return llm
 
 
 class _Vllm:
@@ -9914,7 +9933,7 @@ class _EngineImages:
 
     def __init__(self, vision: Vision) -> None:
         self.vision, self.encoder = vision, vision.encoder
-        self.tensors = {name: tensor.data for name, tensor in self.encoder.tower.named_parameters(_TOWER)}
+        self.tensors = self.encoder.tower.tensors(_TOWER)
         self.frozen = {} if vision.settings.train else self.summaries()  # as they were loaded
 
     def summaries(self) -> dict[str, _Summary]:

@@ -80,6 +80,10 @@ class Tower(nn.Module):
         delattr(self.model, vision.family.language_model)
         self.has_deepstack = vision.family.has_deepstack
 
+    def tensors(self, prefix: str) -> dict[str, Tensor]:
+        """All that a checkpoint holds of it: parameters, and buffers such as Gemma 4's bounds for activations."""
+        return self.state_dict(prefix=f"{prefix}.")
+
     def encode(self, batch: Batch, like: Tensor) -> Tensor:
         """[tokens of all its images, width], with the device and dtype of `like`."""
         images, pixels = batch

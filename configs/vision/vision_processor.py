@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -80,8 +81,18 @@ class Vision:
         tokens = token_ids.count(self.image_token)
         if tokens > MOST_TOKENS:
             raise BadImage(f"the image takes {tokens:,} tokens, above {MOST_TOKENS:,}; lower model.vision.max_pixels")
+        # vLLM would let the tokens of a longer one attend only to earlier ones.
+        if self.family.bidirectional and self.longest_run(token_ids) > self.config.text_config.sliding_window:
+            raise BadImage(
+                f"an image takes {tokens:,} tokens, above the model's sliding window of "
+                f"{self.config.text_config.sliding_window:,}; lower that number in model.vision.processor_kwargs"
+            )
         text = self.processor.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
         return Expansion(text, tokens, tuple(output["image_grid_thw"][0].tolist()) if self.family.has_mrope else ())
+
+    def longest_run(self, token_ids: Sequence[int]) -> int:
+        """Of an image's tokens without another between them. An image that is cut into crops has several runs."""
+        return max(len(list(run)) for token, run in itertools.groupby(token_ids) if token == self.image_token)
 
     def pixels(self, image: Image) -> dict[str, Tensor]:
         """The tower's arguments."""
@@ -134,7 +145,7 @@ class Vision:
         """For each of a checkpoint's names that belongs to the tower, its name in a `Tower` called `prefix`."""
         with torch.device("meta"):
             tower = Tower(self, torch.float32)
-        own = {comparable(name): f"{prefix}.{name}" for name, _ in tower.named_parameters()}
+        own = {comparable(name.removeprefix(f"{prefix}.")): name for name in tower.tensors(prefix)}
         return {name: own[comparable(name)] for name in stored if comparable(name) in own}
 
     # ---- Rows and messages

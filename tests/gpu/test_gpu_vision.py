@@ -12,6 +12,7 @@ import train_grpo
 
 FUSED = ["smolvlm", "qwen2.5-vl", "qwen3-vl"]
 PUBLISHED_SIZES = {"qwen3.5": SIZES["qwen3.5"], "gemma3": SIZES["gemma3-vision"], "gemma4": SIZES["gemma4"]}
+PUBLISHED_SIZES["gemma4-moe"] = SIZES["gemma4-moe"] | {"top_k_experts": 4}  # or rounding would choose the experts
 
 
 def job(name, folder, *more):
@@ -39,6 +40,12 @@ def test_training_on_images_follows_the_float32_oracle(name, tmp_path):
     assert outcomes["none"] is None
     assert "disagree" in str(outcomes["trainer"]) and "disagree" in str(outcomes["engine"])
     assert "the engine's image_encoder." in outcomes["tower"]
+
+
+def test_a_prefill_in_short_chunks_keeps_each_image_whole(tmp_path):
+    chunks = "vllm.kwargs={max_num_batched_tokens: 40, max_num_seqs: 8, enable_prefix_caching: false}"
+    overrides = job("gemma3", tmp_path, chunks, "model.compile=false", *GENTLE)
+    check_against_the_oracle(drive(torchrun(1), tmp_path, {"run": overrides}, env={})["run"])
 
 
 @pytest.mark.parametrize("tensor_parallel", [1, 2])

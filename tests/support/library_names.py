@@ -28,6 +28,7 @@ VLLM = {
     "vllm.v1.engine.core:EngineCore": "scheduler model_executor batch_queue vllm_config",
     "vllm.v1.executor.abstract:Executor": "execute_model sample_tokens collective_rpc is_sleeping",
     "vllm.v1.core.sched.scheduler:Scheduler": """
+        _try_schedule_encoder_inputs
         requests running has_requests kv_cache_config scheduler_config max_model_len num_lookahead_tokens use_pp
         enable_return_routed_experts has_mamba_layers num_spec_tokens connector""",
     "vllm.v1.core.sched.output:SchedulerOutput": """
@@ -36,7 +37,7 @@ VLLM = {
     "vllm.v1.core.sched.output:CachedRequestData": "req_ids new_block_ids num_computed_tokens num_output_tokens",
     "vllm.v1.request:Request": """
         request_id num_computed_tokens num_prompt_tokens num_in_flight_tokens num_output_placeholders
-        is_prefill_chunk""",
+        is_prefill_chunk mm_features""",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "num_blocks kv_cache_groups",
     "vllm.v1.kv_cache_interface:KVCacheGroupSpec": "kv_cache_spec",
     "vllm.v1.outputs:ModelRunnerOutput": "req_ids req_id_to_index sampled_token_ids logprobs routed_experts",
@@ -102,6 +103,8 @@ VLLM = {
     # Images
     "vllm.model_executor.model_loader.base_loader": "initialize_model",
     "vllm.multimodal.inputs": "MultiModalBatchedField MultiModalFieldElem MultiModalKwargsItem PlaceholderRange",
+    "vllm.multimodal.inputs:MultiModalFeatureSpec": "mm_position",
+    "vllm.multimodal.inputs:PlaceholderRange": "offset length",
     "vllm.model_executor.models.gemma4_mm:Gemma4ForConditionalGeneration": "embed_multimodal _suppress_token_ids",
     "vllm.v1.worker.gpu.mm.encoder_runner:EncoderRunner": "inputs_embeds",
     # Tool parsers

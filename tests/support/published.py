@@ -216,6 +216,8 @@ def vary(model):
             tensor.uniform_(8, 16)
         elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:  # its attention has no other scale
             tensor.uniform_(0.6, 1.2).div_(len(tensor) ** 0.5)
+        elif name.endswith(("put_min", "put_max")):  # the bounds of Gemma 4's tower
+            tensor.uniform_(1, 2).mul_(1 if name.endswith("max") else -1)
         elif name.endswith(("conv1d.weight", "conv.conv.weight", "sinks")):
             tensor.normal_(0, 0.5)
         elif tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("bias")):

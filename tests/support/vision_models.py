@@ -77,6 +77,8 @@ CONFIGS = {
 for gemma4 in (CONFIGS["gemma4"], CONFIGS["gemma4-moe"]):
     gemma4["text_config"] |= {"sliding_window": 80, "pad_token_id": 0}
     gemma4["vision_config"] |= {"pooling_kernel_size": 2, "position_embedding_size": 300, "default_output_length": 70}
+CONFIGS["gemma4"]["vision_config"]["use_clipped_linears"] = True  # these two give the tower buffers to load
+CONFIGS["gemma4-moe"]["vision_config"]["standardize"] = True
 CONFIGS["gemma3"]["text_config"]["sliding_window"] = 20  # which holds an image, as the real one does
 CONFIGS["gemma3"]["vision_config"]["patch_size"] = 7
 

@@ -72,7 +72,7 @@ def names_of_others():
     """Attributes that the script's own classes, Python, PyTorch or NumPy explain."""
     own = [members(node) for node in TREE.body if isinstance(node, ast.ClassDef)]
     futures_and_kernels = ["result", "run", "copy_routes"]  # the last is one that the adapter adds
-    own.append({"engine_buffers", "grid", "image_token", "placed"})  # of configs/vision/
+    own.append({"bidirectional", "engine_buffers", "grid", "image_token", "placed"})  # of configs/vision/
     return set().union(*own, *map(dir, OTHER_TYPES), futures_and_kernels, dir(transformers.CONFIG_MAPPING))
 
 

@@ -6,10 +6,13 @@ import http.server
 import json
 import pickle
 import threading
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageCms
 from tiny import make_model, write_jsonl
 from vision_models import data_url, encoded, make_vision_model, noise
@@ -278,6 +281,25 @@ def test_an_oversized_chat_in_text_is_refused_before_it_is_parsed(load, monkeypa
     monkeypatch.setattr(train_grpo, "_MAX_PROMPT_CHARACTERS", 50)
     with pytest.raises(train_grpo.ConfigError, match="row 2: .* the limit is 50"):
         load([{"prompt": "What?", "image": "a.png"}, {"prompt": "[{'role': 'user', 'content': " + "x" * 50 + "}]"}])
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9)), max_size=4), st.integers(0, 60), st.integers(1, 60))
+def test_a_chunk_of_a_prefill_is_the_longest_that_ends_within_no_image(gaps_and_lengths, computed, new):
+    images, within, end = [], set(), 0
+    for gap, length in gaps_and_lengths:
+        images.append(SimpleNamespace(mm_position=SimpleNamespace(offset=end + gap, length=length)))
+        within.update(range(end + gap + 1, end + gap + length))
+        end += gap + length
+    scheduler = SimpleNamespace(_try_schedule_encoder_inputs=lambda request, computed, new, budget: new)
+    train_grpo._prefill_images_whole(scheduler)
+    allowed = [count for count in range(new + 1) if count == 0 or computed + count not in within]
+    assert scheduler._try_schedule_encoder_inputs(SimpleNamespace(mm_features=images), computed, new, 0) == max(allowed)
+
+
+def test_an_image_that_outgrows_the_window_of_its_attention_is_refused_at_the_start(load, tmp_path):
+    model = make_vision_model(tmp_path / "gemma4", "gemma4-moe")
+    with pytest.raises(train_grpo.ConfigError, match="above the model's sliding window of 80"):
+        load([{"prompt": "What?", "image": "a.png"}], "model.vision.processor_kwargs.max_soft_tokens=140", model=model)
 
 
 def test_what_cannot_work_is_refused_at_the_start(load, tmp_path):
