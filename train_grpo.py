@@ -8332,6 +8332,7 @@ _FEATURES_WITHOUT_TOWERS = {
     "language_model_only": False,
     "limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0},
     "enable_mm_embeds": True,
+    "mm_processor_cache_gb": 0,  # it would fill with features of earlier steps
 }
 
 

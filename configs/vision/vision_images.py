@@ -236,7 +236,7 @@ class ImageStore:
         elif isinstance(value, PIL.Image.Image | np.ndarray) and is_picture(value):
             data = self._encoded(PIL.Image.fromarray(value) if isinstance(value, np.ndarray) else value)
         else:
-            raise BadImage(f"an image must be a path, a URL, bytes or a PIL image, not a {type(value).__name__}")
+            raise BadImage(f"an image must be a path, a URL, bytes or a PIL image, not {type(value).__name__}")
         with _opened(data, title) as stored:
             width, height = stored.size
             # A PNG would be decoded to find its EXIF data, and Pillow gives a TIFF's size upright.

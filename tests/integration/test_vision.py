@@ -110,6 +110,7 @@ def test_a_pack_with_images_of_several_sizes_and_text_alone_has_the_oracles_grad
     assert not {FIRST_ID} & {
         token for step in (1, 2) for one in samples_of(run, step) for token in one["completion_ids"]
     }
+    assert passes["vLLM keeps features on the host"] is False
     assert passes["train"] == 2, "one pack a step"
     assert passes["decoded images"] == 2 * 6, "each of a step's six images once, for both sides and all its samples"
 
