@@ -61,6 +61,7 @@ from __future__ import annotations
 
 import abc
 import argparse
+import array
 import ast
 import asyncio
 import bisect
@@ -99,6 +100,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -106,8 +108,8 @@ import traceback
 import unicodedata
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, BrokenExecutor, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date, timedelta
 from decimal import Decimal
@@ -3268,10 +3270,12 @@ CSV_SEPARATORS = ",;\t|"
 CSV_HEADER_LINES = 20  # searched for the header, which a title may precede
 _FILE_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_MODEL_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")  # all but the weights
 _NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"
 _UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that is not UTF-8 is read
 _MAX_PROMPT_CHARACTERS = 10_000_000
 _PIECE_CHARACTERS = 100_000  # tokenised at once, since a tokenizer needs hundreds of bytes for each
+_LARGE_SOURCE_ROWS = 20_000  # a source with more is read in parallel, and kept on disk
 MATH_WORKERS = min(8, os.cpu_count() or 1)  # answers checked at once on each rank
 
 
@@ -3350,6 +3354,7 @@ class ModelFiles:
     """A model's folder, config and tokenizer: all that can be known without its weights."""
 
     _vision: Vision | None = None
+    _expects_no_images = False  # model.vision=auto has found none in the first rows
 
     def __init__(self, config: ModelConfig) -> None:
         from transformers import AutoConfig
@@ -3357,7 +3362,7 @@ class ModelFiles:
         self.name = config.name
         self.trust_remote_code = config.trust_remote_code
         try:
-            self.folder = self.fetch("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
+            self.folder = self.fetch(*_MODEL_FILE_PATTERNS)
             if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
                 raise ValueError("it holds an adapter. Give it as model.lora.adapter, and its base model here.")
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=config.trust_remote_code)
@@ -3559,14 +3564,18 @@ def _file_kind(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
 
 
-def _read_text(path: Path) -> str:
-    """Read a file that may be compressed. A byte that is not UTF-8 is kept, so that only its own row is invalid."""
+def _read_lines(path: Path, start: int = 0) -> Iterator[str]:
+    """Yield the lines of a file that may be compressed, from the one at index `start`. Each ends with a line break.
+
+    A byte that is not UTF-8 is kept, so that only its own row is invalid.
+    """
     open_file = _DECOMPRESSORS.get(path.suffix.lower(), open)
     with open_file(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        text: str = file.read()
-    if "\0" in text[:8]:  # UTF-16
-        raise ValueError(_NOT_UTF8)
-    return text
+        if "\0" in file.read(8):  # UTF-16
+            raise ValueError(_NOT_UTF8)
+        file.seek(0)
+        for line in itertools.islice(file, start, None):
+            yield line if line.endswith("\n") else line + "\n"
 
 
 def _explain_json(error: Exception) -> str:
@@ -3586,9 +3595,17 @@ def _parse_json_line(line: str) -> Any:
         return InvalidRow(f"not valid JSON at column {column} ({_explain_json(error)}): {excerpt(line, 80)}")
 
 
+def _has_a_row_in_each_line(path: Path) -> bool:
+    first_two = list(itertools.islice(filter(str.strip, _read_lines(path)), 2))
+    return len(first_two) == 2 and isinstance(_parse_json_line(first_two[0]), dict)
+
+
 def read_json_rows(path: Path) -> Iterator[Any]:
     """Yield the rows of a JSON or JSONL file. `datasets` is not used: it turns "007" into 7 and dates into times."""
-    text = _read_text(path)
+    if _has_a_row_in_each_line(path):
+        yield from (_parse_json_line(line[:-1]) for line in _read_lines(path))
+        return
+    text = "".join(_read_lines(path))
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -3634,63 +3651,90 @@ def _read_header(lines: Sequence[str], prompt_key: str | None) -> tuple[int, str
     return at, separator, names
 
 
-def _quoted_records(lines: Sequence[str], start: int, separator: str) -> Iterator[_Record]:
+def _quoted_records(path: Path, start: int, separator: str) -> Iterator[_Record]:
     """Yield records by CSV's quoting rules. After one with broken quotes, resume at its second line."""
-    while start < len(lines):
-        reader = csv.reader(map(lines.__getitem__, range(start, len(lines))), delimiter=separator, strict=True)
-        first = start
+    unread = _read_lines(path, start)
+    put_back: list[str] = []  # the next line is the last
+    of_record: list[str] = []
+
+    def lines() -> Iterator[str]:
+        while line := put_back.pop() if put_back else next(unread, ""):
+            of_record.append(line)
+            yield line
+
+    while True:
         try:
-            for record in reader:
+            for record in csv.reader(lines(), delimiter=separator, strict=True):
                 yield record
-                start = first + reader.line_num
+                start += len(of_record)
+                of_record.clear()
+            return
         except csv.Error:
             yield InvalidRow(
                 f"a quote in line {start + 1} is not closed at the end of its field; put the whole field in quotes, "
-                f"and write each quote within it twice: {excerpt(lines[start], 80)}"
+                f"and write each quote within it twice: {excerpt(of_record[0], 80)}"
             )
             start += 1
+            put_back += reversed(of_record[1:])
+            of_record.clear()
 
 
-def _tsv_records(lines: Sequence[str], header: int, width: int) -> Sequence[_Record]:
-    """Return a TSV's records. Spreadsheets and pandas quote cells as in a CSV, while other programs do not."""
-    quoted: list[Any] = list(_quoted_records(lines, header + 1, "\t"))
-    literal = [line[:-1].split("\t") for line in lines[header + 1 :]]
+def _tsv_reader(path: Path, start: int, width: int, has_quoted_header: bool) -> Callable[[], Iterator[_Record]]:
+    """Choose how to read a TSV. Spreadsheets and pandas quote cells as in a CSV, while other programs do not."""
+    quoted: Callable[[], Iterator[Any]] = functools.partial(_quoted_records, path, start, "\t")
 
-    def misfits(records: Sequence[_Record]) -> int:
+    def literal() -> Iterator[list[str]]:
+        return (line[:-1].split("\t") for line in _read_lines(path, start))
+
+    def misfits(records: Iterable[_Record]) -> int:
         return sum(isinstance(row, InvalidRow) or (len(row) != width and any(map(str.strip, row))) for row in records)
 
-    if '"' in lines[header] or misfits(quoted) < misfits(literal):
-        return quoted
-    if any(isinstance(record, InvalidRow) for record in quoted):
+    if not any('"' in line for line in _read_lines(path, start)):
         return literal
-    if len(quoted) < len(literal):
-        line = next(n for n, record in enumerate(quoted, header + 2) if "\n" in "".join(record))
-        raise ValueError(f"the quote in line {line} may be text, or begin a field of several lines; use JSONL or CSV")
-    return quoted if _has_csv_quoting(literal, quoted) else literal
+    if has_quoted_header or misfits(quoted()) < misfits(literal()):
+        return quoted
+    if any(isinstance(record, InvalidRow) for record in quoted()):
+        return literal
+    for line, record in enumerate(quoted(), start + 1):
+        if "\n" in "".join(record):
+            raise ValueError(
+                f"the quote in line {line} may be text, or begin a field of several lines; use JSONL or CSV"
+            )
+    return quoted if _has_csv_quoting(literal(), quoted()) else literal
 
 
-def _has_csv_quoting(literal: Sequence[list[str]], quoted: Sequence[list[str]]) -> bool:
-    """Compare two readings of a TSV, and return whether a program added the quotes around its cells."""
-    in_quotes, bare = [], []
+def _has_csv_quoting(literal: Iterable[list[str]], quoted: Iterable[list[str]]) -> bool:
+    """Compare two readings of a TSV, and return whether a program added the quotes around its cells.
+
+    Such a program quotes every cell that has a quote in it. Excel also quotes every cell with a comma.
+    """
+    in_quotes, by_quote, by_comma = 0, False, True
     for raw_cells, cells in zip(literal, quoted, strict=True):
         for raw, cell in zip(raw_cells, cells, strict=False):
-            if raw == cell:
-                bare.append(cell)
-            else:
-                in_quotes.append(cell)
-    # Such a program quotes every cell that has a quote in it. Excel also quotes every cell with a comma.
-    by_comma = len(in_quotes) > 2 and all("," in cell for cell in in_quotes) and "," not in "".join(bare)
-    return '"' not in "".join(bare) and ('"' in "".join(in_quotes) or by_comma)
+            is_quoted = raw != cell
+            if '"' in cell and not is_quoted:
+                return False
+            in_quotes += is_quoted
+            by_quote = by_quote or '"' in cell
+            by_comma = by_comma and is_quoted == ("," in cell)
+    return by_quote or (by_comma and in_quotes > 2)
 
 
-def _cell_reader(cells: Iterable[str]) -> Callable[[str], bool | float | str]:
-    """Return the converter for a column: to booleans or numbers if all its cells are such, or else to text."""
-    filled = {cell.strip().lower() for cell in cells} - {""}
-    if filled <= {"true", "false"}:
-        return lambda cell: cell.strip().lower() == "true"
-    if all(map(_NUMERIC_CELL.fullmatch, filled)):
-        return lambda cell: int(Decimal(cell)) if float(cell).is_integer() else float(cell)
-    return str
+def _cell_readers(rows: Iterable[object], names: Sequence[str]) -> dict[str, Callable[[str], bool | float | str]]:
+    """Return each column's converter: to booleans or numbers if all its cells are such, or else to text."""
+    booleans, numeric = set(names), set(names)
+    for row in (row for row in rows if isinstance(row, dict)):
+        if not (booleans or numeric):
+            break
+        for name in booleans | numeric:
+            cell = row[name].strip().lower()
+            if cell not in ("true", "false", ""):
+                booleans.discard(name)
+            if cell and not _NUMERIC_CELL.fullmatch(cell):
+                numeric.discard(name)
+    readers: dict[str, Callable[[str], bool | float | str]] = dict.fromkeys(names, str)
+    readers |= dict.fromkeys(numeric, lambda cell: int(Decimal(cell)) if float(cell).is_integer() else float(cell))
+    return readers | dict.fromkeys(booleans, lambda cell: cell.strip().lower() == "true")
 
 
 def _csv_row(record: _Record, names: Sequence[str], separator: str, answer_key: str | None) -> _Row | InvalidRow:
@@ -3710,22 +3754,25 @@ def _csv_row(record: _Record, names: Sequence[str], separator: str, answer_key: 
 def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[_Row | InvalidRow]:
     """Yield the rows of a CSV or TSV file. `datasets` is not used: it turns 007 into 7, and hides stray quotes."""
     csv.field_size_limit(sys.maxsize)
-    lines = [line + "\n" for line in _read_text(path).removesuffix("\n").split("\n")]
-    at, separator, names = _read_header(lines, source.prompt_key)
-    if not any(map(str.strip, lines[at + 1 :])):
+    top = list(itertools.islice(_read_lines(path), CSV_HEADER_LINES)) or ["\n"]
+    at, separator, names = _read_header(top, source.prompt_key)
+    if not any(map(str.strip, _read_lines(path, at + 1))):
         raise ValueError("there are no rows under the header")
     if len(names) == 1 and _file_kind(path) == ".tsv":
         separator = "\t"
-    records = _tsv_records(lines, at, len(names)) if separator == "\t" else _quoted_records(lines, at + 1, separator)
-    rows = [_csv_row(record, names, separator, source.answer_key) for record in records]
-    valid_rows = [row for row in rows if isinstance(row, dict)]
-    for name in names:
-        if same_name(name, source.prompt_key) or same_name(name, source.answer_key):
-            continue  # these stay text
-        convert = _cell_reader(row[name] for row in valid_rows)
-        for row in valid_rows:
-            row[name] = convert(row[name]) if row[name].strip() else None
-    yield from rows
+    records: Callable[[], Iterator[_Record]] = functools.partial(_quoted_records, path, at + 1, separator)
+    if separator == "\t":
+        records = _tsv_reader(path, at + 1, len(names), '"' in top[at])
+
+    def rows() -> Iterator[_Row | InvalidRow]:
+        return (_csv_row(record, names, separator, source.answer_key) for record in records())
+
+    typed = [name for name in names if not (same_name(name, source.prompt_key) or same_name(name, source.answer_key))]
+    readers = _cell_readers(rows(), typed)
+    for row in rows():
+        if isinstance(row, dict):
+            row |= {name: read(row[name]) if row[name].strip() else None for name, read in readers.items()}
+        yield row
 
 
 def _dataset_rows(dataset: Dataset, with_images: bool) -> Iterator[_Row | InvalidRow]:
@@ -3736,7 +3783,8 @@ def _dataset_rows(dataset: Dataset, with_images: bool) -> Iterator[_Row | Invali
     for start in range(0, len(dataset), size):
         numbers = range(start, min(start + size, len(dataset)))
         try:
-            yield from list(dataset.select(numbers))
+            batch = dataset[numbers.start : numbers.stop]
+            yield from [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
         except Exception:  # Arrow's, or that of an image's decoder
             for number in numbers:
                 try:
@@ -3787,6 +3835,14 @@ def _generated_row(source: SourceConfig, index: int, seed: int) -> _PlacedRow:
         return path, index + 1, InvalidRow(f"the function, called with an index and a seed, raised {excerpt(error)}")
 
 
+def _part_of_split(term: str, length: int) -> range:
+    """The rows that a term such as train[:10%] takes of its split."""
+    import datasets
+
+    (part,) = datasets.ReadInstruction.from_spec(term).to_absolute({term.partition("[")[0]: length})
+    return range(part.from_, part.to)
+
+
 class _Rows:
     """Iterates over a source's rows, each with its file and its row number."""
 
@@ -3828,8 +3884,6 @@ class _Rows:
 
     def of_data_set(self, path: str) -> Iterator[_PlacedRow]:
         """Yield the rows of a folder or hub id. The split may be an expression such as train[:100]+test."""
-        import datasets
-
         splits = self.splits(path)
         if not isinstance(splits, Mapping):  # a single Dataset from save_to_disk
             if self.source.split in (None, "train", str(splits.split)):
@@ -3842,12 +3896,11 @@ class _Rows:
             name = term.partition("[")[0]
             if name not in splits:
                 raise ValueError(f"Unknown split {name!r}. It has {', '.join(splits)}.")
-            rows = self.of_folder(splits[name]) if isinstance(splits[name], list) else splits[name]
-            (part,) = datasets.ReadInstruction.from_spec(term).to_absolute({name: len(rows)})
+            rows = splits[name]
             if isinstance(rows, list):
-                yield from rows[part.from_ : part.to]
-            elif part.to > part.from_:
-                yield from _numbered(path, _dataset_rows(rows.select(range(part.from_, part.to)), self.with_images))
+                yield from self.of_folder(rows, term)
+            elif part := _part_of_split(term, len(rows)):
+                yield from _numbered(path, _dataset_rows(rows.select(part), self.with_images))
 
     def splits(self, path: str) -> Any:
         """Return each split by name: a Dataset, or a folder's text files, which `of_file` then reads."""
@@ -3865,11 +3918,21 @@ class _Rows:
                 return files
         return datasets.load_dataset(path, self.source.subset)
 
-    def of_folder(self, files: Iterable[str]) -> list[_PlacedRow]:
-        """Return the rows of all files. As in `datasets`, a column that only some rows have is None in the others."""
-        rows = [placed for file in files for placed in self.of_file(file) if placed[2] != {}]
-        columns = dict.fromkeys(name for _, _, row in rows if isinstance(row, dict) for name in row)
-        return [(file, number, columns | row if isinstance(row, dict) else row) for file, number, row in rows]
+    def of_folder(self, files: Sequence[str], term: str) -> Iterator[_PlacedRow]:
+        """Yield the rows of all files. As in `datasets`, a column that only some rows have is None in the others."""
+
+        def rows() -> Iterator[_PlacedRow]:
+            return (placed for file in files for placed in self.of_file(file) if placed[2] != {})
+
+        columns: _Row = {}
+        count = 0
+        for _, _, row in rows():
+            count += 1
+            if isinstance(row, dict):
+                columns |= dict.fromkeys(row)
+        part = _part_of_split(term, count)
+        for file, number, row in itertools.islice(rows(), part.start, part.stop):
+            yield file, number, columns | row if isinstance(row, dict) else row
 
     def held_out(self, path: str, names: list[str]) -> str:
         """Choose the split to validate on."""
@@ -4056,10 +4119,14 @@ def _tool_schema(tool: object) -> dict[str, Any]:
     return {"type": "function", "function": described | {"parameters": parameters}}
 
 
+def _names_a_function_of_tools(environment: EnvironmentConfig) -> bool:
+    return isinstance(environment.tool_schemas, str) and ":" in environment.tool_schemas
+
+
 def _row_tools(row: _Row, environment: EnvironmentConfig) -> list[dict[str, Any]]:
     """What environment.tool_schemas gives for this row."""
     tools: Any = environment.tool_schemas
-    if isinstance(tools, str) and ":" in tools:
+    if _names_a_function_of_tools(environment):
         try:
             tools = _resolved_here(functools.partial(load_function(tools), Row(row), **environment.kwargs))
         except Exception as error:
@@ -4138,17 +4205,21 @@ def _take_images(
     return row | {"images": columns["images"]}, images
 
 
+def _shows_images(row: _Row, file: str, source: SourceConfig, data: DataConfig) -> bool:
+    cells, chats = _image_cells(row, data), _vision_module("chats")
+    if cells and (data.image_key != "auto" or chats.image_columns(cells, _folder_of(file))):
+        return True
+    return chats.chat_has_images(_given_prompt(row, source))
+
+
 def _has_images(source: SourceConfig, data: DataConfig, seed: int) -> bool:
-    mapper, usable, chats = load_function(source.map) if source.map else dict, 0, _vision_module("chats")
-    for file, _, row in _Rows(source, seed, with_images=True):
+    """Whether one of its first rows has any."""
+    mapper, usable = load_function(source.map) if source.map else dict, 0
+    for file, _, row in itertools.islice(_Rows(source, seed, with_images=True), _LARGE_SOURCE_ROWS):
         with suppress(InvalidRow):
             mapped = map_row(row, mapper) or {}
             usable += bool(mapped)
-            cells = _image_cells(mapped, data)
-            is_named = cells and data.image_key != "auto"
-            if is_named or chats.image_columns(cells, _folder_of(file)):
-                return True
-            if chats.chat_has_images(_given_prompt(mapped, source)):
+            if _shows_images(mapped, file, source, data):
                 return True
         if usable == source.limit:
             break
@@ -4168,71 +4239,90 @@ def _row_problem(error: Exception) -> str:
     return f"it cannot be made a prompt: {excerpt(error)}"
 
 
-def _answer_problems(prompts: Sequence[Prompt], check_answer: Callable[[Any], str | None]) -> list[str | None]:
-    def problem(prompt: Prompt) -> str | None:
-        try:
-            return check_answer(prompt.columns["answer"])
-        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-            return f"the reference answer {excerpt(prompt.columns['answer'], 80)} cannot be read: {excerpt(error)}"
+class _Verdict(NamedTuple):
+    """What one row turned out to be, whatever the rows before it were."""
 
-    with ThreadPoolExecutor(MATH_WORKERS) as pool:
-        return list(pool.map(problem, prompts))
+    file: str
+    number: int
+    kind: Literal["usable", "without a prompt", "filtered", "too long", "invalid", "repeat"]
+    identity: int | None = None  # equal for duplicates
+    problem: str = ""
 
 
-class _PromptLoader:
-    """Turns one source's rows into prompts, and counts the rows that it drops."""
+@dataclass
+class _PromptReader:
+    """Turns one source's rows into prompts. Only `mapped` must see all rows, in order and in one process."""
 
-    def __init__(
-        self,
-        source: SourceConfig,
-        data: DataConfig,
-        model: ModelFiles,
-        longest: int,
-        environment: EnvironmentConfig,
-        seed: int = 0,
-    ) -> None:
-        self.source, self.data, self.model, self.longest = source, data, model, longest
-        self.environment = environment
-        self.mapper = load_function(source.map) if source.map else dict
-        self.template_marks = model._template_marks(data)
-        self.rows = _Rows(source, seed, bool(model._vision))
-        self.prompts: list[Prompt] = []
-        self.invalid: list[tuple[str, int, str]] = []  # file, row number and problem
-        self.seen: set[int] = set()
-        self.too_long = self.repeated = self.filtered = 0
+    source: SourceConfig
+    data: DataConfig
+    model: ModelFiles
+    longest: int
+    environment: EnvironmentConfig
+    check_answer: Callable[[Any], str | None] | None
+    reward_columns: Collection[str]
+    whole_rows: bool = False
 
-    def take(self, placed: _PlacedRow, needs_answer: bool, whole_rows: bool, reward_columns: Collection[str]) -> None:
-        """As `add`, but skip an empty row, and note an invalid one."""
-        file, number, row = placed
-        if isinstance(row, Mapping) and all(map(is_blank, row.values())):
-            return
-        try:
-            self.add(placed, needs_answer, whole_rows, reward_columns)
-        except Exception as error:
-            self.invalid.append((file, number, _row_problem(error)))
+    def __post_init__(self) -> None:
+        self.mapper = load_function(self.source.map) if self.source.map else dict
+        self.template_marks = self.model._template_marks(self.data)
 
-    def add(self, placed: _PlacedRow, needs_answer: bool, whole_rows: bool, reward_columns: Collection[str]) -> None:
-        """Add the row's prompt, or count the row as dropped. Raises if the row is invalid."""
-        file, number, row = placed
-        mapped = map_row(row, self.mapper)
-        if mapped is None:
-            self.filtered += 1
-            return
+    def mapped(self, rows: Iterable[_PlacedRow]) -> Iterator[_PlacedRow]:
+        """Skip empty rows. Each other becomes what data.map makes of it: a row, None or an InvalidRow."""
+        for file, number, row in rows:
+            if not (isinstance(row, Mapping) and all(map(is_blank, row.values()))):
+                try:
+                    yield file, number, map_row(row, self.mapper)
+                except InvalidRow as error:
+                    yield file, number, error
+
+    def read(
+        self, rows: Iterable[_PlacedRow], earlier: Container[int] = (), threads: int = MATH_WORKERS
+    ) -> list[tuple[_Verdict, Prompt | None]]:
+        """For mapped rows. No work is spent on those that will be dropped as repeats of one of these or `earlier`."""
+        results, seen = [], set()
+        for file, number, row in rows:
+            verdict, prompt = _Verdict(file, number, "filtered"), None
+            try:
+                if row is not None:
+                    content, columns, images = self.contents(file, row)
+                    answer = sorted(columns.items()) if self.whole_rows else columns.get("answer")
+                    identity = stable_hash(content, answer, *images)
+                    verdict = _Verdict(file, number, "repeat", identity)
+                    if not (self.data.drop_duplicates and (identity in seen or identity in earlier)):
+                        seen.add(identity)
+                        prompt = self.prompt(file, number, content, columns, images)
+                        kind: Any = "usable" if content else "without a prompt"
+                        verdict = verdict._replace(kind=kind if prompt else "too long")
+            except Exception as error:
+                verdict = verdict._replace(kind="invalid", problem=_row_problem(error))
+            results.append((verdict, prompt))
+        problems = iter(self.late_problems([prompt for _, prompt in results if prompt], threads))
+        for at, (verdict, prompt) in enumerate(results):
+            if prompt and (problem := next(problems)):
+                results[at] = verdict._replace(kind="invalid", problem=problem), None
+        return results
+
+    def contents(self, file: str, row: _Row | InvalidRow) -> tuple[str | list[Message], _Row, list[Image]]:
+        """A row's prompt, columns and images."""
+        if isinstance(row, InvalidRow):
+            raise row
         images: list[Image] = []
         if self.model._vision:
-            mapped, images = _take_images(mapped, file, self.source, self.data, self.model._vision)
+            row, images = _take_images(row, file, self.source, self.data, self.model._vision)
+        elif self.model._expects_no_images and _shows_images(row, file, self.source, self.data):
+            raise InvalidRow("it has an image, and the first rows have none; set model.vision to true or false")
         needs_prompt = not (self.environment.start or self.environment.agent)
-        content, columns = read_prompt(mapped, self.source, needs_answer, self.data._continues, needs_prompt)
-        for name in (columns.keys() & reward_columns) - {"answer"}:  # read_prompt has checked the answer
+        content, columns = read_prompt(row, self.source, bool(self.check_answer), self.data._continues, needs_prompt)
+        for name in (columns.keys() & self.reward_columns) - {"answer"}:  # read_prompt has checked the answer
             _check_text(columns[name], f"the column {name!r}")
         if any(map(self.template_marks.search, _user_texts(content) + _questions(content, self.source))):
             raise InvalidRow("the prompt has been through a chat template already; set data.use_chat_template=false")
-        identity = stable_hash(content, sorted(columns.items()) if whole_rows else columns.get("answer"), *images)
-        if identity in self.seen:
-            self.repeated += 1
-            if self.data.drop_duplicates:
-                return
-        self.seen.add(identity)
+        return content, columns, images
+
+    def prompt(
+        self, file: str, number: int, content: str | list[Message], columns: _Row, images: Sequence[Image]
+    ) -> Prompt | None:
+        """None if it is too long."""
         tools = _row_tools(columns, self.environment)
         model = self.model._with_tools(tools)
         for name, count in Counter(schema["function"]["name"] for schema in model.tool_schemas).items():
@@ -4241,24 +4331,61 @@ class _PromptLoader:
         text = model._prompt_text(content or "...", self.source.system_prompt, self.data)
         token_ids = model._encode_prompt(text, self.longest, images)
         if token_ids is None:
-            self.too_long += 1
-        else:
-            ids = np.array(token_ids, np.int32)
-            self.prompts.append(
-                Prompt(file, number, content, text, ids, columns, tool_schemas=tools, images=(*images,))
-            )
+            return None
+        ids = np.array(token_ids, np.int32)
+        return Prompt(file, number, content, text, ids, columns, tool_schemas=tools, images=(*images,))
 
-    def drop_bad_answers(self, check_answer: Callable[[Any], str | None]) -> None:
-        self.drop(_answer_problems(self.prompts, check_answer))
-
-    def drop_damaged_images(self) -> None:
+    def late_problems(self, prompts: Sequence[Prompt], threads: int) -> list[str | None]:
+        """The slow checks, which threads can share: decoding the images, and parsing the answers."""
+        problems: list[str | None] = [None] * len(prompts)
         if self.model._vision:
-            self.drop(self.model._vision.problems(prompt.columns for prompt in self.prompts))
+            problems = self.model._vision.problems(prompt.columns for prompt in prompts)
+        if not self.check_answer:
+            return problems
+        with ThreadPoolExecutor(threads) as pool:
+            of_answers = (pool.map if threads > 1 else map)(self.answer_problem, prompts)
+            return [of_images or of_answer for of_images, of_answer in zip(problems, of_answers, strict=True)]
 
-    def drop(self, problems: Sequence[str | None]) -> None:
-        checked = list(zip(self.prompts, problems, strict=True))
-        self.invalid += [(prompt.source, prompt.row, problem) for prompt, problem in checked if problem]
-        self.prompts = [prompt for prompt, problem in checked if not problem]
+    def answer_problem(self, prompt: Prompt) -> str | None:
+        try:
+            return self.check_answer(prompt.columns["answer"]) if self.check_answer else None
+        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+            return f"the reference answer {excerpt(prompt.columns['answer'], 80)} cannot be read: {excerpt(error)}"
+
+
+class _RowCount:
+    """Goes through a source's rows in order: chooses those to use, and counts the others."""
+
+    MOST_INVALID = 100  # after which an error need not wait for the rest
+
+    def __init__(self, reader: _PromptReader, rows: _Rows) -> None:
+        self.source, self.data, self.longest, self.rows = reader.source, reader.data, reader.longest, rows
+        self.kinds: Counter[str] = Counter()
+        self.invalid: list[tuple[str, int, str]] = []  # file, row number and problem
+        self.seen: set[int] = set()
+        self.used = 0
+
+    @property
+    def is_done(self) -> bool:
+        has_failed = len(self.invalid) >= self.MOST_INVALID and not self.data.drop_invalid_rows
+        return has_failed or self.used == self.source.limit
+
+    def choose(self, results: Iterable[tuple[_Verdict, T | None]]) -> Iterator[T]:
+        for verdict, prompt in results:
+            if verdict.identity in self.seen:
+                self.kinds["repeat"] += 1
+                if self.data.drop_duplicates:
+                    continue
+            elif verdict.identity is not None:
+                self.seen.add(verdict.identity)
+            self.kinds[verdict.kind] += 1
+            if verdict.kind == "invalid":
+                self.invalid.append((verdict.file, verdict.number, verdict.problem))
+            if prompt is not None:
+                self.used += 1
+                yield prompt
+            if self.is_done:
+                return
 
     def invalid_examples(self) -> list[str]:
         """Return the first invalid row for each of up to five different problems."""
@@ -4271,25 +4398,187 @@ class _PromptLoader:
         lines = self.invalid_examples()
         if len(self.invalid) > len(lines):
             lines.append("... and more rows.")
-        if self.prompts:
+        if self.used:
             lines.append("To drop such rows instead, set data.drop_invalid_rows=true.")
         return ConfigError("\n".join(lines))
 
-    def summary(self, used: int) -> str:
-        usable = f"{used:,} prompts"
+    def summary(self) -> str:
+        usable = f"{self.used:,} prompts"
         if self.rows.chosen_splits:
             usable += f" from the split {self.rows.chosen_splits[0]!r}"
-        repeats = "dropped as repeats" if self.data.drop_duplicates else "are repeats (see data.drop_duplicates)"
-        counts = {
-            f"dropped as longer than {self.longest:,} tokens": self.too_long,
-            "dropped as invalid": len(self.invalid),
-            "dropped by data.map": self.filtered,
-            repeats: self.repeated,
+        meanings = {
+            "too long": f"dropped as longer than {self.longest:,} tokens",
+            "invalid": "dropped as invalid",
+            "filtered": "dropped by data.map",
+            "repeat": "dropped as repeats" if self.data.drop_duplicates else "are repeats (see data.drop_duplicates)",
         }
         if not _names_a_function(self.source.path):
-            without_prompt = sum(not prompt.content for prompt in self.prompts)
-            counts[f"have no {self.source.prompt_key!r} (see data.prompt_key)"] = without_prompt
-        return ", ".join([usable, *(f"{count:,} {what}" for what, count in counts.items() if count)])
+            meanings["without a prompt"] = f"have no {self.source.prompt_key!r} (see data.prompt_key)"
+        counts = (f"{self.kinds[kind]:,} {meaning}" for kind, meaning in meanings.items() if self.kinds[kind])
+        return ", ".join([usable, *counts])
+
+    def report(self) -> str:
+        """At the end. Raises if the source cannot be used."""
+        if self.invalid and not self.data.drop_invalid_rows:
+            raise self.invalid_rows_error()
+        lines = [self.summary(), *self.invalid_examples()]
+        if not self.used:
+            raise ConfigError(f"{self.rows.title} has no usable row: " + "\n".join(lines))
+        return "\n  ".join(lines)
+
+
+def _load_into_memory(reader: _PromptReader, count: _RowCount, mapped: Iterator[_PlacedRow]) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    limit = reader.source.limit or sys.maxsize
+    while not count.is_done and (rows := list(itertools.islice(mapped, min(256, limit - count.used)))):
+        prompts += count.choose(reader.read(rows, count.seen))
+    return prompts
+
+
+def _question_hash(prompt: Prompt, source: SourceConfig, whole_rows: bool) -> int:
+    """It ignores prompt_template, system prompt and spacing."""
+    if whole_rows:
+        return stable_hash(sorted(prompt.columns.items()))
+    return stable_hash([text.split() for text in _questions(prompt.content, source)], *prompt.images)
+
+
+# ---- Large sources, which configs/data/row_cache.py reads in parallel and keeps on disk
+
+
+def _row_cache() -> Any:
+    """The module. It only saves time and memory, so a script that was copied alone does without."""
+    path = _shipped_files() / "configs" / "data" / "row_cache.py"
+    return import_file(str(path)) if path.is_file() else None
+
+
+class _CachedPrompts(Sequence[Prompt]):
+    """Each prompt is read from the disk when it is needed. Other ranks are sent only the path."""
+
+    def __init__(self, index: Path) -> None:
+        self.stored = _row_cache().Stored(index)
+        self.lengths, self.questions, self.shapes = map(self.stored.fact, range(3))
+        self.origin = ""
+
+    @staticmethod
+    def facts(prompt: Prompt, reader: _PromptReader) -> tuple[int, int, int]:
+        """What the checks at the start need of all prompts."""
+        shape = stable_hash(list(prompt.columns), bool(prompt.content))
+        return len(prompt.token_ids), _question_hash(prompt, reader.source, reader.whole_rows), shape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CachedPrompts, (self.stored.path,)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __getitem__(self, number: Any) -> Any:
+        return replace(self.stored[number], origin=self.origin)
+
+
+def _one_of_each_shape(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+    """Enough of them to include the first with each set of columns."""
+    if isinstance(prompts, _CachedPrompts):
+        return [prompts[number] for number in sorted(np.unique(prompts.shapes, return_index=True)[1])]
+    return prompts
+
+
+def _with_origin(prompts: Sequence[Prompt], origin: str) -> Sequence[Prompt]:
+    if isinstance(prompts, _CachedPrompts):
+        prompts.origin = origin
+    else:
+        for prompt in prompts:
+            prompt.origin = origin
+    return prompts
+
+
+def _longest_prompt(prompts: Sequence[Prompt]) -> int:
+    if isinstance(prompts, _CachedPrompts):
+        return int(prompts.lengths.max())
+    return max(len(prompt.token_ids) for prompt in prompts)
+
+
+def _question_hashes(prompts: Sequence[Prompt], source: SourceConfig, whole_rows: bool) -> np.ndarray:
+    if isinstance(prompts, _CachedPrompts):
+        return prompts.questions
+    return np.array([_question_hash(prompt, source, whole_rows) for prompt in prompts], np.int64)
+
+
+def _reading_settings(reader: _PromptReader) -> str:
+    """All that decides what becomes of a mapped row."""
+    model, source = reader.model, reader.source
+    code = [Path(__file__), Path(_row_cache().__file__), *(_shipped_files() / "configs").glob("vision/*.py")]
+    model_files = [path for pattern in _MODEL_FILE_PATTERNS for path in model.folder.glob(pattern)]
+    rendered = ""
+    with suppress(Exception):  # a template may put today's date into each prompt, or need more than this chat
+        rendered = model._prompt_text("...", source.system_prompt, reader.data)
+    settings = [
+        __name__,  # under which a pickle finds our classes
+        [(path.name, checksum(path)) for path in sorted(code + model_files)],
+        [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2", "math-verify", "numpy")],
+        [getattr(source, key) for key in ("prompt_key", "answer_key", "prompt_template", "system_prompt")],
+        reader.data.model_dump(exclude={"train", "validation", "shuffle", "map"}),
+        reader.environment.model_dump(include={"tool_schemas", "start", "agent"}),
+        [rendered, model.tokenizer.chat_template, model.tool_schemas, model._expects_no_images],
+        [
+            reader.longest,
+            reader.whole_rows,
+            sorted(reader.reward_columns),
+            getattr(reader.check_answer, "__name__", ""),
+        ],
+    ]
+    return repr(settings)
+
+
+def _files_key(source: SourceConfig) -> str | None:
+    """The checksums of a source's files, if those alone decide its rows. Nothing tells what a map depends on."""
+    if source.map or source.limit or _names_a_function(source.path):
+        return None
+    paths = [Path(path) for name in as_list(source.path) for path in _Rows.matches(name)]
+    return repr([(path, checksum(path)) for path in paths]) if all(map(Path.is_file, paths)) else None
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:  # an object may raise anything from its __reduce__
+        return False
+    return True
+
+
+def _load_through_cache(reader: _PromptReader, count: _RowCount, folder: Path) -> tuple[Sequence[Prompt], str]:
+    """As `load_prompts`. A source that is small, or whose rows cannot be pickled, still goes into memory."""
+    open_cache = functools.cache(lambda: _row_cache().RowCache(folder, _reading_settings(reader)))
+    with _reading(count.rows.title):
+        key = _files_key(reader.source)
+    if key and folder.exists() and (stored := open_cache().find(key)):
+        return _CachedPrompts(stored.path), stored.report
+    mapped = reader.mapped(count.rows)
+    first_rows = list(itertools.islice(mapped, _LARGE_SOURCE_ROWS + 1))
+    mapped = itertools.chain(first_rows, mapped)
+    if len(first_rows) <= _LARGE_SOURCE_ROWS or not _can_pickle(first_rows):
+        return _load_into_memory(reader, count, mapped), count.report()
+    del first_rows
+
+    def read_chunk(rows: list[_PlacedRow]) -> Iterator[tuple[_Verdict, Prompt | None, Sequence[int]]]:
+        for verdict, prompt in reader.read(rows, threads=1):
+            yield verdict, prompt, _CachedPrompts.facts(prompt, reader) if prompt else ()
+
+    unfit = InvalidRow("it has a value that cannot be pickled, as the rows of a large source are")
+    mapped = ((file, number, row if _can_pickle(row) else unfit) for file, number, row in mapped)
+    try:
+        with closing(open_cache().read(mapped, read_chunk)) as results:
+            entries = array.array("q", itertools.chain.from_iterable(count.choose(results)))
+    except BrokenExecutor as error:
+        raise ResourceError(
+            f"A process that read {count.rows.title} was ended, by a signal or for lack of memory. The same command "
+            "goes on with the rows that are left."
+        ) from error
+    report = count.report()
+    has_not_changed = key == _files_key(reader.source)
+    return _CachedPrompts(open_cache().save(entries, count.used, report, key if has_not_changed else None).path), report
+
+
+# ---- A source's prompts
 
 
 def load_prompts(
@@ -4302,11 +4591,13 @@ def load_prompts(
     reward_columns: Collection[str] = (),
     seed: int = 0,
     environment: EnvironmentConfig | None = None,
-) -> tuple[list[Prompt], str]:
-    """Return a source's usable prompts, and a summary of the rows that were dropped.
+    cache_folder: Path | None = None,
+) -> tuple[Any, str]:
+    """Return a list of a source's usable prompts, and a summary of the rows that were dropped.
 
     `check_answer` returns what is wrong with a reference answer, or None. With `whole_rows`, as for an environment,
     rows are duplicates only if all their columns are equal. `seed` is for a source that is a function.
+    With a `cache_folder`, a large source's prompts stay there, and come as a sequence that cannot be changed.
     """
     if max_new_tokens >= model.context:
         raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
@@ -4317,21 +4608,15 @@ def load_prompts(
             f"max_new_tokens={max_new_tokens} and a first message of environment.max_observation_tokens="
             f"{environment.max_observation_tokens} leave no room in the model's context of {model.context}"
         )
-    loader = _PromptLoader(source, data, model, min(data.max_prompt_tokens or room, room), environment, seed)
-    for row in loader.rows:
-        loader.take(row, check_answer is not None, whole_rows, reward_columns)
-        if not data.drop_invalid_rows and (len(loader.invalid) >= 100 or len(loader.prompts) == source.limit):
-            break
-    loader.drop_damaged_images()
-    if check_answer:
-        loader.drop_bad_answers(check_answer)
-    if loader.invalid and not data.drop_invalid_rows:
-        raise loader.invalid_rows_error()
-    prompts = loader.prompts[: source.limit]
-    report = [loader.summary(len(prompts)), *loader.invalid_examples()]
-    if not prompts:
-        raise ConfigError(f"{loader.rows.title} has no usable row: " + "\n".join(report))
-    return prompts, "\n  ".join(report)
+    longest = min(data.max_prompt_tokens or room, room)
+    reader = _PromptReader(source, data, model, longest, environment, check_answer, reward_columns, whole_rows)
+    count = _RowCount(reader, _Rows(source, seed, bool(model._vision)))
+    # An image's file, or what a function gives as a row's tools, can change while the row stays the same.
+    is_in_its_rows = not (model._vision or _names_a_function_of_tools(environment))
+    may_be_large = (source.limit or math.inf) > _LARGE_SOURCE_ROWS and not source._is_endless
+    if cache_folder and may_be_large and is_in_its_rows and _row_cache():
+        return _load_through_cache(reader, count, cache_folder)
+    return _load_into_memory(reader, count, reader.mapped(count.rows)), count.report()
 
 
 @dataclass(frozen=True)
@@ -4351,22 +4636,21 @@ class _EndlessPrompts:
     environment: EnvironmentConfig
 
     def make(self, index: int) -> Prompt:
+        checks = self.environment, self.check_answer, self.reward_columns
+        reader = _PromptReader(self.source, self.data, self.model, self.longest, *checks)
         for attempt in range(self.SEEDS):
-            loader = _PromptLoader(self.source, self.data, self.model, self.longest, self.environment)
+            count = _RowCount(reader, _Rows(self.source))
             row = _generated_row(self.source, index, stable_hash(self.seed, attempt) if attempt else self.seed)
-            loader.take(row, self.check_answer is not None, False, self.reward_columns)
-            loader.drop_damaged_images()
-            if self.check_answer:
-                loader.drop_bad_answers(self.check_answer)
-            if loader.invalid and not self.data.drop_invalid_rows:
+            prompts = _load_into_memory(reader, count, reader.mapped([row]))
+            if count.invalid and not self.data.drop_invalid_rows:
                 raise ConfigError(
-                    f"{loader.invalid_rows_error()}\nTo go on without it, set data.drop_invalid_rows=true."
+                    f"{count.invalid_rows_error()}\nTo go on without it, set data.drop_invalid_rows=true."
                 )
-            if loader.prompts:
-                return loader.prompts[0]
+            if prompts:
+                return prompts[0]
         raise ConfigError(
             f"{self.source.path} gave no usable row {index + 1} with {self.SEEDS} seeds. The last try: "
-            f"{loader.summary(0)}. With a `limit`, such rows are left out."
+            f"{count.summary()}. With a `limit`, such rows are left out."
         )
 
     def check_repeatable(self) -> None:
@@ -4376,15 +4660,6 @@ class _EndlessPrompts:
                 f"{self.source.path} gave two different prompts for one index and seed, so the ranks would disagree. "
                 "Take all its randomness from the seed, as with random.Random(seed)."
             )
-
-
-def _question_hashes(prompts: Iterable[Prompt], source: SourceConfig, whole_rows: bool) -> Iterator[int]:
-    """Yield a hash of each prompt's question that ignores prompt_template, system prompt and spacing."""
-    for prompt in prompts:
-        if whole_rows:
-            yield stable_hash(sorted(prompt.columns.items()))
-        else:
-            yield stable_hash([text.split() for text in _questions(prompt.content, source)], *prompt.images)
 
 
 def _check_picklable(prompts: Iterable[Prompt]) -> None:
@@ -4759,11 +5034,15 @@ class MathCheckers:
     """Processes that run math-verify, started on demand. An answer such as 9^9^9^9 kills one of them, not the run."""
 
     def __init__(self) -> None:
-        self.idle: queue.LifoQueue[subprocess.Popen[str] | None] = queue.LifoQueue()
         # Read now: the file may have been edited by the time that a process is replaced.
         self.program = (
             f"from __future__ import annotations\n{inspect.getsource(serve_math_checks)}\nserve_math_checks()"
         )
+        self._begin_without_processes()
+
+    def _begin_without_processes(self) -> None:
+        self._owner = os.getpid()
+        self.idle: queue.LifoQueue[subprocess.Popen[str] | None] = queue.LifoQueue()
         for _ in range(MATH_WORKERS):
             self.idle.put(None)
 
@@ -4774,6 +5053,8 @@ class MathCheckers:
 
     def check(self, reference: str, candidate: str | None, seconds: float) -> bool | None:
         """Return whether the two are equal, or with no candidate whether the reference parses. None is a time-out."""
+        if self._owner != os.getpid():  # after a fork, the pipes are the parent's
+            self._begin_without_processes()
         process = self.idle.get()
         try:
             if process is None or process.poll() is not None:
@@ -10980,10 +11261,11 @@ def _column_or(missing: T, prompt: Prompt, key: str) -> Any | T:
         return missing
 
 
-def _check_some_row_has(setting_name: str, keys: Iterable[str], prompts: Sequence[Prompt]) -> None:
+def _check_some_row_has(setting_name: str, keys: Iterable[str], sets: Sequence[Sequence[Prompt]]) -> None:
     for key in keys:
-        if all(_column_or(KeyError, prompt, key) is KeyError for prompt in prompts):
-            raise ConfigError(f"{setting_name}: no row has {key!r}. The first has {excerpt(list(prompts[0].columns))}.")
+        examples = itertools.chain(*map(_one_of_each_shape, sets), *(sets if "." in key else ()))
+        if all(_column_or(KeyError, prompt, key) is KeyError for prompt in examples):
+            raise ConfigError(f"{setting_name}: no row has {key!r}. The first has {excerpt(list(sets[0][0].columns))}.")
 
 
 def _optional_fields(sample: Sample, logger: LoggerConfig, source: SourceConfig | None) -> dict[str, Any]:
@@ -11658,6 +11940,7 @@ def _look_for_images(config: Config, files: ModelFiles, sources: Mapping[int, So
     is_open = config.model.vision.enabled == "auto" and _may_see_images(files) and not files._vision
     if is_open and once(lambda: any(_has_images(source, config.data, seed) for seed, source in sources.items())):
         _open_vision(files, config.model.vision)
+    files._expects_no_images = is_open and not files._vision
 
 
 def _unseen_images(prompts: Sequence[Prompt], config: Config, files: ModelFiles) -> str | None:
@@ -11739,8 +12022,12 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         once: _Once,
         trains: bool = True,
         image_folder: Path | bool = True,
+        cache_folder: Path | None = None,
     ) -> None:
-        """`image_folder` is for images that are no files yet. True keeps them in memory, and False drops them."""
+        """`image_folder` is for images that are no files yet. True keeps them in memory, and False drops them.
+
+        `cache_folder` is for the prompts of large training sources. All ranks must see it.
+        """
         self.config, self.layout, self.say = config, layout, say
         for warning in idle_settings(config):
             say(f"Warning: {warning}.")
@@ -11761,31 +12048,39 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         for title, source in used.items():
             self._prepare_source(title, source)
 
-        def load(title: str, source: SourceConfig, sampling: Sampling) -> list[Prompt]:
-            prompts: list[Prompt] = once(lambda: self.load_source(title, source, sampling))
-            for prompt in prompts:
-                prompt.origin = title
-            return prompts
+        def load(title: str, source: SourceConfig, sampling: Sampling) -> Any:
+            return _with_origin(once(lambda: self.load_source(title, source, sampling)), title)
 
         self.sampling = Sampling.of(config.generation)
-        self._training_sets = {title: load(title, source, self.sampling) for title, source in training.items()}
-        self.prompts = self._training_sets.get("train") or list(itertools.chain(*self._training_sets.values()))
+        self._cache_folder = cache_folder
+        self._training_sets: dict[str, Sequence[Prompt]] = {t: load(t, s, self.sampling) for t, s in training.items()}
+        self._cache_folder = None
         self._endless = {title: self._endless_prompts(title, s) for title, s in training.items() if s._is_endless}
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
         for name, held_out in config.data.validation.items():
             sampling = self._validation_sampling(held_out)
             self.validation_sets[name] = load(f"validation {name}", held_out, sampling), sampling
 
-        sets = [(self.prompts, self.sampling), *self.validation_sets.values()]
         self.max_length = max(
             map(self._longest_sequence, [*training, *(f"validation {n}" for n in self.validation_sets)])
         )
-        all_prompts = [prompt for prompts, _ in sets for prompt in prompts]
-        _check_some_row_has("logger.sample_columns", config.logger.sample_columns, all_prompts)
-        if self.prompts and config.model.vision.enabled and config.data.image_key != "auto":
-            _check_some_row_has("data.image_key", as_list(config.data.image_key), self.prompts)
+        trained = list(self._training_sets.values())
+        validated = [prompts for prompts, _ in self.validation_sets.values()]
+        _check_some_row_has("logger.sample_columns", config.logger.sample_columns, trained + validated)
+        if trained and config.model.vision.enabled and config.data.image_key != "auto":
+            _check_some_row_has("data.image_key", as_list(config.data.image_key), trained)
         if training and self.validation_sets:
-            once(self._warn_of_overlap)
+            once(lambda: _warn_of_overlap(self))
+
+    @functools.cached_property
+    def prompts(self) -> list[Prompt]:
+        """All training prompts. The loop does not ask for them, since this brings a large source into memory."""
+        sets = {title: own if isinstance(own, list) else list(own) for title, own in self._training_sets.items()}
+        self._training_sets.update(sets)
+        return sets.get("train") or list(itertools.chain(*sets.values()))
+
+    def _cache_of(self, title: str) -> Path | None:
+        return self._cache_folder and self._cache_folder / title.replace(" ", "_")
 
     def _prepare_source(self, title: str, source: SourceConfig) -> None:
         """On every rank, since a row may hold objects of the classes in the user's files."""
@@ -11818,7 +12113,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             prompts, sampling = self._training_sets[title], self.sampling
         else:
             prompts, sampling = self.validation_sets[title.removeprefix("validation ")]
-        longest = self._endless[title].longest if title in self._endless else max(len(p.token_ids) for p in prompts)
+        longest = self._endless[title].longest if title in self._endless else _longest_prompt(prompts)
         return longest + self._task(title).environment._opening_tokens + sampling.max_new_tokens
 
     @property
@@ -11844,7 +12139,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
 
     def _endless_prompts(self, title: str, source: SourceConfig) -> _EndlessPrompts:
         task, data = self._task(title), self.config.data
-        longest_seen = max(len(prompt.token_ids) for prompt in self._training_sets[title])
+        longest_seen = _longest_prompt(self._training_sets[title])
         room = task.files.context - self.sampling.max_new_tokens - task.environment._opening_tokens
         longest = min(data.max_prompt_tokens or 2 * longest_seen, room)
         self.say(
@@ -11890,30 +12185,32 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             reward_columns=task.reward_columns,
             seed=self._seed_of(title),
             environment=task.environment,
+            cache_folder=self._cache_of(title),
         )
-        task.check_columns(prompts)
+        examples = _one_of_each_shape(prompts)
+        task.check_columns(examples)
         if (source.map or _names_a_function(source.path)) and self.layout.ranks > 1:
-            _check_picklable(prompts)
+            _check_picklable(examples)
         self.say(f"Data, {title}: {summary}")
-        if warning := _unseen_images(prompts, self.config, self.files):
+        if warning := _unseen_images(examples, self.config, self.files):
             self.say(f"Warning: {warning}")
         return prompts
 
-    def _warn_of_overlap(self) -> None:
-        def questions(title: str, prompts: Sequence[Prompt]) -> Iterator[int]:
-            return _question_hashes(
-                prompts, self.config.data._sources[title], self._task(title).environment_gives_reward
-            )
 
-        trained = set(itertools.chain(*itertools.starmap(questions, self._training_sets.items())))
-        for name, (prompts, _) in self.validation_sets.items():
-            hashes = questions(f"validation {name}", prompts)
-            shared = [prompt for prompt, number in zip(prompts, hashes, strict=True) if number in trained]
-            if shared:
-                self.say(
-                    f"Warning: validation {name} overlaps the training data: {len(shared):,} of its "
-                    f"{len(prompts):,} prompts are also trained on, such as {shared[0].place}."
-                )
+def _warn_of_overlap(inputs: Inputs) -> None:
+    def questions(title: str, prompts: Sequence[Prompt]) -> np.ndarray:
+        return _question_hashes(
+            prompts, inputs.config.data._sources[title], inputs._task(title).environment_gives_reward
+        )
+
+    trained = np.concatenate(list(itertools.starmap(questions, inputs._training_sets.items())))
+    for name, (prompts, _) in inputs.validation_sets.items():
+        shared = list(itertools.compress(prompts, np.isin(questions(f"validation {name}", prompts), trained)))
+        if shared:
+            inputs.say(
+                f"Warning: validation {name} overlaps the training data: {len(shared):,} of its "
+                f"{len(prompts):,} prompts are also trained on, such as {shared[0].place}."
+            )
 
 
 class _ModelSetup:
@@ -11972,9 +12269,14 @@ class _ModelSetup:
         return Policy(reference_config(self.config), self.files, self.outline, policy.plan, policy.ranks, frozen=True)
 
 
+def _is_shared(run: Run, ranks: Ranks) -> bool:
+    """Collective. Whether all ranks see the run's folder."""
+    return all(ranks.gather((run.folder / ".lock").exists()))
+
+
 def _check_start(run: Run, ranks: Ranks, setup: _ModelSetup, identity: str) -> Checkpoint | None:
     """Collective. The checkpoint to begin from, once it is known to be whole and of the model with this identity."""
-    if not all(ranks.gather((run.folder / ".lock").exists())):
+    if not _is_shared(run, ranks):
         run.say("Warning: some nodes do not share output_dir with the first, so no checkpoint can be saved.")
     start = ranks.from_first(lambda: run.start)
     if not start:
@@ -12004,15 +12306,16 @@ def _changes_since(start: Checkpoint, config: Config, ranks: int) -> Iterator[st
 
 
 def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
-    """Print what a run would do on GPUs. It writes nothing, and needs neither GPUs nor the weights."""
+    """Print what a run would do on GPUs. It leaves no file, and needs neither GPUs nor the weights."""
     _set_default_environment(VLLM_LOGGING_LEVEL="ERROR")
     cards = torch.cuda.device_count()
     smallest = Layout.of(config.vllm, 0)
     ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or smallest.engine_ranks * smallest.data
     gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
-    inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make(), image_folder=False)
-    setup = _ModelSetup.of(inputs, gpu=True)
-    _print_first_prompts(inputs)
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make(), True, False, Path(scratch))
+        setup = _ModelSetup.of(inputs, gpu=True)
+        _print_first_prompts(inputs)
     try:
         if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
             print(f"Start: {start.folder}")
@@ -12192,7 +12495,8 @@ class _PromptStream:
     def epoch_metrics(self, draws: int) -> Metrics:
         """The passes that so many draws make over all data, and over each named source. An endless one has none."""
         inputs = self.inputs
-        metrics = {"epoch": draws / len(self.prompts)} if self.prompts and not inputs._endless else {}
+        size = sum(map(len, inputs._training_sets.values()))
+        metrics = {"epoch": draws / size} if size and not inputs._endless else {}
         for title, prompts in inputs._training_sets.items():
             if title != "train" and title not in inputs._endless:
                 _, taken = self.mix.position(draws, self.config.seed)
@@ -12642,7 +12946,7 @@ class _CarryingCollector(_Collector):
         self, inputs: Inputs, engine: Engine, progress: _Progress, monitor: _Monitor, start: Checkpoint | None
     ) -> None:
         super().__init__(inputs, engine, progress, monitor, start)
-        self.carry = CarryOver(inputs.config, inputs.prompts, engine)
+        self.carry = CarryOver(inputs.config, inputs._training_sets.get("train", []), engine)
         self.carry._prompt_of = self.stream.prompt
         if start:
             self.carry.restore(start)
@@ -13209,7 +13513,8 @@ class Trainer:
         run.say(f"{verb} {config.model.name} on {ranks.size} {device} rank(s), into {run.folder}")
 
         # All that can be refused comes before anything is loaded or written.
-        self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains, run.folder / "images")
+        folders = run.folder / "images", run.folder / "prompt_cache" if _is_shared(run, ranks) else None
+        self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains, *folders)
         if inputs.files._vision:
             inputs.files._vision.store.step = lambda: ranks.step
         if layout.engine_ranks > 1 or layout.expert > 1:
@@ -13785,7 +14090,10 @@ class _ReleasedTrainer:
             self._inputs = inputs
             return self.load_source(*arguments)
 
-        with _patched(Inputs, "load_source", load_source) if _is_overridden(self, "load_source") else nullcontext():
+        with ExitStack() as patches:
+            if _is_overridden(self, "load_source"):  # which may change the list that it gets
+                patches.enter_context(_patched(Inputs, "load_source", load_source))
+                patches.enter_context(_patched(Inputs, "_cache_of", lambda *_: None))
             _init_trainer(self, config, run, ranks)
 
     layout = _moved("_inputs.layout")

@@ -7,7 +7,9 @@ import oracle
 import pytest
 import torch
 from launching import SUPPORT, deepspeed, torchrun, trainings, two_nodes, with_options
-from tiny import ARCHITECTURES, STOP_IDS, read_jsonl
+from tiny import ARCHITECTURES, STOP_IDS, read_jsonl, write_jsonl
+
+import train_grpo
 
 KL = ["loss.reference_policy_kl_penalty=0.5"]
 SEVERAL = ["grpo.train_global_batch_size=5", "grpo.num_epochs=2", "loss.ratio_clip_max=0.28", "optimizer.lr=5e-4"]
@@ -81,6 +83,8 @@ def two_ranks(jobs, tmp_path_factory):
     chosen["one-prompt"] = jobs["one-prompt"]
     chosen["several"] = jobs["several"] + RELEASE_AT_ONCE  # as for a model too large to stay gathered
     chosen["faults"] = with_options(jobs["qwen2"], faults=True)
+    rows = [{"prompt": f"Q{number}", "answer": number} for number in range(train_grpo._LARGE_SOURCE_ROWS + 1)]
+    chosen["large"] = [*jobs["mapped"], f"data.train={write_jsonl(tmp_path_factory.mktemp('large') / 'a.jsonl', rows)}"]
     chosen["tp-faults"] = with_options([*jobs["qwen2"], "vllm.tensor_parallel_size=2"], faults=True)
     with trainings(torchrun(2), tmp_path_factory.mktemp("two"), chosen | in_layouts(jobs, LAYOUTS_OF_TWO)) as launch:
         yield launch
@@ -127,6 +131,15 @@ def test_trainer_and_engine_agree_at_every_step(folder):
     errors = [line["train/token_mult_prob_error"] for line in metrics(folder)]
     assert len(errors) == 3
     assert all(1 <= error < 1.001 for error in errors)
+
+
+def test_both_ranks_read_a_large_source_from_its_cache(two_ranks):
+    run = two_ranks["large"]
+    assert len(list((run / "prompt_cache/train").glob("*.chunk"))) == 10
+    assert [line["train/epoch"] for line in metrics(run)] == [3 * step / 20_001 for step in (1, 2, 3)]
+    samples = read_jsonl(run / "samples/step_3.jsonl")
+    assert len(samples) == 12 and all(sample["prompt"] == f"Q{sample['row'] - 1}" for sample in samples)
+    assert max(oracle.relative_error(seen["gradient"], right.gradient) for right, seen in oracle.replay(run)) < 2e-4
 
 
 @runs(LEARNING_RUNS, SMOKE)
