@@ -4,7 +4,9 @@ output_dir: runs/shapes
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   vision:
-    processor_kwargs: {do_image_splitting: false}  # one tile of 64 tokens, and not 17
+    processor_kwargs:
+      do_image_splitting: false  # one tile of 64 tokens, and not 17
+      size: {longest_edge: 512}  # that of a tile. By default an image is first enlarged to 2,048, which is slow.
 data:
   train: {path: "tasks/shapes.py:count_shapes", limit: 3840}
   validation:
@@ -22,7 +24,7 @@ optimizer:
   lr: 2.0e-5
   warmup_steps: 3
   decay: linear
-checks:  # what a run should reach; not yet measured
+checks:  # docs/results.md has a run
   - median(train/token_mult_prob_error) < 1.05
   - val/shapes/reward[-1] > val/shapes/reward[0] + 0.15
   - val/shapes/reward[-1] > 0.317  # the best constant answer gets 0.167
