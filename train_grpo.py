@@ -3793,16 +3793,25 @@ def _dataset_rows(dataset: Dataset, with_images: bool) -> Iterator[_Row | Invali
                     yield InvalidRow(f"it cannot be decoded: {excerpt(error)}")
 
 
-def _file_rows(path: Path, source: SourceConfig, with_images: bool) -> Iterator[Any]:
+def _parquet_rows(path: Path, with_images: bool) -> Iterator[_Row | InvalidRow]:
+    """`Dataset.from_parquet` would convert the whole file, into a cache that goes by the file's time."""
     import datasets
+    import pyarrow.parquet
 
+    with pyarrow.parquet.ParquetFile(path) as file:
+        for batch in file.iter_batches(100 if with_images else 1000):
+            table = pyarrow.Table.from_batches([batch], file.schema_arrow)  # whose metadata names the features
+            yield from _dataset_rows(datasets.Dataset(table, fingerprint="rows"), with_images)
+
+
+def _file_rows(path: Path, source: SourceConfig, with_images: bool) -> Iterator[Any]:
     kind = _file_kind(path)
     if kind not in _FILE_KINDS:
         raise ValueError(f"a data file must end in one of {', '.join(_FILE_KINDS)}, or text also in .gz, .bz2 or .xz")
     if not path.stat().st_size:
         raise ValueError("the file is empty")
     if kind == ".parquet":
-        return _dataset_rows(datasets.Dataset.from_parquet(glob.escape(str(path))), with_images)
+        return _parquet_rows(path, with_images)
     return read_csv_rows(path, source) if kind in (".csv", ".tsv") else read_json_rows(path)
 
 
@@ -4430,8 +4439,11 @@ class _RowCount:
 def _load_into_memory(reader: _PromptReader, count: _RowCount, mapped: Iterator[_PlacedRow]) -> list[Prompt]:
     prompts: list[Prompt] = []
     limit = reader.source.limit or sys.maxsize
-    while not count.is_done and (rows := list(itertools.islice(mapped, min(256, limit - count.used)))):
+    for first in mapped:  # Each row is read before the next is made, since the user's code may reuse its objects.
+        rows = itertools.chain([first], itertools.islice(mapped, min(256, limit - count.used) - 1))
         prompts += count.choose(reader.read(rows, count.seen))
+        if count.is_done:
+            break
     return prompts
 
 
@@ -4508,9 +4520,7 @@ def _reading_settings(reader: _PromptReader) -> str:
     model, source = reader.model, reader.source
     code = [Path(__file__), Path(_row_cache().__file__), *(_shipped_files() / "configs").glob("vision/*.py")]
     model_files = [path for pattern in _MODEL_FILE_PATTERNS for path in model.folder.glob(pattern)]
-    rendered = ""
-    with suppress(Exception):  # a template may put today's date into each prompt, or need more than this chat
-        rendered = model._prompt_text("...", source.system_prompt, reader.data)
+    templates = repr([model.tokenizer.chat_template, reader.data.chat_template_kwargs])
     settings = [
         __name__,  # under which a pickle finds our classes
         [(path.name, checksum(path)) for path in sorted(code + model_files)],
@@ -4518,7 +4528,7 @@ def _reading_settings(reader: _PromptReader) -> str:
         [getattr(source, key) for key in ("prompt_key", "answer_key", "prompt_template", "system_prompt")],
         reader.data.model_dump(exclude={"train", "validation", "shuffle", "map"}),
         reader.environment.model_dump(include={"tool_schemas", "start", "agent"}),
-        [rendered, model.tokenizer.chat_template, model.tool_schemas, model._expects_no_images],
+        [templates, "strftime_now" in templates and date.today(), model.tool_schemas, model._expects_no_images],
         [
             reader.longest,
             reader.whole_rows,
@@ -4537,45 +4547,68 @@ def _files_key(source: SourceConfig) -> str | None:
     return repr([(path, checksum(path)) for path in paths]) if all(map(Path.is_file, paths)) else None
 
 
-def _can_pickle(value: object) -> bool:
-    try:
-        pickle.dumps(value)
-    except Exception:  # an object may raise anything from its __reduce__
-        return False
-    return True
+class _CachePlace(NamedTuple):
+    folder: Path  # of one source
+    announce: Callable[[], None]  # that a long read begins
 
 
-def _load_through_cache(reader: _PromptReader, count: _RowCount, folder: Path) -> tuple[Sequence[Prompt], str]:
-    """As `load_prompts`. A source that is small, or whose rows cannot be pickled, still goes into memory."""
-    open_cache = functools.cache(lambda: _row_cache().RowCache(folder, _reading_settings(reader)))
+def _pickled_rows(mapped: Iterable[_PlacedRow], source: SourceConfig, unfit: list[_PlacedRow]) -> Iterator[bytes]:
+    """It ends before a row that cannot be stored, and puts that into `unfit`."""
+    is_users = source.map or _names_a_function(source.path)
+    for row in mapped:
+        try:
+            pickled = pickle.dumps(row)
+            if is_users:
+                pickle.loads(pickled)
+        except Exception:  # an object may raise anything from its __reduce__
+            pickled = b""
+        if not pickled or (is_users and len(pickled) > 1 << 20):  # such as a table that all rows share
+            unfit.append(row)
+            return
+        yield pickled
+
+
+def _load_through_cache(reader: _PromptReader, count: _RowCount, place: _CachePlace) -> tuple[Sequence[Prompt], str]:
+    """As `load_prompts`. A source that is small, or has a row that cannot be stored, still goes into memory."""
+    source, rows = reader.source, iter(count.rows)
+    open_cache = functools.cache(lambda: _row_cache().RowCache(place.folder, _reading_settings(reader)))
     with _reading(count.rows.title):
-        key = _files_key(reader.source)
-    if key and folder.exists() and (stored := open_cache().find(key)):
+        key = _files_key(source)
+    if key and place.folder.exists() and (stored := open_cache().find(key)):
         return _CachedPrompts(stored.path), stored.report
-    mapped = reader.mapped(count.rows)
-    first_rows = list(itertools.islice(mapped, _LARGE_SOURCE_ROWS + 1))
-    mapped = itertools.chain(first_rows, mapped)
-    if len(first_rows) <= _LARGE_SOURCE_ROWS or not _can_pickle(first_rows):
-        return _load_into_memory(reader, count, mapped), count.report()
-    del first_rows
+    if not _names_a_function(source.path):  # whose size is its limit
+        first_rows = list(itertools.islice(rows, _LARGE_SOURCE_ROWS + 1))
+        rows = itertools.chain(first_rows, rows)
+        if len(first_rows) <= _LARGE_SOURCE_ROWS:
+            return _load_into_memory(reader, count, reader.mapped(rows)), count.report()
 
-    def read_chunk(rows: list[_PlacedRow]) -> Iterator[tuple[_Verdict, Prompt | None, Sequence[int]]]:
-        for verdict, prompt in reader.read(rows, threads=1):
+    def read_chunk(pickled: list[bytes]) -> Iterator[tuple[_Verdict, Prompt | None, Sequence[int]]]:
+        for verdict, prompt in reader.read(map(pickle.loads, pickled), threads=1):
             yield verdict, prompt, _CachedPrompts.facts(prompt, reader) if prompt else ()
 
-    unfit = InvalidRow("it has a value that cannot be pickled, as the rows of a large source are")
-    mapped = ((file, number, row if _can_pickle(row) else unfit) for file, number, row in mapped)
+    place.announce()
+    mapped = reader.mapped(rows)
+    unfit: list[_PlacedRow] = []
     try:
-        with closing(open_cache().read(mapped, read_chunk)) as results:
+        with closing(open_cache().read(_pickled_rows(mapped, source, unfit), read_chunk)) as results:
             entries = array.array("q", itertools.chain.from_iterable(count.choose(results)))
     except BrokenExecutor as error:
         raise ResourceError(
-            f"A process that read {count.rows.title} was ended, by a signal or for lack of memory. The same command "
-            "goes on with the rows that are left."
+            f"A process that read {count.rows.title} was killed, perhaps for lack of memory. The same command goes on "
+            "with the rows that are left."
         ) from error
+    if unfit and not count.is_done:
+        prompts = list(open_cache().save(entries, count.used, "", None)) if entries else []
+        return prompts + _load_into_memory(reader, count, itertools.chain(unfit, mapped)), count.report()
     report = count.report()
-    has_not_changed = key == _files_key(reader.source)
+    has_not_changed = key == _files_key(source)
     return _CachedPrompts(open_cache().save(entries, count.used, report, key if has_not_changed else None).path), report
+
+
+def _remove_unused_caches(folder: Path, sets: Iterable[Sequence[Prompt]]) -> None:
+    used = {prompts.stored.path.parent for prompts in sets if isinstance(prompts, _CachedPrompts)}
+    for unused in set(folder.glob("train*")) - used:
+        shutil.rmtree(unused, ignore_errors=True)
 
 
 # ---- A source's prompts
@@ -4591,13 +4624,13 @@ def load_prompts(
     reward_columns: Collection[str] = (),
     seed: int = 0,
     environment: EnvironmentConfig | None = None,
-    cache_folder: Path | None = None,
+    cache: _CachePlace | None = None,
 ) -> tuple[Any, str]:
     """Return a list of a source's usable prompts, and a summary of the rows that were dropped.
 
     `check_answer` returns what is wrong with a reference answer, or None. With `whole_rows`, as for an environment,
     rows are duplicates only if all their columns are equal. `seed` is for a source that is a function.
-    With a `cache_folder`, a large source's prompts stay there, and come as a sequence that cannot be changed.
+    With a `cache`, a large source's prompts stay there, and come as a sequence that cannot be changed.
     """
     if max_new_tokens >= model.context:
         raise ConfigError(f"max_new_tokens={max_new_tokens} leaves no room in the model's context of {model.context}")
@@ -4614,8 +4647,8 @@ def load_prompts(
     # An image's file, or what a function gives as a row's tools, can change while the row stays the same.
     is_in_its_rows = not (model._vision or _names_a_function_of_tools(environment))
     may_be_large = (source.limit or math.inf) > _LARGE_SOURCE_ROWS and not source._is_endless
-    if cache_folder and may_be_large and is_in_its_rows and _row_cache():
-        return _load_through_cache(reader, count, cache_folder)
+    if cache and may_be_large and is_in_its_rows and _row_cache():
+        return _load_through_cache(reader, count, cache)
     return _load_into_memory(reader, count, reader.mapped(count.rows)), count.report()
 
 
@@ -12054,7 +12087,9 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         self.sampling = Sampling.of(config.generation)
         self._cache_folder = cache_folder
         self._training_sets: dict[str, Sequence[Prompt]] = {t: load(t, s, self.sampling) for t, s in training.items()}
-        self._cache_folder = None
+        self._cache_folder = None  # the rest stays in memory
+        if cache_folder:
+            once(lambda: _remove_unused_caches(cache_folder, self._training_sets.values()))
         self._endless = {title: self._endless_prompts(title, s) for title, s in training.items() if s._is_endless}
         self.validation_sets: dict[str, tuple[list[Prompt], Sampling]] = {}
         for name, held_out in config.data.validation.items():
@@ -12079,8 +12114,11 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
         self._training_sets.update(sets)
         return sets.get("train") or list(itertools.chain(*sets.values()))
 
-    def _cache_of(self, title: str) -> Path | None:
-        return self._cache_folder and self._cache_folder / title.replace(" ", "_")
+    def _cache_of(self, title: str) -> _CachePlace | None:
+        if not self._cache_folder:
+            return None
+        folder = self._cache_folder / title.replace(" ", "_")
+        return _CachePlace(folder, lambda: self.say(f"Data, {title}: reading in parallel, into {folder}"))
 
     def _prepare_source(self, title: str, source: SourceConfig) -> None:
         """On every rank, since a row may hold objects of the classes in the user's files."""
@@ -12185,7 +12223,7 @@ class Inputs(abc.ABC):  # noqa: B024 (for Inputs.register, in the last section)
             reward_columns=task.reward_columns,
             seed=self._seed_of(title),
             environment=task.environment,
-            cache_folder=self._cache_of(title),
+            cache=self._cache_of(title),
         )
         examples = _one_of_each_shape(prompts)
         task.check_columns(examples)

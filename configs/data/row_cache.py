@@ -46,16 +46,22 @@ def _start_worker(read_chunk: ReadChunk) -> None:
     global _read_chunk
     _read_chunk = read_chunk
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads are not forked
-    for stop in (signal.SIGINT, signal.SIGUSR1):  # the parent decides when to stop
-        signal.signal(stop, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+    parent: Any = multiprocessing.parent_process()
 
-    def end_with_the_parent() -> None:
-        """Otherwise it would keep the lock on the run's folder."""
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    def await_the_parents_end() -> None:
+        """A worker that outlived it would keep the lock on the run's folder."""
+        parent.join()
         os._exit(1)
 
-    threading.Thread(target=end_with_the_parent, daemon=True).start()
+    def await_the_parents_signal() -> None:
+        """A job scheduler signals every process, and the parent then decides when to stop."""
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
+            pass
+        os._exit(1)
+
+    for watch in (await_the_parents_end, await_the_parents_signal):
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _write_chunk(rows: bytes, path: Path) -> None:

@@ -14,9 +14,10 @@ import tracemalloc
 from decimal import Decimal
 
 import psutil
+import pyarrow.parquet
 import pytest
 from datasets import Dataset
-from launching import ROOT, SUPPORT
+from launching import ROOT
 from tiny import write_jsonl
 from vision_models import make_vision_model, noise
 
@@ -55,7 +56,8 @@ def same_as_in_memory(start, *arguments):
     for _ in range(2):
         actual = start(*arguments)
         assert is_on_disk(actual) and everything(actual) == everything(expected)
-        assert start.said == said and actual.max_length == expected.max_length
+        assert [line for line in start.said if "reading in parallel" not in line] == said
+        assert actual.max_length == expected.max_length
     return actual
 
 
@@ -79,7 +81,7 @@ def mixed_rows(chance):
 def test_the_prompts_and_the_counts_are_those_of_a_source_in_memory(start, seed):
     settings = ["data.drop_invalid_rows=true", f"data.drop_duplicates={bool(seed % 2)}"]
     same_as_in_memory(start, mixed_rows(random.Random(seed)), *settings, *["data.train.limit=9"][: seed // 2])
-    assert "dropped as invalid" in start.said[0] or seed > 1
+    assert "dropped as invalid" in start.said[-1] or seed > 1
 
 
 def test_repeats_are_found_across_chunks(start):
@@ -130,6 +132,7 @@ def test_an_overlap_with_validation_and_a_rare_column_are_found(start, tmp_path)
 
 def test_a_restart_reads_no_row_and_other_ranks_get_only_a_path(start, monkeypatch):
     expected = everything(start(ROWS))
+    assert "Data, train: reading in parallel, into" in start.said[0]
     forbid(monkeypatch, train_grpo, "read_json_rows")
     inputs = start(ROWS, "data.shuffle=false", "optimizer.lr=1")
     assert everything(inputs) == expected
@@ -195,11 +198,12 @@ def test_a_changed_template_tokenizer_or_date_is_not_served_from_the_cache(start
         assert seen[-1] not in seen[:-1]
 
     check()
-    template = "{{ strftime_now('%Y') }}{{ messages[0].content | replace('Q29', 'END') }}"
+    template = "{{ messages[0].content }}{% if messages[0].content == 'Q29' %}END{{ strftime_now('%Y') }}{% endif %}"
     for end in "AB":
         (folder / "chat_template.jinja").write_text(template.replace("END", end))
         check()
-    clock = type("Clock", (), {"now": staticmethod(lambda: datetime.datetime(1999, 1, 1))})
+    clock = type("Clock", (), dict.fromkeys(["now", "today"], staticmethod(lambda: datetime.datetime(1999, 1, 1))))
+    monkeypatch.setattr(train_grpo, "date", clock)
     monkeypatch.setattr(chat_template_utils, "datetime", clock)
     check()
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -217,10 +221,62 @@ def test_a_cache_that_lost_a_file_or_its_end_is_made_again(start, tmp_path, patt
     same_as_in_memory(start, ROWS)
 
 
-def test_small_sources_and_rows_that_cannot_be_pickled_stay_in_memory(start, tmp_path):
+def test_a_small_source_stays_in_memory_and_its_earlier_cache_goes(start, tmp_path):
+    assert is_on_disk(start(ROWS))
     assert not is_on_disk(start(ROWS[:5])) and not is_on_disk(start(ROWS, "data.train.limit=5"))
-    assert start(ROWS, f"data.map={SUPPORT}/example_maps.py:add_a_lambda").prompts[29].columns["check"]("29")
-    assert not (tmp_path / "cache").exists()
+    assert not list((tmp_path / "cache").iterdir())
+
+
+OWN_OBJECTS = """
+calls, CHAT = [], [{"role": "user", "content": ""}]
+
+class Unloadable(Exception):
+    def __init__(self, one, other):
+        super().__init__(one)
+
+def reuse(row):
+    CHAT[0]["content"] = row["prompt"]
+    return {"prompt": CHAT}
+
+def reused(index, seed):
+    return reuse({"prompt": f"Q{index}"}) | {"answer": str(index)}
+
+def late(row):
+    calls.append(1)
+    return {"n": len(calls), "more": VALUE if len(calls) > AFTER else None}
+"""
+
+
+@pytest.mark.parametrize("count", [4, 30])
+def test_a_map_or_a_function_may_reuse_its_chat(start, tmp_path, count):
+    (tmp_path / "own.py").write_text(OWN_OBJECTS)
+    mapped = ROWS[:count], f"data.map={tmp_path}/own.py:reuse"
+    for arguments in (mapped, (f"{tmp_path}/own.py:reused", f"data.train.limit={count}")):
+        assert [prompt.content[0]["content"] for prompt in start(*arguments).prompts] == [f"Q{n}" for n in range(count)]
+
+
+@pytest.mark.parametrize(("value", "after"), [("lambda: 1", 0), ("Unloadable(1, 2)", 21), ("bytes(2**20)", 21)])
+def test_from_a_row_that_cannot_be_stored_on_all_prompts_are_in_memory(start, tmp_path, value, after):
+    (tmp_path / "own.py").write_text(f"{OWN_OBJECTS}\nVALUE, AFTER = {value}, {after}")
+    inputs = start([*ROWS, ROWS[0]], f"data.map={tmp_path}/own.py:late", "data.drop_duplicates=true")
+    assert not is_on_disk(inputs) and [prompt.columns["n"] for prompt in inputs.prompts] == list(range(1, 31))
+    assert inputs.prompts[-1].columns["more"] is train_grpo.import_file(f"{tmp_path}/own.py").VALUE
+
+
+def test_a_parquet_file_is_read_only_up_to_the_limit_and_by_its_content(start, tmp_path):
+    path = tmp_path / "rows.parquet"
+    for word in ("Old", "New"):
+        Dataset.from_dict({"prompt": [word] * 30, "answer": ["1"] * 30}).to_parquet(path)
+        os.utime(path, (0, 0))
+        assert start(path).prompts[0].content == word
+    Dataset.from_list(ROWS * 100).to_parquet(path, batch_size=1000)
+    last_group = pyarrow.parquet.read_metadata(path).row_group(2).column(0)
+    with path.open("r+b") as file:
+        file.seek(last_group.data_page_offset)
+        file.write(bytes(20))
+    assert len(start(path, "data.train.limit=3").prompts) == 3
+    with pytest.raises(ConfigError, match="Cannot read"):
+        start(path)
 
 
 def test_a_program_that_asks_for_all_prompts_gets_a_list_that_the_run_then_uses(start):
@@ -241,8 +297,20 @@ def test_an_image_after_the_first_rows_is_not_lost_in_silence(start, tmp_path):
 
 def test_a_worker_that_is_killed_gives_a_message(start, monkeypatch):
     monkeypatch.setattr(train_grpo._PromptReader, "read", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
-    with pytest.raises(train_grpo.ResourceError, match="A process that read .*rows.jsonl was ended"):
+    with pytest.raises(train_grpo.ResourceError, match="A process that read .*rows.jsonl was killed"):
         start(ROWS)
+
+
+def test_a_worker_outlasts_the_signals_that_a_scheduler_sends_to_all(start, monkeypatch):
+    read = train_grpo._PromptReader.read
+
+    def signalled(*arguments, **options):
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            os.kill(os.getpid(), number)
+        return read(*arguments, **options)
+
+    monkeypatch.setattr(train_grpo._PromptReader, "read", signalled)
+    assert len(start(ROWS).prompts) == 30
 
 
 def test_the_workers_end_with_their_parent(tmp_path):
