@@ -6404,35 +6404,34 @@ def first_fit_decreasing(lengths: Sequence[int], capacity: int) -> list[list[int
 def spread_evenly(lengths: Sequence[int], capacity: int, count: int) -> list[list[int]] | None:
     """Indices in `count` bins, each item going to the emptiest; None if one does not fit there."""
     bins: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0, home) for home in range(count)]  # a heap
-    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
-        load, home = loads[0]
-        if load and load + lengths[item] > capacity:
+    heap = list(range(count))  # of load * count + bin
+    sizes = np.array(lengths, np.int64)
+    order = np.argsort(-sizes, kind="stable")
+    for item, length in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        load, home = divmod(heap[0], count)
+        if load and load + length > capacity:
             return None
         bins[home].append(item)
-        heapq.heapreplace(loads, (load + lengths[item], home))
+        heapq.heapreplace(heap, heap[0] + length * count)
     return bins
 
 
 def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[list[int]]]:
     """For each rank its packs, as indices into `lengths`. All ranks get equally many; some may be empty."""
-
-    def tokens(pack: list[int]) -> int:
-        return sum(lengths[item] for item in pack)
-
     bins = first_fit_decreasing(lengths, capacity)
     count = math.ceil(len(bins) / ranks) * ranks
     if ranks > 1:  # ranks go through their packs in lock-step, so each round costs its fullest pack
         bins += [[] for _ in range(count - len(bins))]
         bins = spread_evenly(lengths, capacity, count) or bins
-    bins.sort(key=lambda pack: -tokens(pack))
+    sizes = [sum(lengths[item] for item in pack) for pack in bins]
+    fullest_first = sorted(range(count), key=sizes.__getitem__, reverse=True)
     plan: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for start in range(0, count, ranks):
         lightest_first = sorted(range(ranks), key=loads.__getitem__)
-        for rank, pack in zip(lightest_first, bins[start : start + ranks], strict=True):
-            plan[rank].append(pack)
-            loads[rank] += tokens(pack)
+        for rank, number in zip(lightest_first, fullest_first[start : start + ranks], strict=True):
+            plan[rank].append(bins[number])
+            loads[rank] += sizes[number]
     return plan
 
 
