@@ -3775,11 +3775,15 @@ def read_csv_rows(path: Path, source: SourceConfig) -> Iterator[_Row | InvalidRo
         yield row
 
 
+def _rows_per_batch(with_images: bool) -> int:
+    return 100 if with_images else 1000
+
+
 def _dataset_rows(dataset: Dataset, with_images: bool) -> Iterator[_Row | InvalidRow]:
     """Yield rows, decoded in batches. If a batch fails, decode its rows one by one to find the bad ones."""
     if with_images:
         _vision_module("images").leave_encoded(dataset.info.features)
-    size = 100 if with_images else 1000
+    size = _rows_per_batch(with_images)
     for start in range(0, len(dataset), size):
         numbers = range(start, min(start + size, len(dataset)))
         try:
@@ -3799,7 +3803,7 @@ def _parquet_rows(path: Path, with_images: bool) -> Iterator[_Row | InvalidRow]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        for batch in file.iter_batches(100 if with_images else 1000):
+        for batch in file.iter_batches(_rows_per_batch(with_images)):
             table = pyarrow.Table.from_batches([batch], file.schema_arrow)  # whose metadata names the features
             yield from _dataset_rows(datasets.Dataset(table, fingerprint="rows"), with_images)
 
@@ -4242,10 +4246,18 @@ def _row_problem(error: Exception) -> str:
     """Describe why a row failed. A chat template or a tokenizer may raise any error."""
     from jinja2 import TemplateError
 
-    is_about_an_image = _vision_folder() and isinstance(error, _vision_module("images").BadImage)
-    if isinstance(error, InvalidRow | TemplateError) or is_about_an_image:
+    if isinstance(error, InvalidRow | TemplateError):
+        return str(error)
+    if _vision_folder() and isinstance(error, _vision_module("images").BadImage):
         return str(error)
     return f"it cannot be made a prompt: {excerpt(error)}"
+
+
+def _reference_problem(check_answer: Callable[[Any], str | None], prompt: Prompt) -> str | None:
+    try:
+        return check_answer(prompt.columns["answer"])
+    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        return f"the reference answer {excerpt(prompt.columns['answer'], 80)} cannot be read: {excerpt(error)}"
 
 
 class _Verdict(NamedTuple):
@@ -4288,28 +4300,33 @@ class _PromptReader:
         self, rows: Iterable[_PlacedRow], earlier: Container[int] = (), threads: int = MATH_WORKERS
     ) -> list[tuple[_Verdict, Prompt | None]]:
         """For mapped rows. No work is spent on those that will be dropped as repeats of one of these or `earlier`."""
-        results, seen = [], set()
-        for file, number, row in rows:
-            verdict, prompt = _Verdict(file, number, "filtered"), None
-            try:
-                if row is not None:
-                    content, columns, images = self.contents(file, row)
-                    answer = sorted(columns.items()) if self.whole_rows else columns.get("answer")
-                    identity = stable_hash(content, answer, *images)
-                    verdict = _Verdict(file, number, "repeat", identity)
-                    if not (self.data.drop_duplicates and (identity in seen or identity in earlier)):
-                        seen.add(identity)
-                        prompt = self.prompt(file, number, content, columns, images)
-                        kind: Any = "usable" if content else "without a prompt"
-                        verdict = verdict._replace(kind=kind if prompt else "too long")
-            except Exception as error:
-                verdict = verdict._replace(kind="invalid", problem=_row_problem(error))
-            results.append((verdict, prompt))
+        seen: set[int] = set()
+        results = [self.read_row(placed, seen, earlier) for placed in rows]
         problems = iter(self.late_problems([prompt for _, prompt in results if prompt], threads))
         for at, (verdict, prompt) in enumerate(results):
             if prompt and (problem := next(problems)):
                 results[at] = verdict._replace(kind="invalid", problem=problem), None
         return results
+
+    def read_row(self, placed: _PlacedRow, seen: set[int], earlier: Container[int]) -> tuple[_Verdict, Prompt | None]:
+        """Without the late checks. Its identity is added to `seen`."""
+        file, number, row = placed
+        if row is None:
+            return _Verdict(file, number, "filtered"), None
+        identity = None
+        try:
+            content, columns, images = self.contents(file, row)
+            answer = sorted(columns.items()) if self.whole_rows else columns.get("answer")
+            identity = stable_hash(content, answer, *images)
+            if self.data.drop_duplicates and (identity in seen or identity in earlier):
+                return _Verdict(file, number, "repeat", identity), None
+            seen.add(identity)
+            prompt = self.prompt(file, number, content, columns, images)
+        except Exception as error:
+            return _Verdict(file, number, "invalid", identity, _row_problem(error)), None
+        if prompt is None:
+            return _Verdict(file, number, "too long", identity), None
+        return _Verdict(file, number, "usable" if content else "without a prompt", identity), prompt
 
     def contents(self, file: str, row: _Row | InvalidRow) -> tuple[str | list[Message], _Row, list[Image]]:
         """A row's prompt, columns and images."""
@@ -4351,15 +4368,10 @@ class _PromptReader:
             problems = self.model._vision.problems(prompt.columns for prompt in prompts)
         if not self.check_answer:
             return problems
+        check = functools.partial(_reference_problem, self.check_answer)
         with ThreadPoolExecutor(threads) as pool:
-            of_answers = (pool.map if threads > 1 else map)(self.answer_problem, prompts)
+            of_answers = pool.map(check, prompts) if threads > 1 else map(check, prompts)
             return [of_images or of_answer for of_images, of_answer in zip(problems, of_answers, strict=True)]
-
-    def answer_problem(self, prompt: Prompt) -> str | None:
-        try:
-            return self.check_answer(prompt.columns["answer"]) if self.check_answer else None
-        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-            return f"the reference answer {excerpt(prompt.columns['answer'], 80)} cannot be read: {excerpt(error)}"
 
 
 class _RowCount:
