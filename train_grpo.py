@@ -24,11 +24,13 @@ Each part is a setting, and configs/algorithms/ combines them into DAPO, GSPO an
 # Weight files       reading and writing safetensors
 # LoRA               all that differs when an adapter is trained
 # Samples            Prompt and Sample, the records that flow through a step
+# Sample exchange    summaries for all ranks, and tokens only for the rank that trains on them
 # Images             the seam to configs/vision/, for vision-language models
 # Data               from data files to tokenised prompts, and the order of several sources
 # Rewards            the built-in rewards, and calling the user's
 # Objective          advantages, the loss and its terms, the learning rate
 # Routing replay     making the trainer use the experts that the engine chose
+# Context parallelism  ranks that share a pack, for samples too long for one GPU
 # Packing            from samples to packs: micro-batches without padding
 # Layout             which ranks form an engine
 # Memory             the plan that settles every `auto` memory setting
@@ -713,6 +715,9 @@ class ModelConfig(Section):
     )
     activation_checkpointing: bool | Auto = setting("auto", "Recompute each layer in the backward pass.")
     offload: bool | Auto = setting("auto", "Offload the weight shards of policy and reference to CPU memory.")
+    context_parallel_size: PositiveInt | Auto = setting(
+        "auto", "CP: ranks that share each micro-batch. auto: 1, or as many as the longest sample needs."
+    )
     compile: bool = setting(True, "Use torch.compile for the trainer's layers and LM head on a GPU.")
     fused_attention: bool = setting(True, "Our own attention kernel, in compiled layers on Hopper.")
     float32_head: bool = setting(False, "Compute logits in float32 in trainer and engine, to reduce their mismatch.")
@@ -1126,10 +1131,13 @@ class OptimizerConfig(Section):
     decay: Literal["constant", "linear", "cosine"] = setting("constant", "constant, linear or cosine, after warm-up.")
     min_lr_ratio: float = setting(0.1, "With a decay, the final learning rate as a share of the peak.", ge=0, le=1)
     offload: bool | Auto = setting("auto", "Offload the float32 weights and Adam's moments to CPU memory.")
+    reduce_once: bool | Auto = setting(
+        "auto", "Reduce the gradient once an update, and not for each micro-batch. Each rank then holds all of it."
+    )
 
 
 class PackingConfig(Section):
-    tokens: PositiveInt | Auto = setting("auto", "Tokens per micro-batch. A longer sample gets one to itself.")
+    tokens: PositiveInt | Auto = setting("auto", "Tokens per micro-batch and rank. A longer sample goes alone.")
     share_prompts: bool = setting(True, "A group's samples in one micro-batch share one forward pass of their prompt.")
 
 
@@ -1206,6 +1214,7 @@ class CheckpointConfig(Section):
     metric_name: str = setting("val/reward", "The metric in metrics.jsonl that ranks steps for keep_top_k.")
     higher_is_better: bool = setting(True, "Whether a higher value of metric_name is better.")
     resume_from: Location | None = setting(None, "A checkpoint of any run, or another run, to resume from.")
+    background: bool = setting(True, "Write periodic checkpoints while training goes on, if host memory has room.")
     time_limit: Seconds | None = setting(None, "Save and exit before this time is up: seconds, 3h30m or 03:30:00.")
 
 
@@ -1883,6 +1892,7 @@ class Ranks:
         self.watch_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
         self._spare_group = dist.new_group(backend="gloo", timeout=self.HOST_TIMEOUT)
         self._this_thread = threading.local()
+        self._subgroups: dict[int, dist.ProcessGroup] = {}  # by size
         self.running_requests: Collection[str] = ()
         self.peak_bytes = 0  # on the GPU, since it was last reset
         # The watchdog reads these.
@@ -1910,6 +1920,24 @@ class Ranks:
     def _gather_lists(self, items: Iterable[T]) -> list[T]:
         """All ranks' items in one list, in the order of the ranks."""
         return [item for share in self.gather(list(items)) for item in share]
+
+    def _exchange(self, outgoing: Sequence[list[T]]) -> list[T]:
+        """Send each rank its own list. Returns what this one was sent, in the order of the senders."""
+        messages = [pickle.dumps(items, pickle.HIGHEST_PROTOCOL) if items else b"" for items in outgoing]
+        sizes = torch.tensor([len(message) for message in messages])
+        expected = torch.empty_like(sizes)
+        dist.all_to_all_single(expected, sizes, group=self.host_group)
+        sent = torch.from_numpy(np.concatenate([np.frombuffer(message, np.uint8) for message in messages]))
+        del messages
+        received = sent.new_empty(int(expected.sum()))
+        dist.all_to_all_single(received, sent, expected.tolist(), sizes.tolist(), group=self.host_group)
+        return [item for part in received.split(expected.tolist()) if len(part) for item in pickle.loads(part.numpy())]
+
+    def _subgroup(self, size: int) -> dist.ProcessGroup:
+        """Collective. This rank's group of `size` consecutive ranks, for tensors on its device."""
+        if size not in self._subgroups:
+            self._subgroups[size] = dist.new_subgroups(size, timeout=self.TIMEOUT)[0]
+        return self._subgroups[size]
 
     def from_first(self, make: Callable[[], T]) -> T:
         """Run `make` on the first rank only, and give every rank the result."""
@@ -2462,7 +2490,10 @@ def flush(path: Path) -> None:
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        digest = xxhash.xxh3_128()
+        while block := file.read(1 << 24):  # large, since a thread waits for the interpreter after each
+            digest.update(block)
+        return digest.hexdigest()
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -3164,6 +3195,33 @@ class Sample:
     def place(self) -> str:
         return f"{self.prompt.place}, sample {self.index}, completion {excerpt(self.completion)}"
 
+    # The loop asks these in place of the arrays, since a `_SampleSummary` can answer them too.
+
+    @property
+    def _prompt_length(self) -> int:
+        return len(self.prompt.token_ids)
+
+    @property
+    def _size(self) -> int:
+        return self._prompt_length + self.completion_length
+
+    @property
+    def _logprob_sum(self) -> float:
+        return float(self.logprobs.sum())
+
+    @property
+    def _tokens_by_version(self) -> dict[int, int]:
+        versions, counts = np.unique(self.versions[self.loss_mask], return_counts=True)
+        return dict(zip(versions.tolist(), counts.tolist(), strict=True))
+
+    def _holders(self, ranks: Ranks) -> Sequence[int]:
+        """The ranks that have its tokens, as `_held`."""
+        return range(ranks.size)
+
+    @property
+    def _held(self) -> Sample:
+        return self
+
 
 def start_group(prompt: Prompt, number: int, size: int) -> list[Sample]:
     return [Sample.start(prompt, number, index) for index in range(size)]
@@ -3198,6 +3256,98 @@ def _first_parts(samples: Iterable[Sample]) -> list[Sample]:
 def _outcomes(samples: Iterable[Sample]) -> list[_Outcome]:
     """One for each episode."""
     return [sample.outcome for sample in _first_parts(samples)]
+
+
+# ============================================================ Sample exchange
+# A scored sample stays on its engine's first rank. All ranks get its summary, from which they work out advantages,
+# packs and metrics alike. Its tokens then go only to the ranks whose pack it is in. On one rank, and for programs that
+# need them, the lists hold whole samples instead, and nothing has to be fetched.
+
+_EXCHANGED_TOKENS = 1 << 16  # for each rank at a time, which bounds the copies on the way
+
+
+class _SampleSummary(Sample):
+    """A sample's lengths and rewards. It has no tokens, no streams and no text."""
+
+    length = completion_length = _prompt_length = 0
+    _logprob_sum = 0.0
+    _tokens_by_version: dict[int, int] = {}
+    place = ""  # only of one that has failed
+    _held: Any = None  # on its holder
+
+    def __init__(self, sample: Sample, prompt: Prompt, outcome: _Outcome, holder: int) -> None:
+        """`prompt` and `outcome` are lean copies, which several summaries may share."""
+        self.prompt, self.outcome, self.holder = prompt, outcome, holder
+        for name in ("group", "index", "part", "engine", "finish_reason", "length", "completion_length"):
+            setattr(self, name, getattr(sample, name))
+        self._prompt_length, self._logprob_sum = sample._prompt_length, sample._logprob_sum
+        self._tokens_by_version = sample._tokens_by_version
+        self.checkable = {version: int(sample.owed_to(version).sum()) for version in self._tokens_by_version}
+        routes = sample.streams.get("routes", sample.prompt.token_ids)[: self._prompt_length]
+        self.prompt_key = stable_hash(*map(_array_hash, (sample.prompt.token_ids, routes)), sample.prompt.images)
+        if sample.dialogue:
+            self.dialogue = replace(sample.dialogue, messages=({"role": "assistant"},) * sample.dialogue.turns)
+        if outcome.failures or (sample.dialogue and sample.dialogue.error):
+            self.place = sample.place
+
+    def __repr__(self) -> str:
+        return f"<summary of sample {self.group}.{self.index}, held by rank {self.holder}>"
+
+    def drawn_by(self, version: int) -> Sample:
+        summary = object.__new__(_SampleSummary)
+        vars(summary).update(vars(self), length=self.checkable.get(version, 0))
+        return summary
+
+    def _holders(self, ranks: Ranks) -> Sequence[int]:
+        return [self.holder]
+
+    def whole(self) -> Sample:
+        """On its holder: the sample, with the advantage and all else that the summary's outcome has gained."""
+        return replace(self._held, outcome=replace(self.outcome, logged_columns=self._held.outcome.logged_columns))
+
+
+def _array_hash(values: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(values.astype(np.int32).tobytes())
+
+
+def _share_summaries(own: Sequence[Sample], ranks: Ranks) -> list[Sample]:
+    """Collective. The summaries of all ranks' samples, in the order of the ranks."""
+    no_tokens = np.zeros(0, np.int32)
+    prompts = {
+        id(s.prompt): Prompt(s.prompt.source, s.prompt.row, "", "", no_tokens, {}, origin=s.prompt.origin) for s in own
+    }
+    outcomes = {id(sample.outcome): replace(sample.outcome, logged_columns={}) for sample in own}
+    shares = ranks.gather([_SampleSummary(s, prompts[id(s.prompt)], outcomes[id(s.outcome)], ranks.rank) for s in own])
+    for summary, sample in zip(shares[ranks.rank], own, strict=True):
+        summary._held = sample
+    return list(itertools.chain(*shares))
+
+
+def _are_summaries(samples: Iterable[Sample]) -> bool:
+    return any(isinstance(sample, _SampleSummary) for sample in samples)
+
+
+def _fetch_samples(wanted: Sequence[Sequence[Any]], ranks: Ranks, with_routes: bool = True) -> list[Sample]:
+    """Collective. `wanted` lists samples or summaries for each rank from the first on. Returns this rank's, whole."""
+    own = wanted[ranks.rank] if ranks.rank < len(wanted) else ()
+    if not _are_summaries(itertools.chain(*wanted)):
+        return list(own)
+    rounds: dict[int, list[list[tuple[int, Sample]]]] = defaultdict(lambda: [[] for _ in range(ranks.size)])
+    for rank, summaries in enumerate(wanted):
+        tokens = 0
+        for place, summary in enumerate(summaries):
+            outgoing = rounds[tokens // _EXCHANGED_TOKENS]  # every rank takes part in every round
+            tokens += summary._size
+            if summary.holder == ranks.rank:
+                sample = summary.whole()
+                if not with_routes:
+                    sample.streams.pop("routes", None)
+                outgoing[rank].append((place, sample))
+    arrived: dict[int, Sample] = {}
+    for number in sorted(rounds):
+        ranks.advance()
+        arrived.update(ranks._exchange(rounds[number]))
+    return [arrived[place] for place in range(len(own))]
 
 
 # ============================================================ Images
@@ -5923,7 +6073,9 @@ def _assign_advantages(samples: Sequence[Sample], config: Config, ranks: Ranks |
     kept = [sample for sample in _first_parts(samples) if not sample.outcome.dropped]
     if config.grpo.advantage_function:
         groups = by_group(sample for sample in kept if sample.outcome.reward is not None)
-        compute = functools.partial(_own_advantages, config.grpo.advantage_function, groups)
+        scored = list(itertools.chain(*groups))
+        whole = by_group(_fetch_samples([scored], ranks, with_routes=False)) if ranks else groups
+        compute = functools.partial(_own_advantages, config.grpo.advantage_function, whole)
         advantages = ranks.from_first(compute) if ranks else compute()  # ranks must agree, whatever the function does
     else:
         groups = by_group(sample for sample in kept if not sample.outcome.has_no_rewards)
@@ -6376,9 +6528,10 @@ def _replay_routes(routers: Mapping[int, Any], pack: Pack) -> None:
     """Hand the routers a pack's routes. They keep them for the recomputation in the backward pass."""
     if not routers:
         return
-    routes = None if pack.experts is None else pack.experts.to(pack.token_ids.device)
+    token_ids = pack._part.own_tokens(pack.token_ids)
+    routes = None if pack.experts is None else pack._part.own_tokens(pack.experts).to(token_ids.device)
     for layer, router in routers.items():
-        router.replayed = pack.token_ids.new_full((len(pack.token_ids), router.top_k), -1)
+        router.replayed = token_ids.new_full((len(token_ids), router.top_k), -1)
         if routes is not None:
             router.replayed.copy_(routes[:, layer])
         torch._dynamo.maybe_mark_dynamic(router.replayed, 0)
@@ -6386,7 +6539,100 @@ def _replay_routes(routers: Mapping[int, Any], pack: Pack) -> None:
 
 def _overruled_share(routers: Mapping[int, Any], pack: Pack) -> Tensor:
     """After a pass, for each token in the loss mask: the share of layers whose router would have picked otherwise."""
-    return torch.stack([router.overruled for router in routers.values()]).float().mean(0)[pack.rows]
+    shares = torch.stack([router.overruled for router in routers.values()]).float().mean(0)
+    return pack._part.joined([shares[pack._part.own_rows(pack.rows)]])[0]
+
+
+# ============================================================ Context parallelism
+# Consecutive ranks share a pack, and each takes an equal run of its tokens through the model and the head. Only
+# attention needs all tokens. Around it the ranks exchange tokens for heads, and back (DeepSpeed-Ulysses).
+
+ChunkLoss = Callable[..., Tensor]  # takes a chunk's logprobs, its span in the pack, and what `Scores.for_loss` gives
+
+
+class _ContextGroup(NamedTuple):
+    """The ranks that share a pack, in plain values that a compiled layer can take."""
+
+    name: str  # of the process group
+    size: int
+    place: int  # of this rank
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        """Send parts[N] to the group's rank N. These operators have a gradient, and torch.compile traces them."""
+        collectives, one_each = torch.ops._c10d_functional, [1] * self.size
+        return collectives.wait_tensor(collectives.all_to_all_single(parts.contiguous(), one_each, one_each, self.name))
+
+    def split_heads(self, values: Tensor) -> Tensor:
+        """[own tokens, heads, size] to [all tokens, own heads, size]. Too few key-value heads are repeated."""
+        copies = self.size // math.gcd(values.shape[1], self.size)
+        if copies > 1:
+            values = values.repeat_interleave(copies, 1)
+        return self.all_to_all(values.unflatten(1, (self.size, -1)).transpose(0, 1)).flatten(0, 1)
+
+    def join_heads(self, values: Tensor) -> Tensor:
+        """[all tokens, own heads, size] to [own tokens, heads, size]."""
+        return self.all_to_all(values.unflatten(0, (self.size, -1))).transpose(0, 1).flatten(1, 2)
+
+
+class _WholePack:
+    """A rank's part of a pack, if it has all of it. A row is a token in the loss mask, as in `Pack.rows`."""
+
+    tokens = rows = slice(0, None)
+    group: _ContextGroup | None = None
+    reports = True  # whether this rank counts the pack in the metrics
+
+    def own_tokens(self, values: Tensor) -> Tensor:
+        return values
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        """From `Pack.rows`, this rank's, as places among its own tokens."""
+        return rows
+
+    def joined(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """From results for this rank's rows, those for all rows. Only its own keep their gradient."""
+        return results
+
+    def own_loss(self, loss: ChunkLoss) -> ChunkLoss:
+        """From the pack's loss, one that takes this rank's rows."""
+        return loss
+
+
+class _SharedPack(_WholePack):
+    """A rank's part of a pack under context parallelism."""
+
+    group: _ContextGroup
+
+    def __init__(self, pack: Pack, members: dist.ProcessGroup) -> None:
+        importlib.import_module("torch.distributed._functional_collectives")  # which gives the operators a gradient
+        self.members, self.all_rows = members, len(pack.rows)
+        self.group = _ContextGroup(members.group_name, members.size(), members.rank())
+        self.reports = members.rank() == 0
+        length = len(pack.token_ids) // members.size()
+        edges = [members.rank() * length, (members.rank() + 1) * length]
+        self.tokens = slice(*edges)
+        self.rows = slice(*torch.searchsorted(pack.rows, pack.rows.new_tensor(edges)).tolist())
+
+    def own_tokens(self, values: Tensor) -> Tensor:
+        return values[self.tokens].clone()  # of a view, compiled code would depend on the whole's size
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        return rows[self.rows] - self.tokens.start
+
+    def joined(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        own = torch.stack(list(results))
+        whole = F.pad(own.detach(), (self.rows.start, self.all_rows - self.rows.stop))
+        if self.all_rows:
+            dist.all_reduce(whole, group=self.members)
+        return torch.cat([whole[:, : self.rows.start], own, whole[:, self.rows.stop :]], 1).unbind()
+
+    def own_loss(self, loss: ChunkLoss) -> ChunkLoss:
+        def of_own_rows(logprobs: Tensor, span: slice, **more: Tensor) -> Tensor:
+            if span != slice(None):
+                return loss(logprobs, slice(self.rows.start + span.start, self.rows.start + span.stop), **more)
+            logprobs, *others = self.joined([logprobs, *more.values()])  # for a loss that combines a sample's tokens
+            return loss(logprobs, span, **dict(zip(more, others, strict=True)))
+
+        return of_own_rows
 
 
 # ============================================================ Packing
@@ -6452,13 +6698,15 @@ def bundle_tokens(bundle: Sequence[Sample], copies_per_token: int = 8) -> int:
 
     Each further sample needs only a copy of the prompt's keys and values, which costs a fraction of a whole token.
     """
-    shared = len(bundle[0].prompt.token_ids) - 1
-    unshared_cost = sum(len(sample.token_ids) - 1 for sample in bundle)
+    shared = bundle[0]._prompt_length - 1
+    unshared_cost = sum(sample._size - 1 for sample in bundle)
     return unshared_cost - (len(bundle) - 1) * (shared - shared // copies_per_token)
 
 
 def share_a_prompt(one: Sample, other: Sample) -> bool:
     """An environment or an agent may give each sequence of a group a prompt of its own."""
+    if isinstance(one, _SampleSummary) and isinstance(other, _SampleSummary):
+        return (one.group, one.prompt_key) == (other.group, other.prompt_key)
     if one.group != other.group or not np.array_equal(one.prompt.token_ids, other.prompt.token_ids):
         return False
     return one.prompt.images == other.prompt.images and _are_routed_alike(one, other, len(one.prompt.token_ids) - 1)
@@ -6552,6 +6800,8 @@ class Pack:
     _streams: dict[str, Tensor] = field(default_factory=dict)  # the samples' added streams, within the loss mask
     _teacher_weight: float = 0.0  # of the stream _TEACHER_STREAM in the advantages
     _origins: Sequence[tuple[Sample, slice]] = ()  # of each segment but the filler
+    _planned: Sequence[Sample] = ()  # the samples or summaries that `samples` were fetched for
+    _part: _WholePack = field(default_factory=_WholePack)  # that this rank takes through the model
 
     @classmethod
     def build(cls, bundles: Sequence[Sequence[Sample]], device: torch.device, multiple: int = 1) -> Pack:
@@ -6724,6 +6974,7 @@ class Layout:
 
 HEAD_CHUNK_LOGITS = 1 << 28  # logits that exist at once
 HOST_WORKING_BYTES = 8 * GIB  # a rank's libraries, and the file that it is saving
+_SUMMARY_BYTES = 2000  # of Python's objects, for each sample on every rank
 USABLE_SHARE = 0.92  # of the free memory. The rest is for fragmentation and the CUDA libraries.
 
 
@@ -6865,14 +7116,26 @@ class MemoryPlan:
     uneven_stages: bool = False  # the pipeline's stages differ in their number of layers
     engine_step_tokens: int = 8192
     offload_teacher: bool | None = None  # None without a teacher
+    context_parallel_size: int = 1  # `pack_tokens` is for each of these ranks, and `tokens_that_fit` for all
+    # These three save time between ranks, and cost memory.
+    reduces_once: bool = False  # each rank sums the whole gradient of its packs
+    overlaps: bool = False  # gathers and reductions run beside the compute
+    node_shards: int = 1  # the ranks that hold a further copy of the weights between them, and gather from that (hpZ)
+    largest_layer: int = 0  # in parameters
 
     def __str__(self) -> str:
         teacher = "" if self.offload_teacher is None else f" distillation.offload={self.offload_teacher}"
+        shared = f" model.context_parallel_size={self.context_parallel_size}" if self.context_parallel_size > 1 else ""
         return (
-            f"packing.tokens={self.pack_tokens} model.activation_checkpointing={self.activation_checkpointing} "
+            f"packing.tokens={self.pack_tokens}{shared} model.activation_checkpointing={self.activation_checkpointing} "
             f"vllm.sleep={self.sleep} vllm.kv_cache_gib={self.kv_cache_bytes / GIB:.2f} "
             f"optimizer.offload={self.offload_optimizer} model.offload={self.offload_parameters}{teacher}"
         )
+
+    @property
+    def _longest_part(self) -> int:
+        """A rank's tokens of the longest sample."""
+        return math.ceil(self.max_length / self.context_parallel_size)
 
     @property
     def _teacher_pack_tokens(self) -> int:
@@ -6919,8 +7182,8 @@ def _does_not_fit(config: Config, layout: Layout, reasons: list[str]) -> ConfigE
 
 
 @dataclass(frozen=True)
-class MemoryBudget:
-    """Estimates what a plan needs on each rank, and finds the plan that suits a card."""
+class _MemoryEstimate:
+    """What a plan needs on each rank."""
 
     config: Config
     shape: ModelShape
@@ -6929,6 +7192,8 @@ class MemoryBudget:
     teacher: ModelShape | None = None
     reward_model_bytes: int = 0
     vision_bytes: int = 0  # the engine's copy of a vision tower, and the activations of a pass through one
+    context_parallel_sizes: tuple[int, ...] = (1,)  # that the model and the number of ranks allow
+    node_ranks: int = 1  # on each node, or 1 if the nodes differ
 
     def state_bytes(self, plan: MemoryPlan) -> tuple[float, float]:
         """The trainer's shards of weights, gradients and optimizer state: on the GPU, and in host memory."""
@@ -6968,6 +7233,8 @@ class MemoryBudget:
         engine = {"engine": weights, "KV cache": float(plan.kv_cache_bytes)}
         kept = shape.bytes_per_value * shape.parameters if plan.keep_gathered and ranks > 1 else 0
         phases = {"generate": always | engine}
+        if plan.node_shards > 1:  # the sync drops it
+            always["node's copy"] = shape.bytes_per_value * shape.parameters / plan.node_shards
         beside_training = {} if plan.sleep else engine
         if self.teacher:
             phases["distil"] = always | beside_training | _teaching_bytes(self.teacher, self.config.model, plan, kept)
@@ -7000,18 +7267,63 @@ class MemoryBudget:
         on_the_wire = 4 if config.deepspeed.get("communication_data_type", "fp32") == "fp32" else 2
         reducing = 2 * on_the_wire * largest if ranks > 1 else size * shape.largest_layer  # by way of two copies
         stepping = (16 if plan.offload_optimizer else 4) * (largest / ranks + BUCKET_ELEMENTS)
-        activations = pack_tokens * shape.activation_bytes(plan.activation_checkpointing, config.model.compile)
-        return {"gathered": kept + in_flight, "buffers": max(head, reducing, stepping), "activations": activations}
+        buffers = max(head, reducing, stepping)
+        if plan.overlaps and not plan.keep_gathered:  # the whole next layer is fetched ahead
+            in_flight += size * max(shape.largest_layer - 10**9, 0)
+        if plan.overlaps and not plan.reduces_once:  # the last layer's gradient is still being reduced
+            buffers = max(head, stepping) + reducing + size * min(shape.largest_layer, shape.trained_parameters)
+        parts = {"gathered": kept + in_flight, "buffers": buffers, "activations": pack_tokens * self._token_bytes(plan)}
+        return parts | ({"whole gradient": 4 * shape.trained_parameters} if plan.reduces_once else {})
+
+    def _token_bytes(self, plan: MemoryPlan) -> float:
+        """What training needs for each of a rank's tokens."""
+        shape, size = self.shape, plan.context_parallel_size
+        if size > 1:  # attention's output is kept on both sides of the exchange, and key-value heads may be repeated
+            kv = shape.kv * size // math.gcd(shape.kv_heads, size)
+            shape = replace(shape, kv=kv + shape.attention // 2)
+        return shape.activation_bytes(plan.activation_checkpointing, self.config.model.compile)
 
     def expected(self, plan: MemoryPlan) -> dict[str, dict[str, float]]:
         """The phases, with the fullest pack that can occur."""
         grpo = self.config.grpo
         samples = grpo.train_global_batch_size or grpo.num_prompts_per_step * grpo.num_generations_per_prompt
         share = math.ceil(samples / self.layout.ranks) * plan.max_length
-        return self.phases(plan, max(plan.max_length, min(plan.pack_tokens, share)))
+        return self.phases(plan, max(plan._longest_part, min(plan.pack_tokens, share)))
+
+    def _token_host_bytes(self) -> int:
+        """A sample's id, loss mask, logprob and version of one token, about 4 bytes of text, and further streams."""
+        routes = self.shape.layers * self.shape.experts_per_token if self.config.model.routing_replay else 0
+        return 17 + routes + (4 if self.config._distils else 0)
+
+    def _sample_bytes(self, plan: MemoryPlan) -> float:
+        """The host memory for a step's samples on an engine's first rank, if all have the longest length."""
+        grpo, layout, token = self.config.grpo, self.layout, self._token_host_bytes()
+        batch = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+        rollout = batch * (grpo.batch_multiplier * grpo.dynamic_sampling_max_gen_batches) ** grpo.use_dynamic_sampling
+        held = (rollout + 2 * grpo.carry_over_steps * batch) / layout.engines  # a step works on copies of carried ones
+        running = min(held, plan.max_sequences) * (100 + token)  # as Python's lists
+        trained = batch * plan.context_parallel_size / layout.ranks * 3 * token  # as they arrive, and in their packs
+        return plan.max_length * (held * token + max(running, trained)) + rollout * _SUMMARY_BYTES
+
+    def _staging_bytes(self) -> float:
+        """A rank's part of a checkpoint."""
+        return 12 * self.shape.trained_parameters / self.layout.ranks
+
+
+@dataclass(frozen=True)
+class MemoryBudget(_MemoryEstimate):
+    """Finds the plan that suits a card."""
 
     def plan(self, free_bytes: int | None, max_length: int, host_bytes: float = math.inf) -> MemoryPlan:
         """Settle every `auto`. `free_bytes` is None on a CPU, and `host_bytes` is one rank's share."""
+        asked = self.config.model.context_parallel_size
+        for size in self.context_parallel_sizes if asked == "auto" else [asked]:
+            plan = self._plan_for(size, free_bytes, max_length, host_bytes)
+            if plan.tokens_that_fit is None or plan.tokens_that_fit >= max_length:
+                break
+        return plan
+
+    def _plan_for(self, context_size: int, free_bytes: int | None, max_length: int, host_bytes: float) -> MemoryPlan:
         config = self.config
         per_sequence = self.shape.cache_bytes(self.layout) * (max_length + 256)  # with slack for part-filled blocks
         per_sequence += self.shape._state_bytes(self.layout)
@@ -7019,10 +7331,10 @@ class MemoryBudget:
         groups = math.ceil(config.grpo.num_prompts_per_step / self.layout.engines)
         sequences = min(max(groups * config.grpo.num_generations_per_prompt, 256), 1024) if free_bytes else 64
         wanted_cache = asked_cache or sequences * per_sequence  # so that no request is ever pre-empted
-        candidates = self._candidates(max_length, sequences, wanted_cache)
+        candidates = self._candidates(context_size, max_length, sequences, wanted_cache)
         if free_bytes is None:
             cache = asked_cache or max(min(wanted_cache, 2 * GIB), 2 * per_sequence)
-            return replace(candidates[0], kv_cache_bytes=cache)
+            return self._with_less_traffic(replace(candidates[0], kv_cache_bytes=cache), lambda _: True)
         plans, reasons = [], []
         least_cache = asked_cache or 2 * per_sequence
         for candidate in candidates:
@@ -7034,7 +7346,7 @@ class MemoryBudget:
             raise _does_not_fit(config, self.layout, reasons)
         return min(plans, key=lambda plan: _drawbacks(plan, min(wanted_cache, 16 * per_sequence), self.trains))
 
-    def _candidates(self, max_length: int, sequences: int, cache_bytes: int) -> list[MemoryPlan]:
+    def _candidates(self, context_size: int, max_length: int, sequences: int, cache_bytes: int) -> list[MemoryPlan]:
         """The plan for unlimited memory: as it is, and then offloading the teacher, the optimizer and the weights."""
         config = self.config
         step_tokens = max(sequences + 32, 8192 // self.layout.data)  # shared experts take all engines' tokens at once
@@ -7054,10 +7366,37 @@ class MemoryBudget:
                 uneven_stages=self.shape.layers % self.layout.pipeline > 0,
                 engine_step_tokens=config.vllm.kwargs.get("max_num_batched_tokens") or step_tokens,
                 offload_teacher=chosen(config.distillation.offload, teacher) if self.teacher else None,
+                context_parallel_size=context_size,
+                largest_layer=self.shape.largest_layer,
+                **self._asked_for(),
             )
             for teacher, optimizer, parameters in offloaded
         ]
         return list(dict.fromkeys(plans))
+
+    def _asked_for(self) -> dict[str, Any]:
+        """The savings of traffic that the config turns on or off itself."""
+        zero = self.config.deepspeed.get("zero_optimization", {})
+        asked = {
+            "overlaps": zero.get("overlap_comm", "auto"),
+            "node_shards": zero.get("zero_hpz_partition_size", "auto"),
+            "reduces_once": self.config.optimizer.reduce_once,
+        }
+        return {name: value for name, value in asked.items() if value != "auto" and self.layout.ranks > 1}
+
+    def _with_less_traffic(self, plan: MemoryPlan, fits: Callable[[MemoryPlan], bool]) -> MemoryPlan:
+        """Add each saving that there is room for, the cheapest first."""
+        if self.layout.ranks == 1 or not self.trains or not _is_tested("deepspeed"):
+            return plan
+        gathers_across_nodes = self.node_ranks < self.layout.ranks and not plan.keep_gathered
+        node_shards = self.node_ranks if gathers_across_nodes and not plan.offload_parameters else 1
+        savings: dict[str, Any] = {"overlaps": True, "node_shards": node_shards, "reduces_once": True}
+        for name, value in savings.items():
+            if name not in self._asked_for() and fits(better := replace(plan, **{name: value})):
+                plan = better
+        if plan.keep_gathered and plan.reduces_once:  # a pack then has no traffic to hide
+            plan = replace(plan, overlaps=self._asked_for().get("overlaps", False))
+        return plan
 
     def fit(self, plan: MemoryPlan, usable: float, host_bytes: float, least_cache: int) -> MemoryPlan:
         """Fit a candidate into `usable` bytes: settle sleep, the KV cache, checkpointing and the pack size, in turn."""
@@ -7070,8 +7409,7 @@ class MemoryBudget:
             return min(spare("sync", **changes), spare("distil", **changes))
 
         def tokens_that_fit(**changes: Any) -> int:
-            checkpointing = replace(plan, **changes).activation_checkpointing
-            return max(int(spare("train", **changes) / shape.activation_bytes(checkpointing, config.model.compile)), 0)
+            return self._tokens_that_fit(replace(plan, **changes), usable)
 
         on_gpu, on_host = self.state_bytes(plan)
         needed_host = on_host + HOST_WORKING_BYTES
@@ -7081,7 +7419,7 @@ class MemoryBudget:
         plan = replace(plan, keep_gathered=plan.keep_gathered and is_small)
 
         # Below about 16,384 tokens a pack is bound by ZeRO-3's hooks, and above 32,768 little more is gained.
-        good_pack = max(plan.max_length, chosen(config.packing.tokens, 16384))
+        good_pack = max(plan._longest_part, chosen(config.packing.tokens, 16384))
         is_roomy = tokens_that_fit(sleep=False) >= good_pack and spare_while_awake(sleep=False) >= 0
         stays_awake = is_roomy or config.grpo.keeps_kv_cache
         plan = replace(plan, sleep=chosen(config.vllm.sleep, not stays_awake) and self.trains)
@@ -7098,13 +7436,24 @@ class MemoryBudget:
             raise ConfigError(f"to {fullest}, a GPU needs more than its {usable / GIB:.0f} usable GiB ({parts})")
 
         # Without checkpointing autograd holds on to every gathered weight, so that needs a model that stays gathered.
-        least_pack = max(plan.max_length, chosen(config.packing.tokens, 4096))
+        least_pack = max(plan._longest_part, chosen(config.packing.tokens, 4096))
         is_needed = not plan.keep_gathered or tokens_that_fit(activation_checkpointing=False) < least_pack
         plan = replace(plan, activation_checkpointing=chosen(config.model.activation_checkpointing, is_needed))
 
+        # Less traffic may cost a third of a pack's size. With smaller packs, more of them would undo the saving.
+        least_pack = max(plan._longest_part, chosen(config.packing.tokens, min(tokens_that_fit(), 32768) * 2 // 3))
+
+        def has_room(other: MemoryPlan) -> bool:
+            return all(sum(parts.values()) <= usable for parts in self.phases(other, least_pack).values())
+
+        plan = self._with_less_traffic(plan, has_room)
         tokens = tokens_that_fit()
         pack = chosen(config.packing.tokens, min(max(tokens // 1024, 1) * 1024, 32768))
-        return replace(plan, pack_tokens=pack, tokens_that_fit=tokens)
+        return replace(plan, pack_tokens=pack, tokens_that_fit=tokens * plan.context_parallel_size)
+
+    def _tokens_that_fit(self, plan: MemoryPlan, usable: float) -> int:
+        """On one rank."""
+        return max(int((usable - sum(self.phases(plan).get("train", {}).values())) / self._token_bytes(plan)), 0)
 
     def longest_context(self, free_bytes: int) -> int:
         """The longest prompt and completion together that can be generated and trained on."""
@@ -7128,7 +7477,6 @@ def _plan_memory(budget: MemoryBudget, ranks: Ranks, max_length: int, reserved_b
 
 # ============================================================ Model
 
-ChunkLoss = Callable[..., Tensor]  # takes a chunk's logprobs, its span in the pack, and what `Scores.for_loss` gives
 _RULED_OUT = -8192.0  # a logit. It is finite, since an entropy multiplies it by 0, and exact in every dtype.
 PACK_MULTIPLE = 256  # packs of a few sizes reuse the allocator's blocks
 
@@ -7263,17 +7611,23 @@ def packed_attention(
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
     image_blocks: ImageBlocks | None = None,
+    context_group: _ContextGroup | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Causal attention within each segment of a pack: [1, heads, tokens, size] to [1, tokens, heads, size].
 
     A segment's queries line up with the last of its keys. `s_aux` is transformers' name for attention sinks.
     With `image_blocks`, the tokens of an image also attend to its later ones.
+    With `context_group`, the tokens are this rank's part of the pack, and the bounds are those of the whole.
     """
     sliding_window = getattr(module, "packed_window", sliding_window)
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    if context_group:
+        query, key, value = (context_group.split_heads(x) for x in (query, key, value))
+        s_aux = None if s_aux is None else s_aux.chunk(context_group.size)[context_group.place]
     # [keys, heads, size]. By way of float32, in which the copies of a shared prompt then sum their gradients.
-    key, value = (x[0].transpose(0, 1).float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
-    query, bounds = query[0].transpose(0, 1), (query_bounds, key_bounds)
+    key, value = (x.float().index_select(0, key_tokens).to(x.dtype) for x in (key, value))
+    bounds = query_bounds, key_bounds
     options: dict[str, Any] = {"sinks": s_aux, "scale": scaling, "sliding_window": sliding_window}
     attend: Callable[..., Tensor] = _attention_by_segment
     if query.is_cuda and query.dtype != torch.float32 and query.shape[2] <= _WIDEST_FLASH_HEAD:
@@ -7287,6 +7641,8 @@ def packed_attention(
         queries, keys, *own_bounds = image_blocks[:4]
         both_ways = attend(query[queries], key[keys], value[keys], bounds=own_bounds, causal=False, **options)
         output = output.index_copy(0, queries, both_ways)
+    if context_group:
+        output = context_group.join_heads(output)
     return output[None], None
 
 
@@ -7304,6 +7660,32 @@ def can_pack(model: PreTrainedModel) -> bool:
         and set(family.layer_types) <= {"full_attention", "sliding_attention"}
         and not family.latent_rank
     )
+
+
+def _context_parallel_obstacle(outline: PreTrainedModel, family: ModelFamily) -> str | None:
+    if family.pack_inputs or outline._is_stateful or family.attention_layers < family.layers:
+        return "has recurrent layers, whose state would have to pass from rank to rank"
+    if not can_pack(outline):
+        return "needs transformers' own attention, which takes a whole sample"
+    if "longrope" in str(getattr(family.config, "rope_parameters", "")):
+        return "scales its positions by the last one in a pass, which would differ from rank to rank"
+    return None
+
+
+def _context_parallel_sizes(config: ModelConfig, outline: PreTrainedModel, ranks: int) -> tuple[int, ...]:
+    """Those that can work, from 1 on. Raises if model.context_parallel_size is none of them."""
+    family, asked = ModelFamily.of(outline.config), chosen(config.context_parallel_size, 1)
+    if obstacle := _context_parallel_obstacle(outline, family):
+        if asked > 1:
+            raise ConfigError(f"model.context_parallel_size: must be 1, since {family.model_type} {obstacle}.")
+        return (1,)
+    sizes = tuple(size for size in range(1, ranks + 1) if math.gcd(ranks, family.heads) % size == 0)
+    if asked not in sizes:
+        raise ConfigError(
+            f"model.context_parallel_size: {asked} must divide both the number of ranks ({ranks}) and the model's "
+            f"attention heads ({family.heads}). These do: {', '.join(map(str, sizes))}."
+        )
+    return sizes
 
 
 def _attention_implementation(outline: PreTrainedModel, family: ModelFamily) -> str:
@@ -7540,7 +7922,11 @@ class PackedModel(nn.Module):
 
     def forward(self, pack: Pack, loss: ChunkLoss | None, whole_sequences: bool = False) -> tuple[Tensor, ...]:
         _replay_routes(self.routers, pack)
-        inputs = {"input_ids": pack.token_ids[None], "position_ids": pack.positions[None], "use_cache": False}
+        part = pack._part
+        token_ids, positions = part.own_tokens(pack.token_ids), part.own_tokens(pack.positions)
+        inputs: dict[str, Any] = {"input_ids": token_ids[None], "position_ids": positions[None], "use_cache": False}
+        if part.group:
+            inputs["context_group"] = part.group
         if self.packed:  # transformers hands these on to packed_attention
             inputs |= {"query_bounds": pack.query_bounds, "key_bounds": pack.key_bounds}
             inputs |= {"key_tokens": pack.key_tokens, "longest": self.longest}
@@ -7550,8 +7936,11 @@ class PackedModel(nn.Module):
         if self._vision:
             inputs |= _vision_module("packs").model_inputs(self._vision, getattr(self.lm, _TOWER, None), pack, body)
         hidden = body(**inputs).last_hidden_state[0]
-        head = self.lm.get_output_embeddings()
-        return head(hidden[pack.rows], pack.targets, loss, whole_sequences)
+        hidden, targets = hidden[part.own_rows(pack.rows)], pack.targets[part.rows]
+        carrier, *scores = self.lm.get_output_embeddings()(
+            hidden, targets, loss and part.own_loss(loss), whole_sequences
+        )
+        return carrier, *part.joined(scores)
 
     def overruled(self, pack: Pack) -> Tensor:
         return _overruled_share(self.routers, pack)
@@ -7613,7 +8002,7 @@ if TYPE_CHECKING:
 def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ranks) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": 3,
-        "overlap_comm": False,
+        "overlap_comm": plan.overlaps,
         "reduce_bucket_size": BUCKET_ELEMENTS,
         "sub_group_size": BUCKET_ELEMENTS,
         "contiguous_gradients": False,  # a copy into a bucket, which the reduction would only copy again
@@ -7622,6 +8011,9 @@ def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ra
     if plan.keep_gathered:
         for limit in ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance"):
             zero[f"stage3_{limit}"] = 1 << 50
+    elif plan.overlaps:  # by default only a large layer's first tensors would be fetched ahead
+        zero["stage3_prefetch_bucket_size"] = plan.largest_layer
+        zero["stage3_max_live_parameters"] = max(2 * plan.largest_layer, 10**9)
     if plan.offload_parameters:
         zero["offload_param"] = {"device": "cpu"}
     generated = {
@@ -7637,7 +8029,9 @@ def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ra
         generated["fp16"] = {"enabled": True, "loss_scale": 1.0}
     if ranks.size > 1:
         generated["communication_data_type"] = "fp32"
-    return merge(generated, config.deepspeed)
+    # The plan has read this key of the config, and leaves it out for a frozen model.
+    node_shards = {"zero_optimization": {"zero_hpz_partition_size": plan.node_shards}}
+    return merge(merge(generated, config.deepspeed), node_shards)
 
 
 def skip_deepspeed_cpu_build() -> None:
@@ -7657,15 +8051,31 @@ def _sharding_new_parameters(settings: dict[str, Any], dtype: torch.dtype, ranks
         # DeepSpeed refuses float16 on a CPU without instructions for it, where PyTorch is only slower.
         _patch(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True)
     deepspeed.init_distributed(dist.get_backend())
-    with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype):
+    # DeepSpeed makes hpZ's group once in a process, and fails at a second model that is not given it.
+    has_node_shards = settings["zero_optimization"]["zero_hpz_partition_size"] > 1
+    node = deepspeed.utils.groups._get_zero_param_intra_parallel_group() if has_node_shards else None
+    with deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype, zero_param_parallel_group=node):
         yield
 
 
-def _gathered(parameters: Iterable[nn.Parameter], modifier_rank: int | None) -> AbstractContextManager[None]:
+@contextmanager
+def _gathered(parameters: Collection[nn.Parameter], modifier_rank: int | None) -> Iterator[None]:
     """Collective. Within this block the parameters are whole. What `modifier_rank` writes to them is kept."""
     from deepspeed.runtime.zero import GatheredParameters
 
-    return GatheredParameters(list(parameters), modifier_rank=modifier_rank)
+    with GatheredParameters(list(parameters), modifier_rank=modifier_rank):
+        yield
+    _drop_node_shards(parameters)
+
+
+def _drop_node_shards(parameters: Iterable[Any]) -> None:
+    """hpZ's copy takes the KV cache's room, and goes stale when shards are overwritten. The next pass makes it anew."""
+    for parameter in parameters:
+        parameter.ds_secondary_tensor = None
+
+
+def _whole_shape(sharded: Any) -> torch.Size:
+    return sharded.ds_shape
 
 
 def _whole_size(sharded: Any) -> int:
@@ -7712,6 +8122,65 @@ def shorten_gradient_path(zero: DeepSpeedZeroOptimizer_Stage3, ranks: Ranks) -> 
         _patch(zero, "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads", add_without_a_float32_copy)
     if ranks.gpu:
         _patch(reducing, "synchronize", wait_unless_in_order)
+
+
+class _GradientSums:
+    """Stands between the backward pass and ZeRO-3's reduction, and can hold the gradients back in float32 sums.
+
+    It can go when DeepSpeed's coalesce_grad_reduction sums in float32 and takes any number of micro-batches.
+    """
+
+    def __init__(self, zero: DeepSpeedZeroOptimizer_Stage3) -> None:
+        self.zero = zero
+        self.sums: dict[Any, Tensor] | None = None  # by parameter, while they are held back
+        self.reduce_at_once = zero.reduce_ready_partitions_and_remove_grads
+        _patch(zero, "reduce_ready_partitions_and_remove_grads", self.take)
+
+    def take(self, parameter: nn.Parameter) -> None:
+        gradient = parameter.grad
+        if gradient is None:
+            return
+        if self.sums is None:
+            # The reducing stream reads it later. ZeRO-3 would free it too early on a rank that has no part of it.
+            if gradient.is_cuda:
+                gradient.record_stream(self.zero.reduce_and_partition_stream)
+            self.reduce_at_once(parameter)
+            return
+        parameter.grad = None
+        if parameter in self.sums:
+            self.sums[parameter].add_(gradient)
+        else:
+            self.sums[parameter] = gradient.float()
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Collective. The block's backward passes reduce nothing, and its end reduces their sum."""
+        from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
+
+        sums: dict[Any, Tensor] = {}
+        self.sums = sums
+        try:
+            yield
+        finally:
+            self.sums = None
+        for bucket in _in_buckets(sorted(sums, key=lambda parameter: parameter.ds_id), _whole_size):
+            whole = [sums.pop(parameter).to(self.zero.communication_data_type) for parameter in bucket]
+            self.zero.partition_grads(bucket, reduce_scatter_coalesced(whole))
+
+
+def _in_buckets(
+    items: Iterable[T], size: Callable[[T], int], may_begin: Callable[[T], bool] | None = None
+) -> list[list[T]]:
+    """In order, up to BUCKET_ELEMENTS at a time. A bucket begins only with an item that `may_begin` allows."""
+    buckets: list[list[T]] = []
+    filled = 0
+    for item in items:
+        if not buckets or (filled + size(item) > BUCKET_ELEMENTS and (not may_begin or may_begin(item))):
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(item)
+        filled += size(item)
+    return buckets
 
 
 class _NormLimit:
@@ -7813,7 +8282,7 @@ class _Zero3:
         layers: Sequence[nn.Module],
         optimizer: torch.optim.Optimizer | None,
         settings: dict[str, Any],
-        offload_optimizer: bool,
+        plan: MemoryPlan,
         ranks: Ranks,
     ) -> None:
         import deepspeed
@@ -7822,14 +8291,22 @@ class _Zero3:
         if layers:
             deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in layers}))
         self.state = OptimizerState()
-        with self.state.attached(offload_optimizer):
+        with self.state.attached(plan.offload_optimizer):
             self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        _drop_node_shards(model.parameters())
+        self.has_own_streams = ranks.gpu and self.engine.zero_overlap_comm()
+        self.summing: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around an update's passes
         if optimizer is not None:
             self.norm_limit = _NormLimit(self.engine.optimizer)
+            if plan.reduces_once or (ranks.size > 1 and _is_tested("deepspeed")):
+                sums = _GradientSums(self.engine.optimizer)
+                self.summing = sums.held_back if plan.reduces_once else nullcontext
             if _is_tested("deepspeed"):
                 shorten_gradient_path(self.engine.optimizer, ranks)
 
     def forward(self, *inputs: object) -> tuple[Tensor, ...]:
+        if self.has_own_streams:  # ZeRO-3's gathers do not wait for what this stream has written to the shards
+            torch.cuda.current_stream().synchronize()
         return self.engine(*inputs)
 
     def backward(self, loss: Tensor) -> None:
@@ -7861,6 +8338,7 @@ class _Zero3:
     def release_gathered(self) -> None:
         """Drop the whole copies of parameters, which would go stale when their shards are overwritten."""
         self.engine.empty_partition_cache()
+        _drop_node_shards(self.engine.module.parameters())
 
 
 # ============================================================ Policy
@@ -7957,7 +8435,8 @@ class Policy:
         self._loss_scale = _LossScale(outline.dtype)
 
         _load_image_encoder(files, outline.dtype, ranks)
-        settings = zero3_config(config, replace(plan, keep_gathered=False) if frozen else plan, outline.dtype, ranks)
+        sharding = replace(plan, keep_gathered=False, node_shards=1) if frozen else plan
+        settings = zero3_config(config, sharding, outline.dtype, ranks)
         with _sharding_new_parameters(settings, outline.dtype, ranks):
             self.lm = build_model(files, outline.dtype, _attention_implementation(outline, files._family))
         for buffer in self.lm.buffers():
@@ -7982,21 +8461,25 @@ class Policy:
 
         optimizer = None if frozen else _build_optimizer(config.optimizer, self.model)
         leaves = [*layers, *as_list(getattr(self.lm, _TOWER, None))]
-        self._zero = _Zero3(self.model, leaves, optimizer, settings, plan.offload_optimizer, ranks)
+        self._zero = _Zero3(self.model, leaves, optimizer, settings, plan, ranks)
         self.model.eval()  # the engine has no dropout
 
     # ---- Training
 
     def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
-        """This rank's packs, out of samples that all ranks hold."""
-        ranks = self.ranks
-        capacity = self.plan.pack_tokens if self.packed else 0
-        balanced = sum(len(sample.token_ids) for sample in samples) // (4 * ranks.size)  # several bundles a rank
-        copies = self.files._family.prompt_copies_per_token
-        bundles = bundle_samples(samples, min(capacity, balanced) if self.share_prompts else 0, copies)
-        plan = plan_packs([bundle_tokens(bundle, copies) for bundle in bundles], capacity, ranks.size)
-        multiple = PACK_MULTIPLE if self.packed and ranks.gpu else 1
-        return [Pack.build([bundles[item] for item in items], ranks.device, multiple) for items in plan[ranks.rank]]
+        """This rank's packs, out of the samples of all ranks."""
+        ranks, shared_by = self.ranks, self.plan.context_parallel_size
+        plans = _plan_for_ranks(samples, self.plan, ranks.size, self.files._family, self.packed, self.share_prompts)
+        wanted = [[sample for bundles in plan for bundle in bundles for sample in bundle] for plan in plans]
+        arrived, packs = iter(_fetch_samples(wanted, ranks)), []
+        multiple = shared_by * (PACK_MULTIPLE if self.packed and ranks.gpu else 1)
+        for bundles in plans[ranks.rank]:
+            pack = Pack.build([[next(arrived) for _ in bundle] for bundle in bundles], ranks.device, multiple)
+            pack._planned = list(itertools.chain(*bundles))
+            if shared_by > 1:
+                pack._part = _SharedPack(pack, ranks._subgroup(shared_by))
+            packs.append(pack)
+        return packs
 
     @torch.no_grad()
     def logprobs(self, pack: Pack) -> Scores:
@@ -8054,13 +8537,7 @@ class Policy:
 
         What `modifier_rank` writes to them becomes their value on all ranks.
         """
-        buckets: list[dict[str, nn.Parameter]] = [{}]
-        for name, parameter in self.lm.named_parameters():
-            is_full = sum(map(_whole_size, [parameter, *buckets[-1].values()])) > BUCKET_ELEMENTS
-            if buckets[-1] and is_full and self.files._tuning.may_begin_bucket(name):
-                buckets.append({})
-            buckets[-1][name] = parameter
-        for bucket in buckets:
+        for bucket in _parameter_buckets(self):
             self.ranks.trainers_turn()
             with _gathered(bucket.values(), modifier_rank):
                 yield {name: parameter.data for name, parameter in bucket.items()}
@@ -8071,12 +8548,8 @@ class Policy:
                 dist.broadcast(buffer, modifier_rank)
 
     def load(self) -> None:
-        """Fill the shards from safetensors. Only the first rank reads, and only a bucket at a time."""
-        stored = open_checkpoint(self.files) if self.ranks.first else {}
-        for bucket in self.buckets(modifier_rank=0):
-            if self.ranks.first:
-                for name, tensor in bucket.items():
-                    self.files._tuning.fill(self, name, tensor, stored)
+        """Fill the shards from safetensors."""
+        _read_in_parallel(self)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their checkpoint names, for the sync and the export. Every rank must drain this."""
@@ -8115,6 +8588,58 @@ class Policy:
 
     def _own_span(self, elements: int) -> range:
         return shard_span(elements, self.ranks.rank, self.ranks.size)
+
+
+def _plan_for_ranks(
+    samples: Sequence[Sample], plan: MemoryPlan, ranks: int, family: ModelFamily, can_pack: bool, share_prompts: bool
+) -> list[list[list[list[Sample]]]]:
+    """For each rank its packs, as bundles. The ranks of a context-parallel group get the same."""
+    shared_by, copies = plan.context_parallel_size, family.prompt_copies_per_token
+    capacity, groups = shared_by * plan.pack_tokens if can_pack else 0, ranks // shared_by
+    balanced = sum(sample._size for sample in samples) // (4 * groups)  # several bundles a group
+    bundles = bundle_samples(samples, min(capacity, balanced) if share_prompts else 0, copies)
+    numbers = plan_packs([bundle_tokens(bundle, copies) for bundle in bundles], capacity, groups)
+    plans = [[[bundles[number] for number in pack] for pack in packs] for packs in numbers]
+    return [plans[rank // shared_by] for rank in range(ranks)]
+
+
+def _parameter_buckets(policy: Policy) -> list[dict[str, nn.Parameter]]:
+    named, may_begin = policy.lm.named_parameters(), policy.files._tuning.may_begin_bucket
+    return [*map(dict, _in_buckets(named, lambda pair: _whole_size(pair[1]), lambda pair: may_begin(pair[0])))]
+
+
+def _readers_of(files: ModelFiles, ranks: Ranks) -> list[int]:
+    """Collective. The ranks that see the first one's weight files, or copies of the same size and time."""
+
+    def stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in set(paths)}
+
+    expected = ranks.from_first(lambda: stamps(file.path for file in _published_files(files).values()))
+    sees_them = False
+    with suppress(OSError):
+        sees_them = stamps(expected) == expected
+    return list(itertools.compress(range(ranks.size), ranks.gather(sees_them or ranks.first)))
+
+
+def _read_in_parallel(policy: Policy) -> None:
+    """Collective. The ranks read a bucket each at the same time, and then hand them out. So each is read once."""
+    ranks, files, buckets = policy.ranks, policy.files, _parameter_buckets(policy)
+    readers = _readers_of(files, ranks)[: len(buckets)]
+    stored = open_checkpoint(files) if ranks.rank in readers else {}
+    for start in range(0, len(buckets), len(readers)):
+        assigned, read = dict(zip(readers, buckets[start:], strict=False)), {}
+        for name, parameter in assigned.get(ranks.rank, {}).items():
+            read[name] = torch.empty(_whole_shape(parameter), dtype=parameter.dtype, device=ranks.device)
+            files._tuning.fill(policy, name, read[name], stored)
+        for reader, bucket in assigned.items():
+            ranks.trainers_turn()
+            with _gathered(bucket.values(), reader):
+                for name in bucket.keys() & read.keys():
+                    bucket[name].data.copy_(read.pop(name))
+    for name, buffer in persistent_buffers(policy.lm).items():
+        if ranks.first:
+            files._tuning.fill(policy, name, buffer, stored)
+        dist.broadcast(buffer, 0)
 
 
 def _build_head(config: Config, lm: PreTrainedModel, family: ModelFamily, compiled: bool) -> ChunkedHead:
@@ -8177,22 +8702,28 @@ def _check_same_token_ids(policy: ModelFiles, teacher: ModelFiles) -> None:
         raise ConfigError(f"{teacher.name} has the policy's tokens, but its tokenizer splits a text into other ones.")
 
 
-def _logprob_streams(model: Policy, samples: Sequence[Sample]) -> list[np.ndarray]:
-    """Collective. For each sample, the model's logprobs without top-p and top-k, and 0 outside its loss mask."""
-    places = {id(sample): place for place, sample in enumerate(samples)}
-    scored = []
+def _logprob_streams(model: Policy, samples: Sequence[Sample]) -> list[tuple[Sample, np.ndarray]]:
+    """Collective. Each sample that this rank holds, with the model's logprobs in its loss mask, without top-p or top-k.
+
+    A policy with more padding in its embedding can sample an id that the model lacks.
+    """
+    ranks, vocabulary, scored = model.ranks, model.files._family.vocabulary, []
     for pack in model.make_packs(samples):
-        model.ranks._stop_if_asked()
+        ranks._stop_if_asked()
+        is_unknown = pack.targets >= vocabulary
+        pack.token_ids, pack.targets = (ids.masked_fill(ids >= vocabulary, 0) for ids in (pack.token_ids, pack.targets))
         scores = model.logprobs(pack)
-        scored.append((pack.samples, scores.logprobs if scores.untruncated is None else scores.untruncated))
-    own = []
+        logprobs = scores.logprobs if scores.untruncated is None else scores.untruncated
+        if pack._part.reports:
+            scored.append((pack._planned or pack.samples, logprobs.masked_fill(is_unknown, -10 * MAX_LOG_RATIO)))
+    places = {id(sample): place for place, sample in enumerate(samples)}
+    outgoing: list[list[tuple[int, np.ndarray]]] = [[] for _ in range(ranks.size)]
     for packed, logprobs in scored:
-        parts = logprobs.cpu().split([sample.length for sample in packed])
-        own += [(places[id(sample)], part.numpy().copy()) for sample, part in zip(packed, parts, strict=True)]
-    streams = [np.zeros(len(sample.token_ids), np.float32) for sample in samples]
-    for place, values in model.ranks._gather_lists(own):
-        streams[place][samples[place].loss_mask] = values
-    return streams
+        for sample, part in zip(packed, logprobs.cpu().split([sample.length for sample in packed]), strict=True):
+            for holder in sample._holders(ranks):
+                outgoing[holder].append((places[id(sample)], part.numpy()))
+    results = dict(ranks._exchange(outgoing))
+    return [(samples[place]._held, results[place]) for place in sorted(results)]
 
 
 class _Teacher:
@@ -8221,31 +8752,35 @@ class _Teacher:
     def load(self, plan: MemoryPlan, ranks: Ranks) -> None:
         pack_tokens = plan._teacher_pack_tokens if ranks.gpu else plan.pack_tokens
         plan = replace(plan, pack_tokens=pack_tokens, offload_parameters=bool(plan.offload_teacher))
+        plan = replace(plan, context_parallel_size=1, overlaps=False)  # the plan chose both for the policy's shape
         with _blaming_the_teacher():
             ranks.from_first(lambda: _check_ties(self.outline, self.files))
             self.model = Policy(self.config, self.files, self.outline, plan, ranks, frozen=True)
 
-    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Collective. A policy with more padding in its embedding can sample an id that the teacher lacks."""
-        is_unknown = [sample.token_ids >= self.shape.vocabulary for sample in samples]
-        readable = [sample._copy() for sample in samples]
-        for sample, unknown in zip(readable, is_unknown, strict=True):
-            sample.token_ids = np.where(unknown, 0, sample.token_ids)
-        streams = _logprob_streams(self.model, readable)
-        for stream, unknown in zip(streams, is_unknown, strict=True):
-            stream[unknown] = -10 * MAX_LOG_RATIO
-        if not all(np.isfinite(stream).all() for stream in streams):
+    def logprobs(self, samples: Sequence[Sample]) -> list[tuple[Sample, np.ndarray]]:
+        """Collective. As `_logprob_streams` gives them."""
+        scored = _logprob_streams(self.model, samples)
+        if not all(np.isfinite(logprobs).all() for _, logprobs in scored):
             raise GuardError("The teacher's logprobs are NaN or infinite.")
-        return streams
+        return scored
+
+    def annotate(self, samples: Sequence[Sample]) -> None:
+        """Collective. Give the samples the stream of the teacher's logprobs."""
+        for sample, logprobs in self.logprobs(samples):
+            sample.streams[_TEACHER_STREAM] = np.zeros(len(sample.token_ids), np.float32)
+            sample.streams[_TEACHER_STREAM][sample.loss_mask] = logprobs
 
     def kl(self, policy: Policy, samples: Sequence[Sample]) -> float | None:
         """Collective. The mean over the sampled tokens of the policy's logprob less the teacher's."""
         samples = [sample for sample in samples if sample.length]
         if not samples:
             return None
-        ours, theirs = np.concatenate(_logprob_streams(policy, samples)), np.concatenate(self.logprobs(samples))
-        gaps = (ours - theirs)[np.concatenate([sample.loss_mask for sample in samples])]
-        return float(gaps.clip(-MAX_LOG_RATIO, MAX_LOG_RATIO).mean())
+        total = tokens = 0.0
+        for (_, ours), (_, theirs) in zip(_logprob_streams(policy, samples), self.logprobs(samples), strict=True):
+            total += (ours - theirs).clip(-MAX_LOG_RATIO, MAX_LOG_RATIO).sum(dtype=np.float64)
+            tokens += len(ours)
+        total, tokens = np.sum(policy.ranks.gather((total, tokens)), 0)
+        return float(total / tokens)
 
 
 # ============================================================ Fingerprints
@@ -10942,7 +11477,7 @@ class Checkpoint:
     model/            the model's config and tokenizer
     adapter/          with LoRA: peft's config
     rank_R-N.safetensors
-    carried-N.safetensors   with carry-over: the samples begun for later steps
+    carried-R-N.safetensors   with carry-over: the samples begun for later steps
     """
 
     def __init__(self, path: Path) -> None:
@@ -11040,16 +11575,19 @@ class _CheckpointWriter:
         self.checksums: dict[str, str] = {}
 
     def write(self, config: Config, facts: dict[str, Any], carried: _NamedTensors) -> str | None:
-        """Collective. Returns what went wrong on any rank, after which nothing is left."""
-        is_first = self.ranks.first
-        problem = (
-            self.attempt(lambda: self.write_shared_files(config, facts, carried), is_first)
-            or self.attempt(self.write_shards, True)
-            or self.attempt(self.commit, is_first)
-        )
-        if problem and is_first:
-            shutil.rmtree(self.partial, ignore_errors=True)
-        return problem
+        """Collective, as are `begin` and `finish`. Returns what went wrong on any rank, after which nothing is left.
+
+        `carried` are this rank's own.
+        """
+        return self.begin(config, facts) or self.finish(((key, part) for key, _, part in self.policy.shards()), carried)
+
+    def begin(self, config: Config, facts: dict[str, Any]) -> str | None:
+        return self.attempt(lambda: self.write_shared_files(config, facts), self.ranks.first)
+
+    def finish(self, shards: _NamedTensors, carried: _NamedTensors) -> str | None:
+        """It uses only its arguments, and so may run while the policy trains."""
+        problem = self.attempt(lambda: self.write_own_files(shards, carried), True)
+        return problem or self.attempt(self.commit, self.ranks.first)
 
     def attempt(self, stage: Callable[[], dict[str, str]], takes_part: bool) -> str | None:
         """Run a stage, and give all ranks the checksums of what it wrote, or its first failure."""
@@ -11061,11 +11599,13 @@ class _CheckpointWriter:
             failure = f"rank {self.ranks.rank}: {error}"
         for problem, checksums in self.ranks.gather((failure, written)):
             if problem:
+                if self.ranks.first:
+                    shutil.rmtree(self.partial, ignore_errors=True)
                 return problem
             self.checksums |= checksums
         return None
 
-    def write_shared_files(self, config: Config, facts: dict[str, Any], carried: _NamedTensors) -> dict[str, str]:
+    def write_shared_files(self, config: Config, facts: dict[str, Any]) -> dict[str, str]:
         partial, files = self.partial, self.policy.files
         for debris in self.folder.parent.glob("step_*.partial"):
             shutil.rmtree(debris)
@@ -11075,16 +11615,16 @@ class _CheckpointWriter:
         (partial / "config.yaml").write_text(dump_config(config), encoding="utf-8")
         header = {"format": CHECKPOINT_FORMAT, "versions": _versions()}
         (partial / "checkpoint.json").write_text(json.dumps(header | facts))
-        write_tensors(carried, partial, "carried")
         return self.seal(partial.rglob("*"))
 
-    def write_shards(self) -> dict[str, str]:
-        def shards() -> Iterator[tuple[str, Tensor]]:
-            for key, _, part in self.policy.shards():
+    def write_own_files(self, shards: _NamedTensors, carried: _NamedTensors) -> dict[str, str]:
+        def with_progress() -> Iterator[tuple[str, Tensor]]:
+            for shard in shards:
                 self.ranks.advance()
-                yield key, part
+                yield shard
 
-        homes = write_tensors(shards(), self.partial, f"rank_{self.ranks.rank}")
+        homes = write_tensors(with_progress(), self.partial, f"rank_{self.ranks.rank}")
+        homes |= write_tensors(carried, self.partial, f"carried-{self.ranks.rank}")
         return self.seal(set(homes.values()))
 
     def commit(self) -> dict[str, str]:
@@ -11212,8 +11752,8 @@ def rollout_metrics(samples: Sequence[Sample]) -> Metrics:
         "min_completion_length": min(lengths),
         "max_completion_length": max(lengths),
         "completion_tokens": sum(lengths),
-        "prompt_tokens": sum(len(sample.prompt.token_ids) for sample in samples),
-        "approx_entropy": -sum(float(sample.logprobs.sum()) for sample in samples) / max(sum(lengths), 1),
+        "prompt_tokens": sum(sample._prompt_length for sample in samples),
+        "approx_entropy": -sum(sample._logprob_sum for sample in samples) / max(sum(lengths), 1),
     }
 
 
@@ -11333,12 +11873,37 @@ def _optional_fields(sample: Sample, logger: LoggerConfig, source: SourceConfig 
 
 # ============================================================ Run
 
+_SHOWN_SAMPLES = 4  # in TensorBoard
+
+
+def _json_line(record: Mapping[str, Any]) -> bytes:
+    text = json.dumps(record, ensure_ascii=False, default=str) + "\n"
+    return text.encode(errors="backslashreplace")  # a lone surrogate as its JSON escape
+
 
 def write_jsonl(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     path.parent.mkdir(exist_ok=True)
-    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:  # a lone surrogate as its JSON escape
-        for record in records:
-            print(json.dumps(record, ensure_ascii=False, default=str), file=file)
+    with path.open("wb") as file:
+        file.writelines(map(_json_line, records))
+
+
+def _write_lines_together(path: Path, lines: Mapping[int, bytes], ranks: Ranks) -> None:
+    """Collective. Each rank writes its own `lines`, by their numbers, at their places in one file on shared storage."""
+    sizes = dict(ranks._gather_lists((number, len(line)) for number, line in lines.items()))
+    starts = [0, *itertools.accumulate(sizes[number] for number in range(len(sizes)))]
+    partial = path.with_name(f"{path.name}.partial")
+    path.parent.mkdir(exist_ok=True)
+    for _, run in itertools.groupby(enumerate(lines), lambda pair: pair[1] - pair[0]):  # of consecutive lines
+        first, *_ = numbers = [number for _, number in run]
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            # Without the lock, an NFS client may write back whole pages, over another node's lines.
+            fcntl.lockf(file, fcntl.LOCK_EX, starts[numbers[-1] + 1] - starts[first], starts[first])
+            file.seek(starts[first])
+            file.writelines(lines[number] for number in numbers)
+    ranks.fence()
+    if ranks.first:
+        os.truncate(partial, starts[-1])  # a crash may have left a longer one
+        partial.replace(path)
 
 
 def read_metrics(path: Path) -> dict[int, Metrics]:
@@ -11425,7 +11990,7 @@ def lock_folder(folder: Path) -> TextIO:
 
 
 class Run:
-    """The output folder and the console. Only the first rank writes to them."""
+    """The output folder and the console. Only the first rank writes to them through this class."""
 
     # The word on the console, the metric, and its format.
     STEP_LINE = (
@@ -11557,18 +12122,17 @@ class Run:
         replace_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.history.values()))
 
     def log_samples(self, step: int, samples: Sequence[Sample], validation_set: str | None = None) -> None:
-        if not self.first or not samples:
-            return
+        if self.first and samples:
+            write_jsonl(self._samples_file(step, validation_set), map(self._record, samples))
+            _show_samples(self.tensorboard, samples[:_SHOWN_SAMPLES], step, validation_set)
+
+    def _samples_file(self, step: int, validation_set: str | None) -> Path:
         prefix = f"val_{validation_set}_" if validation_set else ""
-        sources, logger = self.config.data._sources, self.config.logger
-        records = (
-            sample_record(one) | _optional_fields(one, logger, sources.get(one.prompt.origin)) for one in samples
-        )
-        write_jsonl(self.folder / "samples" / f"{prefix}step_{step}.jsonl", records)
-        shown = [f"[row {one.prompt.row}, reward {one.outcome.reward}]\n{transcript(one)}" for one in samples[:4]]
-        as_code_block = textwrap.indent("\n\n".join(shown), "    ")  # TensorBoard reads Markdown
-        self.tensorboard.add_text(f"{prefix}samples", as_code_block, step)
-        _show_images(self.tensorboard, f"{prefix}samples", samples[:4], step)
+        return self.folder / "samples" / f"{prefix}step_{step}.jsonl"
+
+    def _record(self, sample: Sample) -> dict[str, Any]:
+        source = self.config.data._sources.get(sample.prompt.origin)
+        return sample_record(sample) | _optional_fields(sample, self.config.logger, source)
 
     def close(self, exit_code: int = 0) -> None:
         """W&B gets a bounded time, so that a network fault cannot hold up the job's end."""
@@ -11609,6 +12173,33 @@ class Run:
         for step in saved.keys() - steps_to_keep(saved, saving, self.history):
             if saved[step].resolve() != Path(saving.resume_from or ".").resolve():
                 shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
+
+
+def _is_shared(run: Run, ranks: Ranks) -> bool:
+    """Collective. Whether all ranks see the run's folder."""
+    return all(ranks.gather((run.folder / ".lock").exists()))
+
+
+def _log_samples(run: Run, ranks: Ranks, step: int, samples: Sequence[Any], validation_set: str | None = None) -> None:
+    """Collective. `Run.log_samples`, with each line written by the rank that holds its sample."""
+    if _are_summaries(samples) and not _is_shared(run, ranks):
+        samples = _fetch_samples([samples], ranks, with_routes=False)
+    if not _are_summaries(samples):
+        run.log_samples(step, samples, *as_list(validation_set))
+        return
+    own = {number: summary for number, summary in enumerate(samples) if summary.holder == ranks.rank}
+    lines = {number: _json_line(run._record(summary.whole())) for number, summary in own.items()}
+    _write_lines_together(run._samples_file(step, validation_set), lines, ranks)
+    if shown := _fetch_samples([samples[:_SHOWN_SAMPLES]], ranks, with_routes=False):
+        _show_samples(run.tensorboard, shown, step, validation_set)
+
+
+def _show_samples(tensorboard: SummaryWriter, samples: Sequence[Sample], step: int, validation_set: str | None) -> None:
+    tag = f"val_{validation_set}_samples" if validation_set else "samples"
+    shown = [f"[row {one.prompt.row}, reward {one.outcome.reward}]\n{transcript(one)}" for one in samples]
+    as_code_block = textwrap.indent("\n\n".join(shown), "    ")  # TensorBoard reads Markdown
+    tensorboard.add_text(tag, as_code_block, step)
+    _show_images(tensorboard, tag, samples, step)
 
 
 def _show_images(tensorboard: SummaryWriter, tag: str, samples: Sequence[Sample], step: int) -> None:
@@ -12262,6 +12853,18 @@ def _warn_of_overlap(inputs: Inputs) -> None:
             )
 
 
+def _check_node_shards(config: Config, ranks: int) -> None:
+    size = config.deepspeed.get("zero_optimization", {}).get("zero_hpz_partition_size", 1)
+    if size != "auto" and ranks > 1 and not (type(size) is int and size > 0 and ranks % size == 0):
+        raise ConfigError(f"deepspeed.zero_optimization.zero_hpz_partition_size: must divide the {ranks} ranks.")
+
+
+def _node_ranks(ranks: Ranks) -> int:
+    """Collective. The ranks on each node, or 1 if the nodes differ."""
+    counts = set(ranks.gather(_ranks_on_this_node()))
+    return counts.pop() if len(counts) == 1 else 1
+
+
 class _ModelSetup:
     """From a model's files to its outline and memory budget, which need no weights, and on to the loaded models."""
 
@@ -12271,14 +12874,17 @@ class _ModelSetup:
         _check_vllm_knows(files, self.outline, config.vllm.kwargs)
         self.dtype: torch.dtype = self.outline.dtype
         self.shapes = saved_shapes(self.outline)
-        self.budget = MemoryBudget(config, ModelShape.of(self.outline, self.dtype), layout, trains)
+        shape = ModelShape.of(self.outline, self.dtype)
+        sizes = _context_parallel_sizes(config.model, self.outline, layout.ranks)
+        self.budget = MemoryBudget(config, shape, layout, trains, context_parallel_sizes=sizes)
+        _check_node_shards(config, layout.ranks)
         if files._vision:
             needed = _vision_module("encoder").needed_bytes(files._vision, self.dtype)
             self.budget = replace(self.budget, vision_bytes=needed)
         self.teacher: _Teacher | None = None
 
     @classmethod
-    def of(cls, inputs: Inputs, gpu: bool, trains: bool = True) -> _ModelSetup:
+    def of(cls, inputs: Inputs, gpu: bool, trains: bool = True, node_ranks: int = 1) -> _ModelSetup:
         """With the teacher and the reward models."""
         setup = cls(inputs.config, inputs.files, inputs.layout, gpu, trains)
         if inputs.config.distillation.teacher:
@@ -12286,6 +12892,7 @@ class _ModelSetup:
         reward_bytes = sum(model.gpu_bytes for model in inputs._reward_models)
         teacher_shape = setup.teacher.shape if setup.teacher else None
         setup.budget = replace(setup.budget, teacher=teacher_shape, reward_model_bytes=reward_bytes)
+        setup.budget = replace(setup.budget, node_ranks=node_ranks)
         return setup
 
     def describe(self) -> list[str]:
@@ -12316,11 +12923,6 @@ class _ModelSetup:
         if within := self.files._tuning.reference_within(policy):
             return within
         return Policy(reference_config(self.config), self.files, self.outline, policy.plan, policy.ranks, frozen=True)
-
-
-def _is_shared(run: Run, ranks: Ranks) -> bool:
-    """Collective. Whether all ranks see the run's folder."""
-    return all(ranks.gather((run.folder / ".lock").exists()))
 
 
 def _check_start(run: Run, ranks: Ranks, setup: _ModelSetup, identity: str) -> Checkpoint | None:
@@ -12563,7 +13165,7 @@ class _Evidence:
 
 
 class _Collector:
-    """Generates and scores a step's samples. Every method is collective, and every rank gets all samples."""
+    """Generates and scores a step's samples. Every method is collective, and every rank gets all summaries."""
 
     def __init__(
         self, inputs: Inputs, engine: Engine, progress: _Progress, monitor: _Monitor, start: Checkpoint | None
@@ -12573,6 +13175,7 @@ class _Collector:
         self.run = monitor.run
         self.stream = _PromptStream(inputs, start)
         self.next_draw = self.stream.first_draw  # after the latest collected step
+        self.shares_tokens = False  # every rank gets whole samples in place of the summaries
 
     def collect(self, step: int) -> tuple[list[Sample], Metrics]:
         """The step's scored samples in the order of their draws, and dynamic sampling's metrics."""
@@ -12644,7 +13247,7 @@ class _Collector:
             for scorer, scored in self.by_scorer(own).items():
                 scorer.finish(scored, ranks.advance)
             ranks._stop_if_asked()
-            everyone = ranks._gather_lists(own)
+            everyone = self.share(own)
         samples = list(itertools.chain(*by_group(everyone)))
         for dialogues, played in _grouped(samples, engine._dialogues_of).items():
             if dialogues:
@@ -12652,6 +13255,12 @@ class _Collector:
         for scorer, scored in self.by_scorer(samples).items():
             self.warn(scorer.check_failures(scored))
         return samples
+
+    def share(self, own: Iterable[Sample]) -> list[Sample]:
+        ranks = self.engine.ranks
+        if ranks.size == 1 or any(ranks.maximum([self.shares_tokens])):
+            return ranks._gather_lists(own)
+        return _share_summaries(list(own), ranks)
 
     def by_scorer(self, samples: Iterable[Sample]) -> dict[Scorer, list[Sample]]:
         return _grouped(_first_parts(samples), lambda sample: self.inputs._task(sample.prompt.origin).scorer)
@@ -12673,7 +13282,7 @@ class _Collector:
             self.stream.seek(self.progress.collected_step, self.next_draw)
 
     def is_on_policy(self, samples: Sequence[Sample], version: int) -> bool:
-        return all((sample.versions[sample.loss_mask] == version).all() for sample in samples)
+        return all(sample._tokens_by_version.keys() <= {version} for sample in samples)
 
     def evidence(self, samples: Sequence[Sample], trained: Sequence[Sample], version: int) -> _Evidence:
         """Choose the samples for the mismatch check.
@@ -12685,7 +13294,7 @@ class _Collector:
         return _Evidence(trained, _few_of_each_engine(samples, leaving_out=covered))
 
     def unfinished_tensors(self) -> _NamedTensors:
-        """What a checkpoint is to hold of samples for later steps."""
+        """What a checkpoint is to hold of this rank's samples for later steps."""
         return ()
 
 
@@ -12720,7 +13329,7 @@ class _Validator:
         for name, (prompts, sampling) in sets.items():
             size, seed = config.data.validation[name].samples, stable_hash(config.seed, name)
             samples = self.collector.roll_out(dict(enumerate(prompts)), size, sampling, seed, step)
-            self.run.log_samples(step, samples, name)
+            _log_samples(self.run, self.collector.engine.ranks, step, samples, name)
             for key, value in validation_metrics(samples, config._for_source(f"validation {name}").rewards).items():
                 metrics[f"val/{name}/{key}"] = value
             if self.teacher_kl:
@@ -12859,6 +13468,7 @@ class CarryOver:
     def __init__(self, config: Config, prompts: Sequence[Prompt], engine: Engine) -> None:
         self.config, self.prompts, self.engine = config, prompts, engine
         self._prompt_of = lambda draw: draw_prompt(self.prompts, draw, config.seed, config.data.shuffle)
+        self._share: Callable[[Iterable[Sample]], list[Sample]] = lambda own: engine.ranks._gather_lists(own)
         self.settled: dict[int, list[Sample]] = {}  # as they were after the last whole step, to which a stop goes back
         self.working: dict[int, list[Sample]] = {}  # the copies that the step under way extends
 
@@ -12896,20 +13506,19 @@ class CarryOver:
             if (sample.group, sample.index) not in taken and sample.owed_to(version).any():
                 grown.append(sample)
         few = few_to_probe(grown) if self.engine.leads else []
-        return self.engine.ranks._gather_lists(sample.drawn_by(version) for sample in few)
+        return self._share(sample.drawn_by(version) for sample in few)
 
-    def everyone(self) -> list[Sample]:
-        """Collective. The begun samples of all engines, for a checkpoint."""
+    def _begun(self) -> list[Sample]:
+        """On an engine's first rank, its begun samples, for a checkpoint."""
         begun = []
         if self.engine.leads:
             begun = [sample for sample in itertools.chain(*self.settled.values()) if sample.length]
-        # A live environment cannot be saved.
-        return self.engine.ranks._gather_lists(sample for sample in begun if not self.engine._dialogues_of(sample))
+        return [sample for sample in begun if not self.engine._dialogues_of(sample)]  # an environment cannot be saved
 
     def restore(self, start: Checkpoint) -> None:
         """Take over a checkpoint's samples, on any number of engines. Those of other settings or data begin anew."""
         config, engine = self.config, self.engine
-        stored = _read_carried(start)
+        stored = _read_carried(start, lambda draw: draw % engine.layout.engines == engine.number)
         window = self.window(start.facts["draws"], start.step)
         if stored and _carry_settings(start.settings) == _carry_settings(config.model_dump()):
             engine.stops = StopStrings(config.generation.stop_strings, engine.files.tokenizer)
@@ -12950,19 +13559,22 @@ def carried_tensors(sample: Sample) -> Iterator[tuple[str, Tensor]]:
         yield f"{sample.group}/{sample.index}/{name}", torch.as_tensor(values)
 
 
-def _read_carried(checkpoint: Checkpoint) -> dict[tuple[int, int], dict[str, Any]]:
-    """The stored fields of each carried sample, by its draw and its index."""
-    from safetensors.numpy import load_file
+def _read_carried(checkpoint: Checkpoint, is_wanted: Callable[[int], bool]) -> dict[tuple[int, int], dict[str, Any]]:
+    """The stored fields of the carried samples of some draws, by draw and index."""
+    from safetensors import safe_open
 
     samples: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
-    for file in checkpoint._files("carried"):
-        for key, values in load_file(file).items():
-            draw, index, name = key.split("/")
-            fields = samples[int(draw), int(index)]
-            if name == "finish_reason":
-                fields[name] = FINISH_REASONS[values[0]]
-            else:
-                fields[name] = values if values.ndim else values.item()
+    for path in checkpoint._files("carried"):
+        with safe_open(path, "np") as file:
+            for key in file.keys():  # noqa: SIM118
+                draw, index, name = key.split("/")
+                if not is_wanted(int(draw)):
+                    continue
+                values, fields = file.get_tensor(key), samples[int(draw), int(index)]
+                if name == "finish_reason":
+                    fields[name] = FINISH_REASONS[values[0]]
+                else:
+                    fields[name] = values if values.ndim else values.item()
     return samples
 
 
@@ -12980,13 +13592,15 @@ def _restore_sample(sample: Sample, stored: Mapping[str, Any]) -> None:
 
 def staleness_metrics(samples: Sequence[Sample], version: int) -> Metrics:
     """A token's staleness is the number of updates since it was sampled."""
-    ages = version - np.concatenate([sample.versions[sample.loss_mask] for sample in samples])
-    if not len(ages):
+    tokens: Counter[int] = Counter()  # by age
+    for sample in samples:
+        tokens.update({version - sampled_by: count for sampled_by, count in sample._tokens_by_version.items()})
+    if not tokens:
         return {}
     return {
-        "staleness": float(ages.mean()),
-        "max_staleness": int(ages.max()),
-        "stale_fraction": float((ages > 0).mean()),
+        "staleness": sum(age * count for age, count in tokens.items()) / tokens.total(),
+        "max_staleness": max(tokens),
+        "stale_fraction": sum(count for age, count in tokens.items() if age > 0) / tokens.total(),
     }
 
 
@@ -12996,7 +13610,7 @@ class _CarryingCollector(_Collector):
     ) -> None:
         super().__init__(inputs, engine, progress, monitor, start)
         self.carry = CarryOver(inputs.config, inputs._training_sets.get("train", []), engine)
-        self.carry._prompt_of = self.stream.prompt
+        self.carry._prompt_of, self.carry._share = self.stream.prompt, self.share
         if start:
             self.carry.restore(start)
 
@@ -13028,7 +13642,7 @@ class _CarryingCollector(_Collector):
         return _Evidence([part for part in current_parts if part.length], probed, version)
 
     def unfinished_tensors(self) -> _NamedTensors:
-        return itertools.chain.from_iterable(map(carried_tensors, self.carry.everyone()))
+        return itertools.chain.from_iterable(map(carried_tensors, self.carry._begun()))
 
 
 # ============================================================ Guard
@@ -13049,7 +13663,10 @@ class Agreement(TokenStatistics):
         self.seen: list[tuple[Sequence[Sample], Tensor, Tensor]] = []  # for each pack: samples, trainer, engine
 
     def compare(self, pack: Pack, scores: Scores, model: PackedModel) -> None:
-        """Call it right after the pass that gave `scores`."""
+        """Call it right after the pass that gave `scores`, on all ranks that share the pack."""
+        overruled = model.overruled(pack) if model.routers else None
+        if not pack._part.reports:
+            return
         samples = pack.samples
         counted: Tensor | slice = slice(None)
         if self.version is not None and samples:
@@ -13063,8 +13680,8 @@ class Agreement(TokenStatistics):
         self.add(mismatch(trainer, engine))
         if scores.forced is not None:
             self.add({"forced_token_fraction": scores.forced[counted]})
-        if model.routers:
-            self.add({"routing_overruled_fraction": model.overruled(pack)[counted]})
+        if overruled is not None:
+            self.add({"routing_overruled_fraction": overruled[counted]})
 
     def _by_sample(self) -> Iterator[tuple[Sample, Tensor, Tensor]]:
         """Each sample with its tokens' capped errors and the trainer's logprobs, on the host."""
@@ -13076,14 +13693,17 @@ class Agreement(TokenStatistics):
     def worst(self, ranks: Ranks) -> list[_BadSample]:
         """Collective. The samples that add most to the guard's figure."""
 
-        def top(items: Iterable[_BadSample]) -> list[_BadSample]:
-            return sorted(items, key=lambda item: (1 - item[0]) * item[1].length)[:WORST_SAMPLES]
+        def standing(item: _BadSample) -> tuple[float, int, int]:
+            return (1 - item[0]) * item[1].length, item[1].group, item[1].index
 
         own = []
         for sample, errors, logprobs in self._by_sample():
             if len(errors):
                 own.append((errors.nan_to_num(math.exp(MAX_LOG_RATIO)).mean().item(), sample, logprobs.numpy()))
-        return top(itertools.chain(*ranks.gather(top(own))))
+        lowest = sorted(ranks._gather_lists(map(standing, own)))[:WORST_SAMPLES]  # only those samples are sent
+        return sorted(ranks._gather_lists(item for item in own if standing(item) in lowest), key=standing)[
+            :WORST_SAMPLES
+        ]
 
     def _by_engine(self, ranks: Ranks) -> dict[int, tuple[float, int]]:
         """Collective. Each engine's capped error, and the number of tokens behind it.
@@ -13324,8 +13944,7 @@ class _Updater:
 
     def make_packs(self, samples: Sequence[Sample]) -> list[Pack]:
         if self.teacher:
-            for sample, logprobs in zip(samples, self.teacher.logprobs(samples), strict=True):
-                sample.streams[_TEACHER_STREAM] = logprobs
+            self.teacher.annotate(samples)
         packs = self.policy.make_packs(samples)
         for pack in packs:
             pack._teacher_weight = self.teacher_weight
@@ -13355,7 +13974,8 @@ class _Updater:
         for number, batch in enumerate(batches * self.config.grpo.num_epochs):
             is_first = number == 0
             self.policy._loss_scale.fit(batch.samples, self.config.loss, self.teacher_weight)
-            loss = self.accumulate(batch, statistics, agreement if is_first else None)
+            with self.policy._zero.summing():
+                loss = self.accumulate(batch, statistics, agreement if is_first else None)
             if is_first and evidence.trained:
                 metrics |= self.guard.check(agreement, evidence.trained)
             self.check_loss(loss)
@@ -13365,8 +13985,9 @@ class _Updater:
                     break
                 except _Overflow:
                     repeats += 1
-                for pack in batch.packs:  # only for the gradient: the metrics and the guard have the first pass
-                    self.policy.accumulate(pack, self.config.loss, batch.tokens)
+                with self.policy._zero.summing():
+                    for pack in batch.packs:  # only for the gradient: the metrics and the guard have the first pass
+                        self.policy.accumulate(pack, self.config.loss, batch.tokens)
             losses.append(loss)
             norms.append(norm)
             ratios.append(ratio)
@@ -13408,10 +14029,10 @@ class _Updater:
             if agreement:  # the weights are unchanged, so the step can still be abandoned
                 self.ranks._stop_if_asked()
             scores = self.policy.accumulate(pack, config, batch.tokens)
-            # The head took the gradient chunk by chunk. This repeats the loss without one, for the metrics.
-            token_losses, token_statistics = pack.losses(scores.logprobs, config, slice(None), **scores.for_loss(True))
-            loss += token_losses.sum() / batch.tokens
-            statistics.add(token_statistics | {"entropy": scores.entropies})
+            if pack._part.reports:  # The head took the gradient by chunks. This repeats the loss, for the metrics.
+                losses, token_statistics = pack.losses(scores.logprobs, config, slice(None), **scores.for_loss(True))
+                loss += losses.sum() / batch.tokens
+                statistics.add(token_statistics | {"entropy": scores.entropies})
             if agreement:
                 agreement.compare(pack, scores, self.policy.model)
                 if not config.force_on_policy_ratio:
@@ -13447,6 +14068,33 @@ class _Updater:
 _ERROR_SAVE_PATIENCE = 30.0  # seconds for all ranks to join a save after an error
 
 
+class _Staging:
+    """Host memory for a copy of this rank's shards, and a thread that writes that copy while training goes on."""
+
+    def __init__(self, policy: Policy) -> None:
+        """Collective. The memory is taken now and kept, since fresh pages take about as long to fill as a disk."""
+        self.policy = policy
+        group = dist.new_group(backend="gloo", timeout=Ranks.HOST_TIMEOUT)
+        self.thread = ThreadPoolExecutor(1, initializer=setattr, initargs=(policy.ranks._this_thread, "group", group))
+        sizes = {key: (len(part), part.dtype) for key, _, part in policy.shards()}
+        self.copies = self.thread.submit(
+            lambda: {key: torch.zeros(length, dtype=dtype, device="cpu") for key, (length, dtype) in sizes.items()}
+        )
+
+    def copy_shards(self) -> dict[str, str]:
+        """A stage of `_CheckpointWriter`, which writes no file."""
+        for key, _, part in self.policy.shards():
+            self.policy.ranks.advance()
+            self.copies.result()[key].copy_(part)
+        return {}
+
+
+def _has_room_to_stage(budget: MemoryBudget, plan: MemoryPlan, ranks: Ranks) -> bool:
+    """Collective. The copy may take half of what the samples and the file being written leave of the host's memory."""
+    needed = 2 * budget._staging_bytes() + min(budget._staging_bytes(), EXPORT_SHARD_BYTES) + budget._sample_bytes(plan)
+    return all(ranks.gather(needed < _host_bytes_per_rank()))
+
+
 class _Saver:
     """Writes the state of the policy, the collector and the updater. Every method is collective."""
 
@@ -13457,6 +14105,20 @@ class _Saver:
         self.has_untrained_parts = self.ranks.from_first(lambda: bool(setup.files._original.untrained))
         self.seconds = 0.0  # that the latest save took
         self.unlogged: Metrics = {}  # of the last whole step, while it is being validated
+        self.staging: _Staging | None = None
+        self.must_block = False  # for a program that acts on each checkpoint
+        self.pending: Future[None] | None = None  # the latest save in the background
+
+    def prepare_background(self) -> None:
+        """If the run may save before its last step."""
+        saving, last = self.setup.config.checkpoint, self.setup.config.grpo.max_num_steps
+        saves_early = saving.keep_top_k or min(saving.save_period or last, saving.keep_every or last) < last
+        if self.staging or not (saving.background and saves_early):
+            return
+        if _has_room_to_stage(self.setup.budget, self.policy.plan, self.ranks):
+            self.staging = _Staging(self.policy)
+        else:
+            self.run.say("Training will wait for each checkpoint, since host memory has no room for a copy of it.")
 
     def log_step(self) -> None:
         """A step's line must be in metrics.jsonl before its checkpoint is written."""
@@ -13485,22 +14147,63 @@ class _Saver:
 
     def write(self, prune: bool) -> str | None:
         """Write a checkpoint of the last whole step, and only then remove older ones. Returns what went wrong."""
-        step = self.progress.steps_done
-        folder = self.run.folder / "checkpoints" / f"step_{step}"
-        began = time.monotonic()
-        writer = _CheckpointWriter(folder, self.policy)
-        if failure := writer.write(self.setup.config, self.facts(step), self.collector.unfinished_tensors()):
-            return f"Step {step} could not be saved ({failure}). Earlier checkpoints are untouched."
+        step, began = self.progress.steps_done, time.monotonic()
+        problem = self.writer(step).write(self.setup.config, self.facts(step), self.collector.unfinished_tensors())
+        return self.conclude(step, problem, prune, began)
+
+    def save_and_go_on(self, save_now: Callable[[], str | None], monitor: _Monitor) -> None:
+        """A periodic save: in the background, or else by `save_now`. A failure is a warning."""
+        if self.staging and not any(self.ranks.maximum([self.must_block])):
+            with monitor.timed("save"):
+                self.wait()
+                with self.progress.lock:
+                    self.write_in_background(self.staging)
+        elif failure := save_now():
+            self.run.say(f"Warning: {failure}")
+
+    def write_in_background(self, staging: _Staging) -> None:
+        """Returns once the state is copied to host memory."""
+        step, began = self.progress.steps_done, time.monotonic()
+        writer, carried = self.writer(step), list(self.collector.unfinished_tensors())
+        problem = writer.begin(self.setup.config, self.facts(step)) or writer.attempt(staging.copy_shards, True)
+        note = f", of which training waited {time.monotonic() - began:.1f} s"
+
+        def finish() -> None:
+            outcome = problem or writer.finish(staging.copies.result().items(), carried)
+            if failure := self.conclude(step, outcome, True, began, note):
+                self.run.say(f"Warning: {failure}")
+            self.ranks.gather(None)  # so that no rank begins a save while the first still removes older ones
+
+        self.pending = staging.thread.submit(finish)
+
+    def wait(self) -> None:
+        """Until the save in the background is done."""
+        if self.pending:
+            self.pending.result()
+
+    @property
+    def seconds_to_stop(self) -> float:
+        """For a last save, and one that is still under way."""
+        return self.seconds * (2 if self.pending and not self.pending.done() else 1)
+
+    def writer(self, step: int) -> _CheckpointWriter:
+        return _CheckpointWriter(self.run.folder / "checkpoints" / f"step_{step}", self.policy)
+
+    def conclude(self, step: int, problem: str | None, prune: bool, began: float, note: str = "") -> str | None:
+        if problem:
+            return f"Step {step} could not be saved ({problem}). Earlier checkpoints are untouched."
         self.progress.steps_saved = step
         if prune:
             self.run.prune_checkpoints()
         self.seconds = time.monotonic() - began
-        self.run.say(f"Saved {folder} in {self.seconds:.0f} s")
+        self.run.say(f"Saved {self.writer(step).folder} in {self.seconds:.0f} s{note}")
         return None
 
     def save_after_error(self) -> None:
         """From any thread, wherever the main one stands. No older checkpoint is removed."""
         self.ranks._save_after_error = lambda: None  # one attempt
+        with suppress(Exception):  # it needs nothing of the main thread
+            self.wait()
         if not self.progress.lock.acquire(timeout=_ERROR_SAVE_PATIENCE):
             self.run.say("Warning: nothing was saved, because an update or a save was under way.")
             return
@@ -13513,6 +14216,7 @@ class _Saver:
             self.progress.lock.release()
 
     def save_interrupted_run(self) -> str | None:
+        self.wait()
         ranks, progress = self.ranks, self.progress
         is_cut_short = progress.changed_step > progress.steps_done
         if is_cut_short:  # its updates cannot be undone
@@ -13570,7 +14274,7 @@ class Trainer:
             run.say(f"Layout: {layout}")
         if layout.expert > 1 and not ranks.gpu:
             run.say("Warning: vLLM's CPU back end lacks expert parallelism, and will fail unless it is patched.")
-        self._setup = setup = _ModelSetup.of(inputs, ranks.gpu, trains)
+        self._setup = setup = _ModelSetup.of(inputs, ranks.gpu, trains, _node_ranks(ranks))
         for line in setup.describe():
             run.say(line)
         plan = self.plan_memory(setup.budget)
@@ -13612,10 +14316,10 @@ class Trainer:
         monitor.times.clear()
         is_first_step = step == self._progress.first_step
         with monitor.timed("step"), _without_full_collections() if is_first_step else nullcontext():
-            samples, metrics = self.fill_batch(step)  # generated and scored, on every rank
+            samples, metrics = self._collector.collect(step)  # generated and scored
             metrics |= self._collector.accept(step, samples)
             self.assign_advantages(samples)
-            self.run.log_samples(step, samples[: config.logger.max_samples])  # now, so a tripped guard leaves them
+            _log_samples(self.run, self.ranks, step, samples[: config.logger.max_samples])  # before a guard can trip
             lr = learning_rate(config.optimizer, step, config.grpo.max_num_steps)
             with monitor.timed("train"):
                 metrics |= self.update(samples, lr)
@@ -13627,9 +14331,6 @@ class Trainer:
             gc.collect()
             gc.freeze()  # or each of vLLM's sleeps would search all that compiling has left, for a tenth of a second
         return {f"train/{name}": value for name, value in metrics.items()} | measured
-
-    def fill_batch(self, step: int) -> tuple[list[Sample], Metrics]:
-        return self._collector.collect(step)
 
     def assign_advantages(self, samples: Sequence[Sample]) -> None:
         _assign_advantages(samples, self.config, self.ranks)
@@ -13679,6 +14380,7 @@ class Trainer:
     def _run_steps(self) -> None:
         ranks, run, progress = self.ranks, self.run, self._progress
         self.sync()
+        self._saver.prepare_background()
         if ranks.from_first(lambda: self._validator.is_missing(progress.steps_done)):
             run.log_metrics(progress.steps_done, self.validate(progress.steps_done))
         run.bar.reset()  # or the start-up would count as the first step's time
@@ -13700,13 +14402,12 @@ class Trainer:
             if run.first and (vision := self._inputs.files._vision):
                 vision.store.remove_steps_before(step - self.config.grpo.carry_over_steps - 1)
             if ranks.from_first(functools.partial(run.wants_checkpoint, step)):
-                failure = self.save()
-                if failure:
-                    run.say(f"Warning: {failure}")
+                self._saver.save_and_go_on(self.save, self._monitor)
+        self._saver.wait()
 
     def stop_if_asked(self, next_step_seconds: float = 0.0) -> None:
         """Raise Stopped after a signal, or if another step and a save would not fit into checkpoint.time_limit."""
-        needed = time.monotonic() - self.run.started_at + next_step_seconds + self._saver.seconds
+        needed = time.monotonic() - self.run.started_at + next_step_seconds + self._saver.seconds_to_stop
         is_out_of_time = next_step_seconds and needed > (self.config.checkpoint.time_limit or math.inf)
         self.ranks._stop_if_asked("checkpoint.time_limit" if is_out_of_time else "")
 
@@ -13728,6 +14429,7 @@ class Trainer:
 
     def save(self, prune: bool = True) -> str | None:
         """Write a checkpoint of the last whole step, unless there is one. Returns what went wrong."""
+        self._saver.wait()
         if self._progress.steps_done == self._progress.steps_saved:
             return None
         with self._progress.lock, self._monitor.timed("save"):
@@ -14099,10 +14801,16 @@ class Rollout(_CarryingRollout):
         return {name: request.prefilled_by for name, request in self.in_flight.running.items()}
 
 
+@_extends(CarryOver)
+class _ReleasedCarryOver:
+    def everyone(self: Any) -> list[Sample]:
+        return self.engine.ranks._gather_lists(self._begun())
+
+
 @_extends(Checkpoint)
 class _ReleasedCheckpoint:
     def carried(self: Any) -> dict[tuple[int, int], dict[str, Any]]:
-        return _read_carried(self)
+        return _read_carried(self, lambda _: True)
 
     def check_lora(self: Any, scales: dict[str, float], shapes: dict[str, list[int]]) -> None:
         _check_same_lora(self, scales, shapes)
@@ -14112,7 +14820,7 @@ class _ReleasedCheckpoint:
         folder: Path, policy: Policy, config: Config, facts: dict[str, Any], carried: Iterable[Sample] = ()
     ) -> str | None:
         tensors = itertools.chain.from_iterable(map(carried_tensors, carried))
-        return _CheckpointWriter(folder, policy).write(config, facts, tensors)
+        return _CheckpointWriter(folder, policy).write(config, facts, tensors if policy.ranks.first else ())
 
 
 @_extends(Run)
@@ -14128,6 +14836,15 @@ Inputs.register(Trainer)
 
 
 _init_trainer, _load_source = Trainer.__init__, Inputs.load_source
+
+
+@contextmanager
+def _whole_samples(collector: _Collector) -> Iterator[None]:
+    before, collector.shares_tokens = collector.shares_tokens, True
+    try:
+        yield
+    finally:
+        collector.shares_tokens = before
 
 
 @_extends(Trainer)
@@ -14210,14 +14927,21 @@ class _ReleasedTrainer:
     def roll_out(
         self: Any, prompts: Mapping[int, Prompt], size: int, sampling: Sampling, seed: int, steps_done: int
     ) -> list[Sample]:
-        return _Collector.roll_out(self._collector, prompts, size, sampling, seed, steps_done)
+        with _whole_samples(self._collector):
+            return _Collector.roll_out(self._collector, prompts, size, sampling, seed, steps_done)
+
+    def fill_batch(self: Any, step: int) -> tuple[list[Sample], Metrics]:
+        _follow_overrides(self)
+        with _whole_samples(self._collector):
+            return _Collector.collect(self._collector, step)
 
     def complete(
         self: Any, groups: list[list[Sample]], sampling: Sampling, seed: int, steps_done: int,
         ahead: list[list[Sample]] | None = None,
     ) -> list[Sample]:  # fmt: skip
         rollout: Any = SimpleNamespace(groups=groups, run=lambda: self.engine.generate(groups, sampling, seed, ahead))
-        return _Collector.generate_and_score(self._collector, rollout, steps_done)
+        with _whole_samples(self._collector):
+            return _Collector.generate_and_score(self._collector, rollout, steps_done)
 
     def make_batches(self: Any, samples: Sequence[Sample]) -> list[Batch]:
         return _Updater.make_batches(self._updater, samples)
@@ -14259,6 +14983,7 @@ def _follow_overrides(trainer: Any) -> None:
         "draws": (collector.stream, "draws", lambda step: trainer.draws(step)),
         "timed": (trainer._monitor, "timed", lambda phase: trainer.timed(phase)),
         "memory_metrics": (trainer._monitor, "memory_metrics", lambda: trainer.memory_metrics()),
+        "fill_batch": (collector, "collect", lambda step: trainer.fill_batch(step)),
         "roll_out": (collector, "roll_out", lambda *arguments: trainer.roll_out(*arguments)),
         "complete": (collector, "generate_and_score", complete),
         "generate": (collector, "generate_and_score", complete),  # the engine's, which `complete` calls
@@ -14284,6 +15009,29 @@ def _follow_overrides(trainer: Any) -> None:
                 trainer.run.say(f"Warning: the program replaces {owner.__name__}.{name}, which no longer is called.")
     if token_losses is not _released_token_losses:
         globals()["_token_losses"] = _through_token_losses
+    readers = _replaced(trainer, _READ_ALL_SAMPLES)
+    if readers and trainer.ranks.size > 1 and "whole samples" not in handled:
+        handled.add("whole samples")
+        trainer.run.say(f"The program replaces {readers[0]}, so every rank gets all samples whole.")
+    collector.shares_tokens = bool(readers)
+    trainer._saver.must_block = bool(_replaced(trainer, _ACT_ON_CHECKPOINTS))
+
+
+def _replaced(trainer: Any, originals: Mapping[str, object]) -> list[str]:
+    """Those of the functions and methods that a program has replaced: in a subclass, a class or an instance."""
+    owners = {"Trainer": trainer, "Policy": trainer.policy, "Run": trainer.run, "Scorer": trainer.scorer}
+    owners |= {"Dialogues": trainer.dialogues, "CarryOver": trainer.carry}
+    replaced = []
+    for path, original in originals.items():
+        owner, _, name = path.rpartition(".")
+        current = getattr(owners[owner] or globals()[owner], name) if owner else globals()[name]
+        if getattr(current, "__func__", current) not in (original, _Agents.check_failures):
+            replaced.append(path)
+    return replaced
+
+
+def _as_they_are(paths: str) -> dict[str, object]:
+    return {path: operator.attrgetter(path)(SimpleNamespace(**globals())) for path in paths.split()}
 
 
 def _following_overrides(method: Callable[..., T]) -> Callable[..., T]:
@@ -14295,8 +15043,17 @@ def _following_overrides(method: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-for _name in ("train", "step", "fill_batch", "update", "validate"):
+for _name in ("train", "step", "update", "validate"):
     setattr(Trainer, _name, _following_overrides(getattr(Trainer, _name)))
+
+# The loop gives these the samples of all ranks. A replacement may read their tokens, which a summary does not have.
+_READ_ALL_SAMPLES = _as_they_are("""
+    Trainer.assign_advantages Trainer.update Trainer.make_batches Trainer.score_ahead Trainer.optimise Trainer.probe
+    Trainer.check_agreement Policy.make_packs Run.log_samples Scorer.check_failures Dialogues.check_failures
+    CarryOver.newest by_group has_signal bundle_samples bundle_tokens share_a_prompt few_to_probe sample_metrics
+    rollout_metrics validation_metrics staleness_metrics write_jsonl
+""")
+_ACT_ON_CHECKPOINTS = _as_they_are("Trainer.save Run.prune_checkpoints")
 
 # `from train_grpo import *` has always given every name without an underscore.
 __all__ += [name for name in globals() if not name.startswith("_") and name not in __all__]

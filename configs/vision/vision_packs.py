@@ -51,15 +51,16 @@ def mrope_positions(length: int, images: Sequence[tuple[Image, np.ndarray]]) -> 
 
 
 class Layout:
-    """Where the images of a pack are."""
+    """Where the images of a pack are. `places` are among this rank's tokens, and the rest is of the whole pack."""
 
     def __init__(self, pack: Pack, vision: Vision) -> None:
         self.first_rows: dict[Image, int] = {}  # of each distinct image, among the features of all
-        self.places: list[np.ndarray] = []  # in the pack
+        self.places: list[np.ndarray] = []
         self.rows: list[np.ndarray] = []  # of the features that go there
         self.runs: list[tuple[np.ndarray, np.ndarray]] = []  # queries and keys, where attention goes both ways
         self.positions: list[np.ndarray] = []
         start = first_key = feature_rows = 0
+        lowest, highest, _ = pack._part.tokens.indices(len(pack.token_ids))
         for sample, span in pack._origins:
             begin, end, _ = span.indices(len(sample.token_ids))
             images = list(placed(sample, vision.image_token))
@@ -67,11 +68,14 @@ class Layout:
                 (own,) = np.nonzero((begin <= places) & (places < end))
                 if not len(own):
                     continue
-                if image not in self.first_rows:
-                    self.first_rows[image] = feature_rows
-                    feature_rows += image.tokens
-                self.places.append(start - begin + places[own])
-                self.rows.append(self.first_rows[image] + own)
+                in_pack = start - begin + places[own]
+                is_here = (lowest <= in_pack) & (in_pack < highest)
+                if is_here.any():
+                    if image not in self.first_rows:
+                        self.first_rows[image] = feature_rows
+                        feature_rows += image.tokens
+                    self.places.append(in_pack[is_here] - lowest)
+                    self.rows.append(self.first_rows[image] + own[is_here])
                 if vision.family.bidirectional:
                     runs = np.split(places[own], np.flatnonzero(np.diff(places[own]) > 1) + 1)
                     self.runs += [(start - begin + run, first_key + np.arange(run[-1] + 1)) for run in runs]
@@ -93,14 +97,15 @@ def _features(vision: Vision, trained: Tower | None, images: list[Image], like: 
 
 def model_inputs(vision: Vision, trained: Tower | None, pack: Pack, body: Any) -> dict[str, Any]:
     """Arguments of `body`, the language model without its head. `trained` is the policy's own tower, if it has one."""
-    layout, embedded = Layout(pack, vision), body.get_input_embeddings()(pack.token_ids)
+    token_ids = pack._part.own_tokens(pack.token_ids)
+    layout, embedded = Layout(pack, vision), body.get_input_embeddings()(token_ids)
 
     def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.from_numpy(np.concatenate([np.zeros(0), *arrays])).to(dtype).to(embedded.device, non_blocking=True)
 
     inputs: dict[str, Any] = {}
     if vision.family.has_mrope:
-        positions = torch.from_numpy(np.concatenate(layout.positions, 1))
+        positions = torch.from_numpy(np.concatenate(layout.positions, 1)[:, pack._part.tokens].copy())
         inputs["position_ids"] = positions.to(embedded.device, non_blocking=True)[:, None]
     if layout.places or trained is not None:
         features = _features(vision, trained, list(layout.first_rows), embedded)
@@ -113,7 +118,7 @@ def model_inputs(vision: Vision, trained: Tower | None, pack: Pack, body: Any) -
             is_image = embedded.new_zeros(len(embedded), dtype=torch.bool).index_fill(0, places, True)
             inputs |= {"visual_pos_masks": is_image[None], "deepstack_visual_embeds": deeper}
     if vision.family.token_inputs:
-        without_images = pack.token_ids.masked_fill(pack.token_ids == vision.image_token, body.config.pad_token_id)
+        without_images = token_ids.masked_fill(token_ids == vision.image_token, body.config.pad_token_id)
         inputs |= vision.family.token_inputs(body, without_images[None])
     if layout.runs:
         sides = list(zip(*layout.runs, strict=True))

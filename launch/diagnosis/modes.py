@@ -207,6 +207,8 @@ class Examination:
             scored = []
             for pack in self.policy.make_packs(samples):
                 parts = self.policy.logprobs(pack).logprobs.cpu().split([sample.length for sample in pack.samples])
+                if not pack._part.reports:
+                    continue
                 for sample, part in zip(pack.samples, parts, strict=True):
                     scored.append(sample._copy(logprobs=sample.logprobs.copy()))
                     scored[-1].logprobs[sample.loss_mask] = part.numpy()

@@ -58,7 +58,8 @@ def train(settings):
 @pytest.fixture(scope="module")
 def undisturbed(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    train(torchrun(2), folder, "checkpoint.keep_last=3")
+    console = train(torchrun(2), folder, "checkpoint.keep_last=3", "checkpoint.background=false")
+    assert "training waited" not in console  # the other runs save in the background
     return folder
 
 
@@ -263,6 +264,15 @@ def test_trouble_on_one_node_ends_the_other_with_the_cause(settings, undisturbed
         ours, theirs = (shards(folder / "checkpoints/step_2") for folder in (run, undisturbed))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
         assert [line["step"] for line in results(run)] == [0, 1, 2]
+
+
+def test_training_goes_on_during_a_save_which_holds_its_own_step_and_outlasts_an_error(train, undisturbed, tmp_path):
+    more = ["checkpoint.save_period=null", "checkpoint.keep_every=2", "grpo.val_period=0"]
+    console = train(torchrun(2), tmp_path, *more, mishap="slow-disk-and-error:saving:2:1", code=1)
+    assert "the judge is away" in console and console.index("step 3/6") < console.index("of which training waited")
+    assert steps_saved(tmp_path)[0] == 2 and steps_saved(tmp_path)[-1] >= 3 and not any(tmp_path.rglob("*.partial"))
+    ours, theirs = (shards(folder / "checkpoints/step_2") for folder in (tmp_path, undisturbed))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_an_error_between_the_updates_of_a_step_keeps_those_that_were_made(train, undisturbed, tmp_path):

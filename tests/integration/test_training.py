@@ -36,13 +36,17 @@ UNDER_DEEPSPEED = ["llama", "qwen2", "qwen3", "gemma3"]
 LAYOUTS_OF_TWO = ["llama@tp2", "phi@tp2", "gemma3@tp2", "llama-tied@pp2", "uneven@pp2", "windowed@pp2"]
 LAYOUTS_OF_TWO += ["qwen3-moe@tp2", "granite-moe@pp2", "deepseek-v3@tp2"]
 LAYOUTS_OF_TWO += ["qwen3-moe@tp2,ep2", "mixtral@ep2", "deepseek-v3@ep2", "moe-one-prompt@ep2"]
+LAYOUTS_OF_TWO += ["several+kl@cp2", "gemma3@cp2", "deepseek-v3@cp2,tp2", "one-prompt@cp2"]
 LAYOUTS_OF_FOUR = ["llama@tp2", "qwen2@tp4", "llama-tied@tp2,pp2"]
 LAYOUTS_OF_FOUR += ["granite-moe@tp2", "qwen3-moe@tp2,ep4", "qwen3-moe@pp2,ep2"]
+LAYOUTS_OF_FOUR += ["llama@cp4", "qwen3-moe@cp2,pp2"]  # with two key-value heads
 ON_TWO_NODES = ["llama", "qwen3-moe"]
-SIZES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
+SIZES = {"tp": "vllm.tensor", "pp": "vllm.pipeline", "ep": "vllm.expert", "cp": "model.context"}
 RELEASE_AT_ONCE = [
     f"deepspeed.zero_optimization.stage3_{limit}=0" for limit in ("param_persistence_threshold", "max_reuse_distance")
 ]
+AS_A_LARGE_MODEL = [*RELEASE_AT_ONCE, "optimizer.reduce_once=false"]
+NODE_SHARDS = [*AS_A_LARGE_MODEL, "deepspeed.zero_optimization.zero_hpz_partition_size=2"]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +65,7 @@ def jobs(model):
 
 def in_layouts(jobs, names):
     def overrides(model, sizes):
-        return jobs[model] + [f"vllm.{SIZES[size[:2]]}_parallel_size={size[2:]}" for size in sizes.split(",")]
+        return jobs[model] + [f"{SIZES[size[:2]]}_parallel_size={size[2:]}" for size in sizes.split(",")]
 
     return {name: overrides(*name.split("@")) for name in names}
 
@@ -81,7 +85,7 @@ def one_rank(jobs, tmp_path_factory):
 def two_ranks(jobs, tmp_path_factory):
     chosen = {name: [*jobs[name], "packing.tokens=100"] for name in ON_TWO_RANKS}
     chosen["one-prompt"] = jobs["one-prompt"]
-    chosen["several"] = jobs["several"] + RELEASE_AT_ONCE  # as for a model too large to stay gathered
+    chosen["several"] = jobs["several"] + AS_A_LARGE_MODEL
     chosen["faults"] = with_options(jobs["qwen2"], faults=True)
     rows = [{"prompt": f"Q{number}", "answer": number} for number in range(train_grpo._LARGE_SOURCE_ROWS + 1)]
     chosen["large"] = [*jobs["mapped"], f"data.train={write_jsonl(tmp_path_factory.mktemp('large') / 'a.jsonl', rows)}"]
@@ -92,7 +96,8 @@ def two_ranks(jobs, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four_ranks(jobs, tmp_path_factory):
-    with trainings(torchrun(4), tmp_path_factory.mktemp("four"), in_layouts(jobs, LAYOUTS_OF_FOUR)) as launch:
+    chosen = in_layouts(jobs, LAYOUTS_OF_FOUR) | {"several+kl@hpz": jobs["several+kl"] + NODE_SHARDS}
+    with trainings(torchrun(4), tmp_path_factory.mktemp("four"), chosen) as launch:
         yield launch
 
 
@@ -109,7 +114,8 @@ def under_deepspeed(jobs, tmp_path_factory):
 
 
 SHARDED = [("two_ranks", name) for name in [*ON_TWO_RANKS, "several", *LAYOUTS_OF_TWO]]
-SHARDED += [("four_ranks", name) for name in LAYOUTS_OF_FOUR] + [("on_two_nodes", name) for name in ON_TWO_NODES]
+SHARDED += [("four_ranks", name) for name in [*LAYOUTS_OF_FOUR, "several+kl@hpz"]]
+SHARDED += [("on_two_nodes", name) for name in ON_TWO_NODES]
 SHARDED += [("under_deepspeed", name) for name in UNDER_DEEPSPEED]
 RUNS = [("one_rank", name) for name in [*ARCHITECTURES, *VARIANTS]] + SHARDED
 LEARNING_RUNS = [run for run in RUNS if run[1] != "tied"]

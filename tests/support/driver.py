@@ -103,13 +103,14 @@ def observe_rewards(trainer):
 
 def observe_versions(trainer):
     """Of the weights that drew each token, by draw and index."""
-    versions, update = {}, trainer.update
+    versions, accept = {}, trainer._collector.accept
 
-    def recording_update(samples, lr):
-        versions.update({f"{s.group}.{s.index}": s.versions[s.chosen].tolist() for s in samples})
-        return update(samples, lr)
+    def recording_accept(step, samples):
+        whole = train_grpo._fetch_samples([samples], trainer.ranks)
+        versions.update({f"{s.group}.{s.index}": s.versions[s.chosen].tolist() for s in whole})
+        return accept(step, samples)
 
-    trainer.update = recording_update
+    trainer._collector.accept = recording_accept
     return versions
 
 

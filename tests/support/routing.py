@@ -60,9 +60,12 @@ def compare_sides(trainer):
         for sample, rows in zip(pack.samples, pack.rows.split([s.length for s in pack.samples]), strict=True):
             segment = int((pack.query_bounds <= rows[0]).sum()) - 1
             places = pack.key_tokens[slice(*pack.key_bounds[segment : segment + 2].tolist())]  # prompt and completion
+            first, stop, _ = pack._part.tokens.indices(len(pack.token_ids))
+            is_here = (first <= places) & (places < stop)
             for number, experts in layers.items():
-                ours = experts.used[places].sort().values.cpu().numpy()
-                counts.update(compared=len(ours), different=int((ours != sample.experts[:, number]).any(1).sum()))
+                ours = experts.used[places[is_here] - first].sort().values.cpu().numpy()
+                theirs = sample.experts[is_here.cpu().numpy(), number]
+                counts.update(compared=len(ours), different=int((ours != theirs).any(1).sum()))
         return scores
 
     trainer.policy.accumulate = comparing

@@ -17,15 +17,15 @@ import sharing
 
 import train_grpo
 
-# The mishap follows a call of this function, in this phase.
+# The mishap follows a call of this function, in this phase. A save may be in the background of any phase.
 MOMENTS = {
     "generation": (train_grpo.Engine, "finish", "generate"),
     "validation": (train_grpo.Engine, "finish", "generate"),
     "pack": (train_grpo.Ranks, "trainers_turn", "train"),  # before its collectives
     "training": (train_grpo.Policy, "accumulate", "train"),
     "update": (train_grpo.Policy, "step", "train"),
-    "saving": (safetensors.torch, "save_file", "save"),
-    "pruning": (Path, "rename", "save"),
+    "saving": (safetensors.torch, "save_file", None),
+    "pruning": (Path, "rename", None),
     "export": (safetensors.torch, "save_file", "export"),
 }
 
@@ -50,11 +50,18 @@ def poison_the_gradient(_, __, hidden):
         hidden.register_hook(lambda gradient: gradient * torch.inf)
 
 
-def cause(mishap, trainer):
+def cause(mishap, trainer, step):
     if mishap in ("failing", "hanging"):  # for the groups that follow
         trainer.scorer.rewards[0].function = failing_reward if mishap == "failing" else hanging_reward
     elif mishap == "infinite-gradient":
         trainer.policy.lm.model.norm.register_forward_hook(poison_the_gradient)
+    elif mishap == "slow-disk":  # the save goes on only when the next step has changed the weights
+        while trainer.steps_done <= step:
+            time.sleep(0.05)
+    elif mishap == "slow-disk-and-error":  # which comes while the save is still under way
+        cause("slow-disk", trainer, step)
+        cause("failing", trainer, step)
+        time.sleep(5)
     elif mishap == "hang":
         stuck_in_the_saboteur()
     elif mishap == "runaway":
@@ -83,9 +90,13 @@ def main(mishap, moment, step, rank):
         trainer = trainers[0]
         if moment == "validation" and trainer.steps_done != int(step):
             return False
-        if moment == "pruning" and not str(arguments[1]).endswith(".partial"):
-            return False
-        return (trainer.ranks.phase, trainer.ranks.step, trainer.ranks.rank) == (phase, int(step), int(rank))
+        if moment == "saving":
+            is_due = Path(arguments[1]).parent.name == f"step_{step}.partial"
+        elif moment == "pruning":
+            is_due = str(arguments[1]).endswith(".partial") and trainer.steps_saved == int(step)
+        else:
+            is_due = (trainer.ranks.phase, trainer.ranks.step) == (phase, int(step))
+        return is_due and trainer.ranks.rank == int(rank)
 
     def sabotaged(*arguments, **keywords):
         result = original(*arguments, **keywords)
@@ -93,7 +104,9 @@ def main(mishap, moment, step, rank):
             trainer = trainers.pop()
             if moment == "pruning":
                 shutil.rmtree(result / "model")
-            cause(mishap, trainer)
+            if phase:  # so that it is certain which checkpoints exist
+                trainer._saver.wait()
+            cause(mishap, trainer, int(step))
         return result
 
     setattr(owner, name, sabotaged)
