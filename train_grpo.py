@@ -1750,6 +1750,16 @@ def dump_config(config: Config) -> str:
 # ---- The command line
 
 
+_DRY_RUN_OPTIONS = {
+    "--ranks": (int, "by default this node's GPUs"),
+    "--gpu-gib": (float, "by default this node's card, or 80"),
+    "--gpus-per-node": (int, "by default this node's GPUs, or 8"),
+    "--gpu-bandwidth": (float, "GB/s into a GPU from its own node (300)"),
+    "--node-bandwidth": (float, "GB/s into a node from the others (200)"),
+    "--tflops": (float, "that training sustains on one GPU (400)"),
+}
+
+
 def _argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=config_help(), formatter_class=argparse.RawDescriptionHelpFormatter
@@ -1767,8 +1777,9 @@ def _argument_parser() -> argparse.ArgumentParser:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="only validate the run's checkpoint, or else the model")
     mode.add_argument("--dry-run", action="store_true", help="print layout, memory and prompts, without GPU or weights")
-    parser.add_argument("--ranks", type=int, metavar="N", help="for --dry-run; by default this node's GPUs")
-    parser.add_argument("--gpu-gib", type=float, metavar="G", help="for --dry-run; by default this node's card, or 80")
+    mode.add_argument("--check-cluster", action="store_true", help="test and time the job's network and storage")
+    for option, (kind, meaning) in _DRY_RUN_OPTIONS.items():
+        parser.add_argument(option, type=kind, metavar="N", help=f"for --dry-run: {meaning}")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
     return parser
 
@@ -1776,11 +1787,14 @@ def _argument_parser() -> argparse.ArgumentParser:
 def parse_command(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, Config]:
     parsed, unknown = _argument_parser().parse_known_intermixed_args(arguments)
     if unknown:
-        advice = did_you_mean(unknown[0], ["--config", "--preset", "--dry-run", "--eval", "--ranks", "--gpu-gib"])
+        advice = did_you_mean(
+            unknown[0], ["--config", "--preset", "--dry-run", "--eval", "--check-cluster", *_DRY_RUN_OPTIONS]
+        )
         raise ConfigError(f"{unknown[0]} is no option.{advice} Give a setting as key.path=value, without dashes.")
-    for value in (parsed.ranks, parsed.gpu_gib):
+    for option in _DRY_RUN_OPTIONS:
+        value = getattr(parsed, option[2:].replace("-", "_"))
         if value is not None and not (parsed.dry_run and 0 < value <= 1 << 16):
-            raise ConfigError("--ranks and --gpu-gib go with --dry-run, and take a positive number up to 65536.")
+            raise ConfigError(f"{option} goes with --dry-run, and takes a positive number up to 65536.")
     load = _load_evaluation_config if parsed.eval else load_config
     return parsed, load(parsed.config, parsed.overrides, parsed.preset)
 
@@ -1840,6 +1854,15 @@ def _shipped_kernel(file: str, function: str) -> Callable[..., Any] | None:
     """A function of configs/kernels/. Those only buy speed, so a script that was copied alone does without."""
     path = _shipped_files() / "configs" / "kernels" / f"{file}.py"
     return load_function(f"{path}:{function}") if path.is_file() else None
+
+
+def _shipped_tool(file: str) -> Any:
+    """A module of launch/ that builds on this script, or None if the script was copied alone."""
+    path = _shipped_files() / "launch" / file
+    if not path.is_file():
+        return None
+    sys.modules.setdefault("train_grpo", sys.modules[__name__])  # or it would import the script a second time
+    return import_file(str(path))
 
 
 def stable_hash(*parts: object) -> int:
@@ -7132,10 +7155,30 @@ class MemoryPlan:
             f"optimizer.offload={self.offload_optimizer} model.offload={self.offload_parameters}{teacher}"
         )
 
+    def _describe_traffic(self) -> str:
+        weights = "are gathered for each pack"
+        if self.keep_gathered:
+            weights = "stay gathered"
+        elif self.node_shards > 1:
+            weights += f" within groups of {self.node_shards} ranks"
+        reduced = "once an update" if self.reduces_once else "for each pack"
+        overlap = ", beside the compute" if self.overlaps else ""
+        return f"Between ranks: weights {weights}, and gradients are reduced {reduced}{overlap}"
+
     @property
     def _longest_part(self) -> int:
         """A rank's tokens of the longest sample."""
         return math.ceil(self.max_length / self.context_parallel_size)
+
+    @property
+    def _if_frozen(self) -> MemoryPlan:
+        """Only the policy's weights have room outside their shards."""
+        return replace(self, keep_gathered=False, node_shards=1)
+
+    def _for_teacher(self, gpu: bool) -> MemoryPlan:
+        """Context parallelism and the overlap were chosen for the policy's shape."""
+        plan = replace(self, context_parallel_size=1, overlaps=False, offload_parameters=bool(self.offload_teacher))
+        return replace(plan, pack_tokens=self._teacher_pack_tokens) if gpu else plan
 
     @property
     def _teacher_pack_tokens(self) -> int:
@@ -7271,7 +7314,7 @@ class _MemoryEstimate:
         if plan.overlaps and not plan.keep_gathered:  # the whole next layer is fetched ahead
             in_flight += size * max(shape.largest_layer - 10**9, 0)
         if plan.overlaps and not plan.reduces_once:  # the last layer's gradient is still being reduced
-            buffers = max(head, stepping) + reducing + size * min(shape.largest_layer, shape.trained_parameters)
+            buffers += size * min(shape.largest_layer, shape.trained_parameters)
         parts = {"gathered": kept + in_flight, "buffers": buffers, "activations": pack_tokens * self._token_bytes(plan)}
         return parts | ({"whole gradient": 4 * shape.trained_parameters} if plan.reduces_once else {})
 
@@ -8435,8 +8478,7 @@ class Policy:
         self._loss_scale = _LossScale(outline.dtype)
 
         _load_image_encoder(files, outline.dtype, ranks)
-        sharding = replace(plan, keep_gathered=False, node_shards=1) if frozen else plan
-        settings = zero3_config(config, sharding, outline.dtype, ranks)
+        settings = zero3_config(config, plan._if_frozen if frozen else plan, outline.dtype, ranks)
         with _sharding_new_parameters(settings, outline.dtype, ranks):
             self.lm = build_model(files, outline.dtype, _attention_implementation(outline, files._family))
         for buffer in self.lm.buffers():
@@ -8750,9 +8792,7 @@ class _Teacher:
         self.shape = ModelShape.of(self.outline, self.outline.dtype)
 
     def load(self, plan: MemoryPlan, ranks: Ranks) -> None:
-        pack_tokens = plan._teacher_pack_tokens if ranks.gpu else plan.pack_tokens
-        plan = replace(plan, pack_tokens=pack_tokens, offload_parameters=bool(plan.offload_teacher))
-        plan = replace(plan, context_parallel_size=1, overlaps=False)  # the plan chose both for the policy's shape
+        plan = plan._for_teacher(ranks.gpu)
         with _blaming_the_teacher():
             ranks.from_first(lambda: _check_ties(self.outline, self.files))
             self.model = Policy(self.config, self.files, self.outline, plan, ranks, frozen=True)
@@ -12956,16 +12996,27 @@ def _changes_since(start: Checkpoint, config: Config, ranks: int) -> Iterator[st
     return changed_settings(old, new)
 
 
-def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
-    """Print what a run would do on GPUs. It leaves no file, and needs neither GPUs nor the weights."""
+def dry_run(
+    config: Config, ranks: int | None, gpu_gib: float | None, gpus_per_node: int | None = None, **speeds: float | None
+) -> None:
+    """Print what a run would do on GPUs. It leaves no file, and needs neither GPUs nor the weights.
+
+    `speeds` are gpu_bandwidth, node_bandwidth and tflops, as on the command line.
+    """
     _set_default_environment(VLLM_LOGGING_LEVEL="ERROR")
     cards = torch.cuda.device_count()
     smallest = Layout.of(config.vllm, 0)
     ranks = ranks or int(os.environ.get("WORLD_SIZE", cards)) or smallest.engine_ranks * smallest.data
     gpu_gib = gpu_gib or (torch.cuda.get_device_properties(0).total_memory / GIB if cards else 80)
+    if gpus_per_node and ranks > gpus_per_node and ranks % gpus_per_node:
+        raise ConfigError(f"--gpus-per-node: {gpus_per_node} does not divide the {ranks} ranks.")
+    node_ranks = gpus_per_node or (cards if cards > 1 else 8)
     with tempfile.TemporaryDirectory() as scratch:
         inputs = Inputs(config, Layout.of(config.vllm, ranks), print, lambda make: make(), True, False, Path(scratch))
-        setup = _ModelSetup.of(inputs, gpu=True)
+        setup = _ModelSetup.of(inputs, True, True, ranks if ranks <= node_ranks else math.gcd(ranks, node_ranks))
+        prompt_tokens = max(
+            max(map(inputs._longest_sequence, inputs._training_sets)) - inputs.sampling.max_new_tokens, 1
+        )
         _print_first_prompts(inputs)
     try:
         if start := find_start(config, Path(config.output_dir).expanduser().absolute()):
@@ -12985,7 +13036,10 @@ def dry_run(config: Config, ranks: int | None, gpu_gib: float | None) -> None:
         f"Longest context that fits: {longest:,} tokens. The model's own is {inputs.files.context:,}, "
         f"and this run needs {inputs.max_length:,}."
     )
-    _print_memory(setup.budget, setup.budget.plan(free_bytes, inputs.max_length))
+    plan = setup.budget.plan(free_bytes, inputs.max_length)
+    _print_memory(setup.budget, plan)
+    if ranks > 1 and (traffic := _shipped_tool("traffic.py")):
+        print(*traffic.report(setup, plan, prompt_tokens, **{key: v for key, v in speeds.items() if v}), sep="\n")
     if longest < inputs.max_length:
         raise ConfigError("The longest samples may not fit. Lower generation.max_new_tokens, or use more GPUs.")
 
@@ -13003,15 +13057,25 @@ def _print_first_prompts(inputs: Inputs) -> None:
 
 
 def _print_memory(budget: MemoryBudget, plan: MemoryPlan) -> None:
-    print(f"Memory: {plan}\nGiB on each rank:")
-    phases = budget.expected(plan)
-    _, on_host = budget.state_bytes(plan)
-    for phase, parts in phases.items():
+    print(f"Memory: {plan}")
+    if budget.layout.ranks > 1:
+        print(plan._describe_traffic())
+    print("GiB on each rank:")
+
+    def print_sum(title: str, parts: Mapping[str, float]) -> None:
         terms = " + ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
-        print(f"  {phase:<9}{sum(parts.values()) / GIB:6.1f} = {terms}")
+        print(f"  {title:<9}{sum(parts.values()) / GIB:6.1f} = {terms}")
+
+    phases = budget.expected(plan)
+    for phase, parts in phases.items():
+        print_sum(phase, parts)
     print(f"  {'peak':<9}{max(sum(parts.values()) for parts in phases.values()) / GIB:6.1f}")
-    print(f"  {'host':<9}{(on_host + HOST_WORKING_BYTES) / GIB:6.1f}, of which {on_host / GIB:.1f} are offloaded")
-    print(f"A checkpoint takes {12 * budget.shape.trained_parameters / GIB:,.1f} GiB.")
+    _, offloaded = budget.state_bytes(plan)
+    print_sum("host", {"runtime": HOST_WORKING_BYTES, "offloaded": offloaded, "samples": budget._sample_bytes(plan)})
+    print(
+        f"A checkpoint takes {12 * budget.shape.trained_parameters / GIB:,.1f} GiB. To write it in the background, a "
+        f"rank needs {budget._staging_bytes() / GIB:.1f} GiB more of host memory."
+    )
 
 
 # ============================================================ Progress
@@ -14283,6 +14347,8 @@ class Trainer:
         start = self.check_start()
         run.rewind()
         run.save_settings(plan)
+        if ranks.size > 1 and trains:
+            run.say(plan._describe_traffic())
 
         run.say("Loading the policy and starting vLLM")
         inputs._start_helpers(ranks)
@@ -14459,19 +14525,40 @@ def _report_finished_run(run: Run) -> None:
         run.say("checkpoint.resume_from applies once. To start from there again, choose a new output_dir.")
 
 
+def _check_cluster(config: Config) -> None:
+    if not (cluster := _shipped_tool("cluster.py")):
+        raise ConfigError("--check-cluster needs launch/ beside the script, or the installed package.")
+    config.guard.hang_timeout = chosen(config.guard.hang_timeout, 180.0)
+    ranks = Ranks()
+    ranks.step = 0  # past the start-up, for which the watchdog would wait for hours
+    watchdog = Watch(config, ranks, sys.stderr)
+    for line in cluster.check(ranks, Path(config.output_dir).expanduser().absolute()):
+        ranks._stop_if_asked()
+        if ranks.first:
+            print(line, flush=True)
+    watchdog.close()
+    dist.destroy_process_group()
+    report_outcome({"code": 0, "stopped": False, "message": ""})
+
+
 def _open_run(arguments: Sequence[str] | None) -> Run | None:
-    """Read the command line and open the run's folder. A dry run is done here, and gives None."""
+    """Read the command line and open the run's folder. A dry run or a cluster's check is done here: None."""
     try:
         options, config = parse_command(arguments)
         if options.dry_run:
             if os.environ.get("RANK", "0") == "0":
-                dry_run(config, options.ranks, options.gpu_gib)
+                speeds = {name: getattr(options, name) for name in ("gpu_bandwidth", "node_bandwidth", "tflops")}
+                dry_run(config, options.ranks, options.gpu_gib, options.gpus_per_node, **speeds)
+            return None
+        if options.check_cluster:
+            _check_cluster(config)
             return None
         if options.eval and not config.data.validation:
             raise ConfigError("--eval needs data.validation.")
         return Run(config, options.eval)
     except RunError:
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "--dry-run" not in (arguments or sys.argv):
+        has_peers = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "--dry-run" not in (arguments or sys.argv)
+        if has_peers and not dist.is_initialized():
             divert_output(Path(os.devnull))
             Ranks()  # the others may have no such error, and would wait for this rank
         raise

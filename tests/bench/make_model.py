@@ -37,6 +37,7 @@ VISION_TOKENS = {
     "video_token_id": "<|video_pad|>",
 }
 SHAPES = {
+    "smollm2-360m": ("llama", (32, 960, 2560, 15, 5), {"vocab_size": 49152, "tie_word_embeddings": True}),
     "qwen2.5-1.5b": ("qwen2", (28, 1536, 8960, 12, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "qwen2.5-7b": ("qwen2", (28, 3584, 18944, 28, 4), {"vocab_size": 152064}),
     # Two of Qwen3-30B-A3B's 48 layers.

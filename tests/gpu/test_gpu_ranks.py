@@ -3,8 +3,8 @@
 import oracle
 import pytest
 import torch
-from gpu_checks import GENTLE, SHAPE, check_against_the_oracle
-from launching import SUPPORT, base_config, deepspeed, drive, execute, torchrun, two_nodes
+from gpu_checks import BFLOAT16_GAP, GENTLE, OVERLAPPED, SHAPE, check_against_the_oracle
+from launching import SUPPORT, base_config, deepspeed, drive, execute, resume_from, torchrun, two_nodes
 
 import train_grpo
 
@@ -12,6 +12,9 @@ TP2, PP2 = "vllm.tensor_parallel_size=2", "vllm.pipeline_parallel_size=2"
 EP2, EP4 = "vllm.expert_parallel_size=2", "vllm.expert_parallel_size=4"
 UNCOMPILED = [*GENTLE, "model.compile=false"]
 OFFLOADED = ["optimizer.offload=true", "model.offload=true", "loss.reference_policy_kl_penalty=0.1"]
+CP2, CP4 = "model.context_parallel_size=2", "model.context_parallel_size=4"
+RECOMPUTED = "model.activation_checkpointing=true"
+NODE_SHARDS = "deepspeed.zero_optimization.zero_hpz_partition_size=2"
 LAYOUTS = {
     "two_engines": (2, "qwen3", [*GENTLE, "vllm.sleep=true"]),
     "tp2": (2, "qwen3", [TP2, "optimizer.lr=3e-4", "vllm.sleep=true"]),
@@ -21,6 +24,12 @@ LAYOUTS = {
     "offloading": (2, "qwen3", [*OFFLOADED, *UNCOMPILED]),
     "lora_under_tp2": (2, "qwen3", [TP2, "model.lora={r: 8, lora_alpha: 16}", *UNCOMPILED]),
     "carry_over_under_tp2": (2, "qwen3", [TP2, "grpo.carry_over_steps=1", *UNCOMPILED]),
+    "cp2_windows": (2, "gemma3", [CP2, RECOMPUTED, *GENTLE]),
+    "cp2_experts_tp2": (2, "qwen3-moe", [CP2, TP2, "model.routing_replay=true", *GENTLE]),
+    "cp2_lora": (2, "qwen3", [CP2, "model.lora={r: 8, lora_alpha: 16}", *OVERLAPPED, *GENTLE]),
+    "overlapped": (2, "qwen3", [*OVERLAPPED, "loss.reference_policy_kl_penalty=0.1", *GENTLE]),
+    "cp4": (4, "qwen3", [CP4, *UNCOMPILED]),
+    "hpz": (4, "qwen3", [NODE_SHARDS, *OVERLAPPED, *UNCOMPILED]),
     "tp2_ep4": (4, "qwen3-moe", [TP2, EP4, *UNCOMPILED]),
     "tp2_pp2": (4, "qwen3", [TP2, PP2, *UNCOMPILED]),
 }
@@ -42,6 +51,18 @@ def test_a_layout_follows_the_float32_oracle(layout, model, tmp_path):
 def test_another_launcher_follows_the_float32_oracle(launcher, dense, tmp_path):
     command = deepspeed(2) if launcher is deepspeed else two_nodes()
     check_against_the_oracle(drive(command, tmp_path, {"run": dense}, env={})["run"])
+
+
+def test_a_checkpoint_moves_between_context_parallel_sizes_which_give_the_same_gradient(model, tmp_path):
+    whole = [f"model.name={model('qwen3', **SHAPE)}", "packing.tokens=256", "checkpoint.keep_every=1", *GENTLE]
+    runs = drive(torchrun(2), tmp_path, {"cp2": [*whole, CP2]}, env={})
+    runs |= drive(torchrun(2), tmp_path, {"cp1": [*whole, resume_from(runs["cp2"], 2)]}, env={})
+    check_against_the_oracle(runs["cp2"])
+    assert len({(run / "samples/step_3.jsonl").read_bytes() for run in runs.values()}) == 1
+    shared, alone = (torch.load(run / "updates.pt")[-1] for run in runs.values())
+    torch.testing.assert_close(alone["weights"], shared["weights"], rtol=0, atol=0)
+    print("CP 2 against CP 1", gap := oracle.relative_error(shared["gradient"], alone["gradient"]))
+    assert gap < BFLOAT16_GAP / 4
 
 
 def sabotaged(mishap, folder, *overrides):

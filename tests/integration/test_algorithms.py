@@ -64,6 +64,7 @@ SAPO += ["loss.function.whole_sequences=false", "loss.function.skip_zero_advanta
 FAMILIES = {"qwen3-moe": 4, "mixtral": 4, "granite-moe": 4, "deepseek-v3": 8, "olmoe": 4}  # and their experts
 REWARDS = SUPPORT / "example_rewards.py"
 ON_TWO_RANKS = [*PRESETS, "all-at-once", "sequence-mask", "stop-strings", "dynamic"]
+CP2 = "model.context_parallel_size=2"
 REPLAY = ["model.routing_replay=true", "model.activation_checkpointing=true"]
 
 
@@ -94,6 +95,8 @@ def one_rank(model, tmp_path_factory):
 def two_ranks(model, tmp_path_factory):
     jobs = {name: [f"model.name={model()}", *JOBS[name], "packing.tokens=70"] for name in ON_TWO_RANKS}
     jobs["own"] = [f"model.name={model()}", *OWN, "packing.tokens=70"]
+    jobs |= {f"{name}@cp2": [*jobs[name], CP2] for name in ("own", "all-at-once", "sequence-mask")}
+    jobs["contrary-mixtral@cp2"] = contrary(model("mixtral"), *REPLAY, CP2)
     jobs["stop-strings@tp2"] = [*jobs["stop-strings"], "vllm.tensor_parallel_size=2"]
     jobs["stop-strings@pp2"] = [*jobs["stop-strings"], "vllm.pipeline_parallel_size=2"]
     jobs["contrary-mixtral@tp2"] = contrary(model("mixtral"), *REPLAY, "vllm.tensor_parallel_size=2")
@@ -141,7 +144,9 @@ def test_loss_and_gradient_match_the_oracle(one_rank, name):
     assert all(1 <= error < 1.001 for error in series(one_rank[name], "token_mult_prob_error"))
 
 
-@pytest.mark.parametrize("folder", [("one_rank", "own"), ("two_ranks", "own")], indirect=True, ids="-".join)
+@pytest.mark.parametrize(
+    "folder", [("one_rank", "own"), ("two_ranks", "own"), ("two_ranks", "own@cp2")], indirect=True, ids="-".join
+)
 def test_a_users_advantages_and_loss_give_the_gradient_of_their_formulas(folder, monkeypatch):
     def read_rollout(*arguments, read=oracle.read_rollout):
         rollout = read(*arguments)
@@ -190,7 +195,9 @@ def test_each_bound_bites_on_some_tokens_and_not_on_all(one_rank, name, metric):
 
 
 @pytest.mark.parametrize(
-    "name", [*ON_TWO_RANKS, "stop-strings@tp2", "stop-strings@pp2", "contrary-mixtral@tp2", "contrary-qwen3-moe@ep2"]
+    "name",
+    [*ON_TWO_RANKS, "stop-strings@tp2", "stop-strings@pp2", "contrary-mixtral@tp2", "contrary-qwen3-moe@ep2"]
+    + ["all-at-once@cp2", "sequence-mask@cp2", "contrary-mixtral@cp2"],
 )
 def test_other_ranks_and_packs_give_the_same_samples_loss_and_gradients(one_rank, two_ranks, name):
     one, two = one_rank[name.partition("@")[0]], two_ranks[name]

@@ -47,6 +47,7 @@ def two_ranks(jobs, tmp_path_factory):
     chosen = {
         "alone": [*jobs["alone"], "distillation.offload=true", *validated(folder)],
         "dialogues": [*jobs["dialogues"], "vllm.tensor_parallel_size=2"],
+        "cp2": [*jobs["beside_rewards"], "model.context_parallel_size=2"],
         "reward_model": jobs["reward_model"],
     }
     with trainings(torchrun(2), folder, chosen) as launch:
@@ -54,6 +55,7 @@ def two_ranks(jobs, tmp_path_factory):
 
 
 JOBS = [("one_rank", "alone"), ("one_rank", "beside_rewards"), ("two_ranks", "alone"), ("two_ranks", "dialogues")]
+JOBS += [("two_ranks", "cp2")]
 
 
 @pytest.mark.parametrize("folder", JOBS, indirect=True, ids="-".join)

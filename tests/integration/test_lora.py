@@ -63,6 +63,7 @@ def two_ranks(jobs, one_rank, tmp_path_factory):
     chosen = {
         "syncs": with_options([*jobs["merged"], TP2], syncs=True),
         "several": [*jobs["several"], *RELEASE_AT_ONCE],
+        "cp2": [*jobs["several"], "model.context_parallel_size=2"],
         "offloaded": jobs["offloaded"],
         "bfloat16-syncs": with_options([*jobs["bfloat16"], TP2], syncs=True),
         "experts": [*jobs["experts"], TP2],
@@ -86,7 +87,8 @@ def with_peft(base, adapter):
 
 
 @runs(
-    ["syncs", "unshared", "several", "offloaded", "experts", "unpacked"], ["syncs", "several", "offloaded", "experts"]
+    ["syncs", "unshared", "several", "offloaded", "experts", "unpacked"],
+    ["syncs", "several", "cp2", "offloaded", "experts"],
 )
 def test_both_sides_agree_and_the_gradient_is_pefts(folder):
     errors = [line["train/token_mult_prob_error"] for line in read_jsonl(folder / "metrics.jsonl")]

@@ -36,6 +36,7 @@ ON_ONE_RANK = {name: [] for name in CONFIGS} | {f"{name}@lora": LORA for name in
 ON_TWO_RANKS = {f"{name}@tp": [TP2, *SHARDED] for name in ("qwen3.5", "qwen3-next", "gemma4", "gpt-oss")}
 ON_TWO_RANKS |= {f"{name}@tp": [TP2] for name in ("granite4-h", "nemotron-h", "lfm2", "ministral3-fp8")}
 ON_TWO_RANKS |= {f"{name}@ep": [EP2] for name in ("qwen3.5-moe", "gemma4-moe", "gpt-oss", "nemotron-h-moe")}
+ON_TWO_RANKS |= {f"{name}@cp": ["model.context_parallel_size=2"] for name in ("gemma4", "gpt-oss")}
 ON_TWO_RANKS |= {f"{name}@lora": LORA + EXPERTS + SHARDED for name in ("qwen3.5-moe", "gpt-oss", "glm4.5")}
 
 

@@ -6,7 +6,7 @@ import re
 import oracle
 import pytest
 import torch
-from launching import SUPPORT, deepspeed, torchrun, trainings, two_nodes, with_options
+from launching import SUPPORT, deepspeed, resume_from, torchrun, trainings, two_nodes, with_options
 from tiny import ARCHITECTURES, STOP_IDS, read_jsonl, write_jsonl
 
 import train_grpo
@@ -45,6 +45,7 @@ SIZES = {"tp": "vllm.tensor", "pp": "vllm.pipeline", "ep": "vllm.expert", "cp": 
 RELEASE_AT_ONCE = [
     f"deepspeed.zero_optimization.stage3_{limit}=0" for limit in ("param_persistence_threshold", "max_reuse_distance")
 ]
+CP2, EVERY_STEP = "model.context_parallel_size=2", ["checkpoint.keep_every=1"]
 AS_A_LARGE_MODEL = [*RELEASE_AT_ONCE, "optimizer.reduce_once=false"]
 NODE_SHARDS = [*AS_A_LARGE_MODEL, "deepspeed.zero_optimization.zero_hpz_partition_size=2"]
 
@@ -71,9 +72,10 @@ def in_layouts(jobs, names):
 
 
 @pytest.fixture(scope="module")
-def one_rank(jobs, tmp_path_factory):
+def one_rank(jobs, two_ranks, tmp_path_factory):
     extra = {
         "faults": with_options(jobs["qwen2"], faults=True),
+        "cp1 from cp2": lambda: [*jobs["llama"], resume_from(two_ranks["cp2 from cp4"], 2)],
         "other-seed": [*jobs["llama"], "seed=1", "data.shuffle=false"],
         "unshuffled": [*jobs["llama"], "data.shuffle=false"],
     }
@@ -82,13 +84,14 @@ def one_rank(jobs, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(jobs, tmp_path_factory):
+def two_ranks(jobs, four_ranks, tmp_path_factory):
     chosen = {name: [*jobs[name], "packing.tokens=100"] for name in ON_TWO_RANKS}
     chosen["one-prompt"] = jobs["one-prompt"]
     chosen["several"] = jobs["several"] + AS_A_LARGE_MODEL
     chosen["faults"] = with_options(jobs["qwen2"], faults=True)
     rows = [{"prompt": f"Q{number}", "answer": number} for number in range(train_grpo._LARGE_SOURCE_ROWS + 1)]
     chosen["large"] = [*jobs["mapped"], f"data.train={write_jsonl(tmp_path_factory.mktemp('large') / 'a.jsonl', rows)}"]
+    chosen["cp2 from cp4"] = lambda: [*jobs["llama"], CP2, resume_from(four_ranks["llama@cp4"], 1), *EVERY_STEP]
     chosen["tp-faults"] = with_options([*jobs["qwen2"], "vllm.tensor_parallel_size=2"], faults=True)
     with trainings(torchrun(2), tmp_path_factory.mktemp("two"), chosen | in_layouts(jobs, LAYOUTS_OF_TWO)) as launch:
         yield launch
@@ -97,6 +100,8 @@ def two_ranks(jobs, tmp_path_factory):
 @pytest.fixture(scope="module")
 def four_ranks(jobs, tmp_path_factory):
     chosen = in_layouts(jobs, LAYOUTS_OF_FOUR) | {"several+kl@hpz": jobs["several+kl"] + NODE_SHARDS}
+    chosen["llama@cp4"] += EVERY_STEP
+    chosen["hpz from cp4"] = lambda: [*jobs["llama"], *NODE_SHARDS, resume_from(launch["llama@cp4"], 1)]
     with trainings(torchrun(4), tmp_path_factory.mktemp("four"), chosen) as launch:
         yield launch
 
@@ -173,6 +178,15 @@ def test_any_layout_gives_the_samples_and_gradient_of_one_rank(folder, one_rank)
     assert len(ours) == len(theirs)
     if ours:
         assert oracle.relative_error(ours[0]["gradient"], theirs[0]["gradient"]) < 1e-5
+
+
+@runs([("two_ranks", "cp2 from cp4"), ("one_rank", "cp1 from cp2"), ("four_ranks", "hpz from cp4")])
+def test_a_checkpoint_moves_between_context_parallel_sizes(folder, four_ranks):
+    unbroken = four_ranks["llama@cp4"]
+    assert read_jsonl(folder / "samples/step_3.jsonl") == read_jsonl(unbroken / "samples/step_3.jsonl")
+    ours, theirs = (torch.load(run / "updates.pt") for run in (folder, unbroken))
+    assert len(ours) == (1 if "cp1" in folder.name else 2)
+    assert oracle.relative_error(ours[-1]["gradient"], theirs[-1]["gradient"]) < 2e-4
 
 
 @runs(SHARDED, SMOKE)

@@ -20,6 +20,7 @@ import train_grpo
 EXAMPLES = SUPPORT / "example_vision.py"
 TRAINED = "model.vision.train=true"
 ON_TWO_RANKS = ["smolvlm", "qwen2.5-vl", "qwen3.5", "gemma3", "gemma4"]
+SHARING_PACKS = ["qwen3-vl", "gemma3"]
 DRAWN = ["grpo={num_prompts_per_step: 30, max_num_steps: 3}", "generation.max_new_tokens=4"]
 TURNS = ["generation.max_new_tokens=200", "environment.max_turn_tokens=8", "logger.sample_fields=prompt_ids"]
 
@@ -70,6 +71,9 @@ def two_ranks(job, one_rank, tmp_path_factory):
     # With so few samples, a rank has a pack without an image, or with nothing at all.
     uneven = [TRAINED, "grpo={num_prompts_per_step: 2, num_generations_per_prompt: 2}", "packing.tokens=40"]
     jobs = {name: lambda name=name: job(name, *uneven) for name in ON_TWO_RANKS}
+    jobs |= {
+        f"{name}@cp2": lambda name=name: job(name, TRAINED, "model.context_parallel_size=2") for name in SHARING_PACKS
+    }
     camera = [f"environment={{name: '{EXAMPLES}:Camera', start: reset}}", "environment.max_observation_tokens=64"]
     jobs |= {
         "environment": lambda: job("qwen3-vl", *camera, *TURNS, "vllm.tensor_parallel_size=2"),
@@ -123,7 +127,7 @@ def test_swapped_images_or_a_changed_tower_stop_the_run(name, one_rank):
     assert "the engine's image_encoder." in outcomes["tower"]
 
 
-@pytest.mark.parametrize("name", ON_TWO_RANKS)
+@pytest.mark.parametrize("name", ON_TWO_RANKS + [f"{name}@cp2" for name in SHARING_PACKS])
 def test_a_tower_is_trained_on_two_ranks_of_which_one_may_have_no_image(name, two_ranks):
     for expected, seen in follows_the_oracle(two_ranks[name]):
         assert oracle.relative_error(tower_of(seen["gradient"]), tower_of(expected.gradient)) < 2e-4

@@ -15,6 +15,7 @@ A job's options, given with launching.with_options():
     turns     after training, extend finished samples by a second turn, and write turns.json
     flips     after training, change one value in each tensor of the engine in turn, and write flips.json
     faults    after training, plant each fault of faults.py in turn, and write faults.json
+    traffic   count the last step's collectives, and write them with the dry run's to traffic.json
     images    count how often each image is encoded. After training, plant vision_faults.py's, and write faults.json
 """
 
@@ -30,6 +31,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+import counting
 import cpu_experts
 import cpu_fp8
 import cpu_kernels
@@ -43,7 +45,7 @@ from overflows import plant_overflows
 import train_grpo
 
 
-def observe(trainer):
+def observe(trainer, gradients):
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
     updates, passes, policy = [], Counter(), trainer.policy
@@ -78,7 +80,8 @@ def observe(trainer):
 
     sync = trainer.engine.sync
     trainer.engine.sync = lambda weights, version: sync(watched(weights), version)
-    policy.step = recording_step
+    if gradients:  # which takes gathers of its own
+        policy.step = recording_step
     policy.logprobs = count("previous", policy.logprobs)
     policy.accumulate = count("train", policy.accumulate)
     if trainer.reference:
@@ -273,7 +276,7 @@ def main(jobs):
             routing.contrary_engine(job.get("contrary")),
         ):
             trainer = train_grpo.Trainer(config, run)
-            updates, passes = observe(trainer)
+            updates, passes = observe(trainer, gradients=not job.get("traffic"))
             if job.get("overflows"):
                 plant_overflows(trainer, job["overflows"])
             if job.get("growth"):
@@ -290,7 +293,10 @@ def main(jobs):
             routes = routing.compare_sides(trainer) if config.model.routing_replay else {}
             if job.get("images"):
                 vision_faults.count_encodings(trainer, passes)
+            counts = counting.count_the_last_step(trainer) if job.get("traffic") else None
             trainer.train()
+        if counts:
+            counting.write_beside_the_estimate(counts, trainer)
         (run.folder / f"rewarded_by_{trainer.ranks.rank}.json").write_text(json.dumps(rewarded))
         assert not trainer.engine.llm.llm_engine.has_unfinished_requests(), "vLLM still tracks finished requests"
         readings = {sample: lengths for share in trainer.ranks.gather(readings) for sample, lengths in share.items()}

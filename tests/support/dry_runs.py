@@ -31,5 +31,4 @@ def arguments(tmp_path):
 
 
 def dry_run(arguments):
-    options, config = train_grpo.parse_command([*arguments, "--dry-run"])
-    train_grpo.dry_run(config, options.ranks, options.gpu_gib)
+    train_grpo._open_run([*arguments, "--dry-run"])

@@ -12,6 +12,10 @@ def spread(completion_ids, **_):
     return [0.5 if tied else sum(ids) % 7 / 7 for ids in completion_ids]
 
 
+def never_tied(completions, **_):
+    return [float(number**2) for number in range(len(completions))]
+
+
 def of_a_wrapped_answer(completion_ids, wrapped, **_):
     return spread(completion_ids, answer=[item.value for item in wrapped])
 

@@ -11,6 +11,12 @@ LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, 
 LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
 GENTLE = ["optimizer.lr=3e-4", "vllm.use_inductor=false"]  # at the usual rate, a nucleus shrinks to one token
 UNFUSED = ["vllm.fused_decode=false", "model.fused_attention=false"]
+# As for a model that is too large to stay gathered, or to hold its whole gradient.
+OVERLAPPED = ["optimizer.reduce_once=false", "model.activation_checkpointing=true"]
+OVERLAPPED += [
+    f"deepspeed.zero_optimization.{setting}"
+    for setting in ("overlap_comm=true", "stage3_param_persistence_threshold=0", "stage3_max_reuse_distance=0")
+]
 BFLOAT16_GAP = 0.1  # of a gradient: bfloat16 keeps 8 bits, and each layer rounds many times
 
 

@@ -134,9 +134,10 @@ def execute(*command, env=CPU, cwd=None, preloaded=True):
         return job.finish()
 
 
-def execute_together(launchers, *arguments, env=CPU):
+def execute_together(launchers, *arguments, env=CPU, folders=None):
     with ExitStack() as stack:
-        jobs = [stack.enter_context(Job(*launcher, *arguments, env=env)) for launcher in launchers]
+        places = zip(launchers, folders or [None] * len(launchers), strict=True)
+        jobs = [stack.enter_context(Job(*launcher, *arguments, env=env, cwd=folder)) for launcher, folder in places]
         return [job.finish() for job in jobs]
 
 

@@ -120,11 +120,15 @@ DEEPSPEED = {
     "deepspeed.accelerator.cpu_accelerator:CPU_Accelerator": "is_fp16_supported",
     "deepspeed.ops": "__compatible_ops__",
     "deepspeed.utils.z3_leaf_module": "set_z3_leaf_modules",
-    "deepspeed.runtime.zero.partition_parameters": "Init ds_id ds_numel ds_tensor partition_numel",
-    "deepspeed.runtime.engine:DeepSpeedEngine": "optimizer backward step was_step_applied empty_partition_cache",
+    "deepspeed.utils.groups": "_get_zero_param_intra_parallel_group",
+    "deepspeed.runtime.zero.partition_parameters": """
+        Init ds_id ds_numel ds_shape ds_tensor ds_secondary_tensor partition_numel""",
+    "deepspeed.runtime.engine:DeepSpeedEngine": """
+        module optimizer backward step was_step_applied empty_partition_cache zero_overlap_comm""",
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
         optimizer param_groups fp16_groups fp16_partitioned_groups_flat fp32_partitioned_groups_flat
         initialize_optimizer_states reduce_and_partition_stream _offload_boundary_param_ids _get_norm_groups
         _prepare_sub_group _release_sub_group _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-        _DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads check_overflow loss_scale""",
+        _DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads check_overflow loss_scale
+        reduce_ready_partitions_and_remove_grads partition_grads communication_data_type""",
 }

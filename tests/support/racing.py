@@ -1,7 +1,7 @@
 """Jobs in which the trainer computes on another CUDA stream than ZeRO-3 reduces on.
 
-racing.py delayed MODEL OUTPUT.json     the policy alone, with ZeRO-3's stream held back
-racing.py own|side OUTPUT.json ARGS...  a whole run, on the stream that the trainer keeps or on vLLM's
+racing.py delayed MODEL OUTPUT.json ARGS...  the policy alone, with ZeRO-3's stream held back
+racing.py own|side OUTPUT.json ARGS...       a whole run, on the stream that the trainer keeps or on vLLM's
 
 In float16, the gradient of a whole run's second update overflows once.
 """
@@ -47,11 +47,11 @@ def hold_back_reductions(zero, computing):
     zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads = late
 
 
-def delayed(model, output):
+def delayed(model, output, *more):
     """The norm that an update sees, with no wait of the test's own between the last pack and the step."""
     train_grpo.BUCKET_ELEMENTS = 50_000
     overrides = [f"model.name={model}", "data.train=unused", "model.compile=false", "packing.tokens=256"]
-    config = train_grpo.load_config(None, [*overrides, "loss.use_importance_sampling_correction=false"])
+    config = train_grpo.load_config(None, [*overrides, "loss.use_importance_sampling_correction=false", *more])
     ranks, files = train_grpo.Ranks(), train_grpo.ModelFiles(config.model)
     outline = train_grpo.build_outline(config.model, files, gpu=True)
     plan = train_grpo.plan_memory(config, train_grpo.ModelShape.of(outline, outline.dtype), ranks.size, None, 128)
@@ -61,8 +61,9 @@ def delayed(model, output):
         sample.advantage = (-1.0) ** number
 
     def norm():
-        for pack in policy.make_packs(samples):
-            policy.accumulate(pack, config.loss, 1000)
+        with policy._zero.summing():
+            for pack in policy.make_packs(samples):
+                policy.accumulate(pack, config.loss, 1000)
         return policy.step(lr=0)
 
     norms = {"in order": norm()}

@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
@@ -82,6 +83,14 @@ def make_model(folder, architecture="llama", template=TEMPLATE, **changes):
     model.generation_config = GenerationConfig(eos_token_id=STOP_IDS, do_sample=True, top_k=2, repetition_penalty=2.0)
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def make_endless_model(folder, **changes):
+    """With a small top-k it never ends a completion, since the logits of its end tokens are 0."""
+    weights = load_file(make_model(folder, **changes) / "model.safetensors")
+    weights["lm_head.weight"][STOP_IDS] = 0
+    save_file(weights, folder / "model.safetensors")
     return folder
 
 

@@ -43,7 +43,7 @@ def test_a_carried_sample_comes_back_with_all_its_streams(tmp_path):
     sample.streams |= {"teacher": np.arange(5.0), "stale_cache": np.arange(5) < 4}
     train_grpo._store_routes(sample, [np.arange(8, dtype=np.uint8).reshape(4, 1, 2)])
     homes = train_grpo.write_tensors(train_grpo.carried_tensors(sample), tmp_path, "carried")
-    stored = train_grpo._read_carried(Mock(_files=lambda _: set(homes.values())))
+    stored = train_grpo._read_carried(Mock(_files=lambda _: set(homes.values())), lambda draw: draw == 4)
     train_grpo._restore_sample(fresh, stored[4, 0])
     np.testing.assert_equal(fresh.streams, sample.streams)
     np.testing.assert_equal(fresh.token_ids, sample.token_ids)

@@ -104,7 +104,8 @@ def test_the_plan_counts_the_teachers_shards_and_offloads_them_if_it_must(
     shard = 2 * billions * 1e9 / ranks / GIB
     on_gpu = [float(size) for size in re.findall(r"\+ teacher ([\d.]+)", report)]
     assert on_gpu == pytest.approx([] if is_offloaded else [shard] * 4, abs=0.1)
-    assert float(re.search(r"of which ([\d.]+)", report)[1]) == pytest.approx(shard * is_offloaded, abs=0.1)
+    on_host = [float(size) for size in re.findall(r"\+ offloaded ([\d.]+)", report)]
+    assert on_host == pytest.approx([shard] * is_offloaded, abs=0.1)
     assert f"distillation.offload={is_offloaded}" in report and "\n  distil " in report
     assert float(re.search(r"peak +([\d.]+)", report)[1]) <= 79 * train_grpo.USABLE_SHARE
 
