@@ -8490,7 +8490,8 @@ class Policy:
         if compiled and config.model.fused_attention:
             _use_hopper_attention(self.lm)
         self.lm.set_output_embeddings(_build_head(config, self.lm, files._family, compiled))
-        longest = max(1 << plan.max_length.bit_length(), PACK_MULTIPLE)  # rounded, so that other data compiles nothing
+        # The longest segment is a sample or a pack's filler. It is rounded, so that other data compiles nothing.
+        longest = max(1 << plan.max_length.bit_length(), plan.context_parallel_size * PACK_MULTIPLE)
         self.model = PackedModel(self.lm, self.packed, longest, config.model.routing_replay)
         self.model._vision = files._vision
         files._tuning.choose_trained(self.lm, frozen)

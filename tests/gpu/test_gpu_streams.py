@@ -35,7 +35,7 @@ LARGE_JOBS = {  # ranks, whether it is compiled, whether it has our kernels, and
     "plain": (1, False, False, []),
     "compiled": (1, True, False, []),
     "fused": (1, True, True, []),
-    "in_turn": (2, False, False, IN_TURN),
+    "in_turn": (2, False, False, [*IN_TURN, "vllm.tensor_parallel_size=2"]),
     "reduced_once": (2, False, True, []),
     "overlapped": (2, True, True, OVERLAPPED),
     "cp2": (2, True, True, ["model.context_parallel_size=2", *OVERLAPPED]),
@@ -55,7 +55,7 @@ def test_a_large_job_gives_the_plain_gradient_of_its_samples(job, large_model, t
         "generation": {"max_new_tokens": 512},
         "optimizer": {"lr": 1e-12, "offload": False},
         "packing": {"tokens": 8192},
-        "vllm": {"sleep": False, "use_inductor": False, "tensor_parallel_size": ranks},
+        "vllm": {"sleep": False, "use_inductor": False},
         "checkpoint": {"save_period": None},
         "output_dir": str(tmp_path / "run"),
     }
