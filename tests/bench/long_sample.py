@@ -62,11 +62,12 @@ def main():
     if options.sharded:
         plan = replace(plan, keep_gathered=False, reduces_once=False, overlaps=True)
     policy, unshared = setup.load_policy(plan, ranks), None
+    measure(policy, config, 2 * PROMPT_TOKENS)  # the first update allocates state that then stays
     for size in setup.budget.context_parallel_sizes:
         policy.plan = replace(plan, context_parallel_size=size)
         for_the_pass, peak, gradient = measure(policy, config, options.tokens)
         parts = setup.budget.phases(policy.plan, options.tokens // size)["train"]
-        estimate = sum(size for part, size in parts.items() if part not in ("runtime", "engine", "KV cache"))
+        estimate = sum(held for part, held in parts.items() if part not in ("runtime", "engine", "KV cache"))
         unshared = unshared or gradient
         if ranks.first:
             print(

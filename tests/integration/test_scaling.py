@@ -8,6 +8,7 @@ import pytest
 from launching import (
     SCRIPT,
     SUPPORT,
+    TESTS,
     base_config,
     execute,
     execute_together,
@@ -16,7 +17,7 @@ from launching import (
     two_nodes,
     with_options,
 )
-from tiny import make_endless_model, write_jsonl
+from tiny import make_endless_model, read_jsonl, write_jsonl
 
 LARGE = ["model.offload=true", "optimizer.reduce_once=false", "model.activation_checkpointing=true"]
 LIMITS = {"param_persistence_threshold": 1000, "max_reuse_distance": 300_000, "max_live_parameters": 400_000}
@@ -84,6 +85,19 @@ def test_with_hpz_only_the_first_pass_and_the_sync_gather_across_nodes(four_rank
     )
     assert across == pytest.approx(2 * totals(counts, "bytes", ["reduction"])[0] / counts["packs"], rel=0.1)
     assert within > across
+
+
+def test_a_ranks_cost_for_samples_is_the_same_on_two_ranks_and_on_eight(tmp_path):
+    figures = []
+    for ranks in (2, 8):
+        result = execute(*torchrun(ranks), TESTS / "bench/sample_traffic.py", tmp_path / str(ranks), "--groups", 8)
+        assert result.returncode == 0, result.stdout[-6000:]
+        figures.append(json.loads(re.search(r"(?m)^\{.*", result.stdout)[0]))
+        lines = read_jsonl(tmp_path / f"{ranks}/samples/step_1.jsonl")
+        assert [line["group"] for line in lines] == sorted(list(range(8 * ranks)) * 8)
+    two, eight = figures
+    assert eight["received MiB"] < 1.25 * two["received MiB"] and eight["peak MiB"] < 1.25 * two["peak MiB"]
+    assert eight["received MiB"] == pytest.approx(64 * 16384 * 17 / 2**20, rel=0.1), "the dry run's bytes a token"
 
 
 def test_the_check_of_a_cluster_measures_both_networks_and_leaves_nothing(model, tmp_path):

@@ -92,6 +92,7 @@ def two_ranks(jobs, four_ranks, tmp_path_factory):
     rows = [{"prompt": f"Q{number}", "answer": number} for number in range(train_grpo._LARGE_SOURCE_ROWS + 1)]
     chosen["large"] = [*jobs["mapped"], f"data.train={write_jsonl(tmp_path_factory.mktemp('large') / 'a.jsonl', rows)}"]
     chosen["cp2 from cp4"] = lambda: [*jobs["llama"], CP2, resume_from(four_ranks["llama@cp4"], 1), *EVERY_STEP]
+    chosen["overridden"] = with_options([*jobs["llama"], "grpo.max_num_steps=1"], override=True)
     chosen["tp-faults"] = with_options([*jobs["qwen2"], "vllm.tensor_parallel_size=2"], faults=True)
     with trainings(torchrun(2), tmp_path_factory.mktemp("two"), chosen | in_layouts(jobs, LAYOUTS_OF_TWO)) as launch:
         yield launch
@@ -187,6 +188,12 @@ def test_a_checkpoint_moves_between_context_parallel_sizes(folder, four_ranks):
     ours, theirs = (torch.load(run / "updates.pt") for run in (folder, unbroken))
     assert len(ours) == (1 if "cp1" in folder.name else 2)
     assert oracle.relative_error(ours[-1]["gradient"], theirs[-1]["gradient"]) < 2e-4
+
+
+def test_a_program_that_replaces_the_update_gets_the_samples_of_all_ranks_whole(two_ranks):
+    run = two_ranks["overridden"]
+    logged = [sample["completion_ids"] for sample in read_jsonl(run / "samples/step_1.jsonl")]
+    assert json.loads((run / "given.json").read_text()) == logged and len(logged) == 12
 
 
 @runs(SHARDED, SMOKE)

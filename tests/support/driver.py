@@ -15,6 +15,7 @@ A job's options, given with launching.with_options():
     turns     after training, extend finished samples by a second turn, and write turns.json
     flips     after training, change one value in each tensor of the engine in turn, and write flips.json
     faults    after training, plant each fault of faults.py in turn, and write faults.json
+    override  replace Trainer.update, and write the tokens that the last rank is given to given.json
     traffic   count the last step's collectives, and write them with the dry run's to traffic.json
     images    count how often each image is encoded. After training, plant vision_faults.py's, and write faults.json
 """
@@ -115,6 +116,18 @@ def observe_versions(trainer):
 
     trainer._collector.accept = recording_accept
     return versions
+
+
+def override_update(trainer):
+    given, update = [], trainer.update
+
+    def reading_update(samples, lr):
+        given.extend(sample.token_ids[sample.chosen].tolist() for sample in samples)
+        if trainer.ranks.rank == trainer.ranks.size - 1:
+            (trainer.run.folder / "given.json").write_text(json.dumps(given))
+        return update(samples, lr)
+
+    trainer.update = reading_update
 
 
 def observe_readings(trainer):
@@ -293,6 +306,8 @@ def main(jobs):
             routes = routing.compare_sides(trainer) if config.model.routing_replay else {}
             if job.get("images"):
                 vision_faults.count_encodings(trainer, passes)
+            if job.get("override"):
+                override_update(trainer)
             counts = counting.count_the_last_step(trainer) if job.get("traffic") else None
             trainer.train()
         if counts:

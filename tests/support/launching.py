@@ -30,6 +30,7 @@ PRELOADED = [
     SCRIPT,
     ROOT / "launch/export.py",
     ROOT / "launch/diagnose.py",
+    TESTS / "bench/sample_traffic.py",
     *(SUPPORT / f"{name}.py" for name in ("driver", "diagnosing", "saboteur")),
     *(SUPPORT / f"{name}.py" for name in ("policy_alone", "serve_adapter", "serve_model", "trl_losses")),
 ]

@@ -42,3 +42,40 @@ def test_the_longest_context_is_the_edge_of_what_passes(arguments, capsys):
     dry_run([*local, f"generation.max_new_tokens={8192 + longest - needed}"])
     with pytest.raises(train_grpo.ConfigError, match="may not fit|does not fit"):
         dry_run([*local, f"generation.max_new_tokens={8192 + longest - needed + 1}"])
+
+
+def table_row(report, title):
+    return [float(cell.replace(",", "")) for cell in re.search(rf"  {title} +(.*)", report)[1].split()]
+
+
+def test_the_traffic_table_is_what_a_ring_sends(arguments, capsys):
+    local = arguments(ROOT / "configs/qwen3-30b-a3b.yaml")[0]
+    dry_run([*local, "--ranks=16", "--gpu-gib=80", "--gpus-per-node=8", "--node-bandwidth=50"])
+    report = capsys.readouterr().out
+    packs = int(re.search(r"in (\d+) pack", report)[1])
+    _, into_gpu, into_node, seconds = table_row(report, "reducing gradients")
+    assert "reduced for each pack" in report and into_gpu == into_node
+    assert into_gpu == pytest.approx(packs * 4 * 30.53 * 15 / 16, rel=1e-3)
+    assert seconds == pytest.approx(into_node / 50, abs=0.1)
+    dry_run([*local, "--ranks=16", "--gpu-gib=80", "--gpus-per-node=16"])
+    assert table_row(capsys.readouterr().out, "reducing gradients")[2] == 0
+
+
+def test_the_host_memory_for_samples_counts_their_routes_and_falls_with_more_engines(arguments, capsys):
+    def gib(*more):
+        dry_run([*local, "--gpu-gib=140", *more])
+        return float(re.search(r"\+ samples ([\d.]+)", capsys.readouterr().out)[1])
+
+    local = arguments(ROOT / "configs/qwen3-235b-a22b.yaml")[0]
+    replayed = gib("--ranks=128", "model.routing_replay=true")
+    assert replayed > 5 * gib("--ranks=128", "model.routing_replay=false") > 0
+    assert gib("--ranks=256", "model.routing_replay=true") == pytest.approx(replayed / 2, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--ranks=12", "--gpus-per-node=8"], "8 does not divide the 12"), (["--tflops=0"], "--tflops goes with")],
+)
+def test_an_impossible_cluster_is_refused(flags, words, arguments):
+    with pytest.raises(train_grpo.ConfigError, match=words):
+        dry_run([*arguments(ROOT / "configs/qwen2.5-7b.yaml")[0], *flags])

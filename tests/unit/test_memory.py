@@ -134,3 +134,27 @@ def test_without_inductor_cuda_graphs_stay():
     assert arguments["compilation_config"]["backend"] == "eager"
     assert max(arguments["compilation_config"]["cudagraph_capture_sizes"]) >= arguments["max_num_seqs"]
     assert "enforce_eager" not in arguments
+
+
+def plan_on_nodes(shape, ranks, gib, *overrides):
+    return MemoryBudget(configured(*overrides), shape, Layout(ranks), node_ranks=min(ranks, 8)).plan(gib * GIB, 4096)
+
+
+def savings(plan):
+    return plan.reduces_once, plan.overlaps, plan.node_shards
+
+
+def test_traffic_is_saved_as_far_as_memory_allows():
+    huge = ModelShape(32_763_876_352, 778_567_680, 64, 5120, 5120, 1024, 27648, 152064, 2)  # Qwen2.5-32B
+    assert savings(plan_on_nodes(MEDIUM, 1, 78)) == (False, False, 1)
+    assert savings(plan_on_nodes(MEDIUM, 16, 78)) == (True, False, 1)
+    assert savings(plan_on_nodes(huge, 8, 140)) == (False, True, 1), "one node has no slower network to avoid"
+    assert savings(plan_on_nodes(huge, 64, 140)) == (False, True, 8)
+    assert savings(plan_on_nodes(LARGE, 32, 64)) == (True, True, 8)
+
+
+def test_the_config_decides_over_each_saving():
+    zero = "deepspeed.zero_optimization"
+    asked = ["optimizer.reduce_once=false", f"{zero}.overlap_comm=false", f"{zero}.zero_hpz_partition_size=4"]
+    assert savings(plan_on_nodes(MEDIUM, 16, 78, *asked)) == (False, False, 4)
+    assert savings(plan_on_nodes(MEDIUM, 16, 78, asked[0])) == (False, True, 1)

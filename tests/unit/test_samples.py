@@ -1,6 +1,7 @@
 """A sample's named streams, and episodes of several sequences."""
 
 import copy
+import pickle
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -84,3 +85,35 @@ def test_an_episodes_sequences_stay_in_one_update_and_share_only_equal_prompts(g
     assert [(len(batch.samples), batch.tokens) for batch in batches] == [(4, 14), (1, 6)]
     group[2].prompt = replace(group[2].prompt, token_ids=group[2].prompt.token_ids[:-1])
     assert [len(bundle) for bundle in train_grpo.bundle_samples(group, 1000)] == [2, 1, 2]
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.lists(st.integers(1, 60), min_size=2, max_size=4)), min_size=1))
+def test_summaries_give_the_advantages_packs_and_metrics_of_whole_samples(groups):
+    whole = [sample for n, (prompt, lengths) in enumerate(groups) for sample in make_group(n, prompt, lengths)]
+    for sample in whole:
+        sample.reward = sample.length % 3 / 2
+        sample.versions[-1] = sample.index % 2
+    job = Mock(rank=0, gather=lambda own: [pickle.loads(pickle.dumps(own))])
+    summaries = train_grpo._share_summaries(copy.deepcopy(whole), job)
+
+    def results(samples):
+        train_grpo._assign_advantages(samples, configured())
+        plan = train_grpo.MemoryPlan(100, False, False, False, 0, 0, 100)
+        plans = train_grpo._plan_for_ranks(samples, plan, 3, Mock(prompt_copies_per_token=8), True, True)
+        packs = [[[[(s.group, s.index) for s in bundle] for bundle in pack] for pack in own] for own in plans]
+        metrics = train_grpo.rollout_metrics(samples) | train_grpo.staleness_metrics(samples, 1)
+        return [sample.advantage for sample in samples], packs, metrics
+
+    assert results(summaries) == results(whole)
+    assert [summary.whole().advantage for summary in summaries] == [sample.advantage for sample in whole]
+
+
+def test_a_summary_does_not_grow_with_its_sample():
+    sizes = []
+    job = Mock(rank=0, gather=lambda own: sizes.append(len(pickle.dumps(own))) or [own])
+    for tokens in (300, 30_000):
+        group = make_group(0, tokens, [tokens] * 2, content="a" * tokens, column="b" * tokens)
+        for sample in group:
+            sample.completion, sample.outcome.logged_columns = "c" * tokens, {"note": "d" * tokens}
+        train_grpo._share_summaries(group, job)
+    assert sizes[1] < sizes[0] + 20
