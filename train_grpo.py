@@ -1396,7 +1396,18 @@ class Config(Section):
                 raise ValueError(f"deepspeed.zero_optimization.{key}: remove it, and set {name}.offload instead")
             if device == "cpu":
                 section.offload = True
+        if zero.get("overlap_comm") not in (None, "auto"):
+            try:
+                zero["overlap_comm"] = pydantic.TypeAdapter(bool).validate_python(zero["overlap_comm"])
+            except pydantic.ValidationError:
+                raise ValueError("deepspeed.zero_optimization.overlap_comm: must be true, false or auto") from None
         return self
+
+    @property
+    def _zero_settings(self) -> dict[str, Any]:
+        """Those of deepspeed.zero_optimization that are not left to the trainer."""
+        zero = self.deepspeed.get("zero_optimization", {})
+        return {key: value for key, value in zero.items() if value not in (None, "auto")}
 
     @pydantic.model_validator(mode="after")
     def check_together(self) -> Self:
@@ -1723,6 +1734,7 @@ def _saved_settings(run_or_checkpoint: Path) -> dict[str, Any]:
     folder = run_or_checkpoint.resolve()
     tree = read_config_file(run_or_checkpoint / "config.yaml", [])
     tree = merge(tree, {"data": {"train": None}, "checkpoint": {"resume_from": None, "keep_top_k": 0}})
+    tree = merge(tree, {"model": {"context_parallel_size": "auto"}})  # an evaluation may have fewer ranks
     return tree | {"output_dir": str(folder.parents[1] if folder.parent.name == "checkpoints" else folder)}
 
 
@@ -1780,6 +1792,9 @@ def _argument_parser() -> argparse.ArgumentParser:
     mode.add_argument("--check-cluster", action="store_true", help="test and time the job's network and storage")
     for option, (kind, meaning) in _DRY_RUN_OPTIONS.items():
         parser.add_argument(option, type=kind, metavar="N", help=f"for --dry-run: {meaning}")
+    # Abbreviations that were unique before the options above.
+    parser.add_argument("--c", dest="config", help=argparse.SUPPRESS)
+    parser.add_argument("--g", "--gp", "--gpu", "--gpu-", dest="gpu_gib", type=float, help=argparse.SUPPRESS)
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the DeepSpeed launcher
     return parser
 
@@ -3363,8 +3378,7 @@ def _fetch_samples(wanted: Sequence[Sequence[Any]], ranks: Ranks, with_routes: b
             tokens += summary._size
             if summary.holder == ranks.rank:
                 sample = summary.whole()
-                if not with_routes:
-                    sample.streams.pop("routes", None)
+                sample.streams = {name: it for name, it in sample.streams.items() if with_routes or name != "routes"}
                 outgoing[rank].append((place, sample))
     arrived: dict[int, Sample] = {}
     for number in sorted(rounds):
@@ -7360,11 +7374,14 @@ class MemoryBudget(_MemoryEstimate):
     def plan(self, free_bytes: int | None, max_length: int, host_bytes: float = math.inf) -> MemoryPlan:
         """Settle every `auto`. `free_bytes` is None on a CPU, and `host_bytes` is one rank's share."""
         asked = self.config.model.context_parallel_size
+        too_small: list[MemoryPlan] = []
         for size in self.context_parallel_sizes if asked == "auto" else [asked]:
             plan = self._plan_for(size, free_bytes, max_length, host_bytes)
             if plan.tokens_that_fit is None or plan.tokens_that_fit >= max_length:
-                break
-        return plan
+                return plan
+            if not too_small or size <= self.node_ranks:  # only a sure fit is worth an exchange between nodes
+                too_small.append(plan)
+        return too_small[-1]
 
     def _plan_for(self, context_size: int, free_bytes: int | None, max_length: int, host_bytes: float) -> MemoryPlan:
         config = self.config
@@ -7419,7 +7436,7 @@ class MemoryBudget(_MemoryEstimate):
 
     def _asked_for(self) -> dict[str, Any]:
         """The savings of traffic that the config turns on or off itself."""
-        zero = self.config.deepspeed.get("zero_optimization", {})
+        zero = self.config._zero_settings
         asked = {
             "overlaps": zero.get("overlap_comm", "auto"),
             "node_shards": zero.get("zero_hpz_partition_size", "auto"),
@@ -7726,7 +7743,7 @@ def _context_parallel_sizes(config: ModelConfig, outline: PreTrainedModel, ranks
     if asked not in sizes:
         raise ConfigError(
             f"model.context_parallel_size: {asked} must divide both the number of ranks ({ranks}) and the model's "
-            f"attention heads ({family.heads}). These do: {', '.join(map(str, sizes))}."
+            f"attention heads ({family.heads}). These do: {', '.join(map(str, sizes))}. A dry run takes --ranks."
         )
     return sizes
 
@@ -8073,8 +8090,8 @@ def zero3_config(config: Config, plan: MemoryPlan, dtype: torch.dtype, ranks: Ra
     if ranks.size > 1:
         generated["communication_data_type"] = "fp32"
     # The plan has read this key of the config, and leaves it out for a frozen model.
-    node_shards = {"zero_optimization": {"zero_hpz_partition_size": plan.node_shards}}
-    return merge(merge(generated, config.deepspeed), node_shards)
+    asked = config._zero_settings | {"zero_hpz_partition_size": plan.node_shards}
+    return merge(generated, config.deepspeed | {"zero_optimization": asked})
 
 
 def skip_deepspeed_cpu_build() -> None:
@@ -8381,7 +8398,7 @@ class _Zero3:
     def release_gathered(self) -> None:
         """Drop the whole copies of parameters, which would go stale when their shards are overwritten."""
         self.engine.empty_partition_cache()
-        _drop_node_shards(self.engine.module.parameters())
+        _drop_node_shards(self.engine.parameters())
 
 
 # ============================================================ Policy
@@ -12033,6 +12050,8 @@ def lock_folder(folder: Path) -> TextIO:
 class Run:
     """The output folder and the console. Only the first rank writes to them through this class."""
 
+    _steps_being_saved: Sequence[int] = ()  # in the background
+
     # The word on the console, the metric, and its format.
     STEP_LINE = (
         ("reward", "train/reward", ".3f"),
@@ -12186,7 +12205,8 @@ class Run:
     def wants_checkpoint(self, step: int) -> bool:
         saving = self.config.checkpoint
         is_periodic = any(period and step % period == 0 for period in (saving.save_period, saving.keep_every))
-        is_among_best = step in best_steps([*saved_checkpoints(self.folder), step], saving, self.history)
+        rivals = [*self._steps_being_saved, *saved_checkpoints(self.folder)]
+        is_among_best = step in best_steps([*rivals, step], saving, self.history)
         is_last = bool(saving.save_period) and step == self.config.grpo.max_num_steps
         return is_periodic or is_among_best or is_last
 
@@ -12213,7 +12233,10 @@ class Run:
         saved, saving = saved_checkpoints(self.folder), self.config.checkpoint
         for step in saved.keys() - steps_to_keep(saved, saving, self.history):
             if saved[step].resolve() != Path(saving.resume_from or ".").resolve():
-                shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
+                try:
+                    shutil.rmtree(saved[step].rename(f"{saved[step]}.partial"), ignore_errors=True)  # never half of one
+                except OSError as error:
+                    self.say(f"Warning: the checkpoint of step {step} could not be removed ({error}).")
 
 
 def _is_shared(run: Run, ranks: Ranks) -> bool:
@@ -12895,8 +12918,8 @@ def _warn_of_overlap(inputs: Inputs) -> None:
 
 
 def _check_node_shards(config: Config, ranks: int) -> None:
-    size = config.deepspeed.get("zero_optimization", {}).get("zero_hpz_partition_size", 1)
-    if size != "auto" and ranks > 1 and not (type(size) is int and size > 0 and ranks % size == 0):
+    size = config._zero_settings.get("zero_hpz_partition_size", 1)
+    if ranks > 1 and not (type(size) is int and size > 0 and ranks % size == 0):
         raise ConfigError(f"deepspeed.zero_optimization.zero_hpz_partition_size: must divide the {ranks} ranks.")
 
 
@@ -12918,7 +12941,8 @@ class _ModelSetup:
         shape = ModelShape.of(self.outline, self.dtype)
         sizes = _context_parallel_sizes(config.model, self.outline, layout.ranks)
         self.budget = MemoryBudget(config, shape, layout, trains, context_parallel_sizes=sizes)
-        _check_node_shards(config, layout.ranks)
+        if trains:
+            _check_node_shards(config, layout.ranks)
         if files._vision:
             needed = _vision_module("encoder").needed_bytes(files._vision, self.dtype)
             self.budget = replace(self.budget, vision_bytes=needed)
@@ -14221,6 +14245,7 @@ class _Saver:
         if self.staging and not any(self.ranks.maximum([self.must_block])):
             with monitor.timed("save"):
                 self.wait()
+                self.ranks.gather(None)  # if that has raised on some rank, the others must not hold the lock
                 with self.progress.lock:
                     self.write_in_background(self.staging)
         elif failure := save_now():
@@ -14235,16 +14260,23 @@ class _Saver:
 
         def finish() -> None:
             outcome = problem or writer.finish(staging.copies.result().items(), carried)
-            if failure := self.conclude(step, outcome, True, began, note):
-                self.run.say(f"Warning: {failure}")
-            self.ranks.gather(None)  # so that no rank begins a save while the first still removes older ones
+            try:
+                if failure := self.conclude(step, outcome, True, began, note):
+                    self.run.say(f"Warning: {failure}")
+            finally:
+                self.run._steps_being_saved = []
+                self.ranks.gather(None)  # so that no rank begins a save while the first still removes older ones
 
+        self.run._steps_being_saved = [step]
         self.pending = staging.thread.submit(finish)
 
     def wait(self) -> None:
-        """Until the save in the background is done."""
-        if self.pending:
-            self.pending.result()
+        """Until the save in the background is done. Its error is raised once, and so cannot prevent the next save."""
+        if pending := self.pending:
+            try:
+                pending.result()
+            finally:
+                self.pending = None
 
     @property
     def seconds_to_stop(self) -> float:

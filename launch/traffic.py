@@ -71,11 +71,11 @@ class ShardedModel:
         self.forward_order = [outline, outline.get_decoder(), *owners]
         self.order = self.forward_order + [outline, *owners[::-1]] * has_backward
         self.parameters, self.cluster = list(outline.parameters()), cluster
-        threshold = zero.get("stage3_param_persistence_threshold", 10**5)
+        threshold = float(zero.get("stage3_param_persistence_threshold", 10**5))
         self.persistent = {parameter for parameter in self.parameters if parameter.numel() <= threshold}
-        self.reuse_distance = zero.get("stage3_max_reuse_distance", 10**9)
-        self.prefetched = zero.get("stage3_prefetch_bucket_size", 5 * 10**7)
-        self.most_live = zero.get("stage3_max_live_parameters", 10**9)
+        self.reuse_distance = float(zero.get("stage3_max_reuse_distance", 10**9))
+        self.prefetched = float(zero.get("stage3_prefetch_bucket_size", 5 * 10**7))
+        self.most_live = float(zero.get("stage3_max_live_parameters", 10**9))
         self.node_shards = zero["zero_hpz_partition_size"]
         self.whole: set[nn.Parameter] = set()
         self.unused: set[nn.Parameter] = set()  # fetched ahead for a backward pass that may not come

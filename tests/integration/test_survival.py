@@ -275,6 +275,11 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step_and_outlasts_an
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def test_an_error_in_a_background_save_ends_the_run_and_costs_no_step(train, tmp_path):
+    console = train(torchrun(2), tmp_path, mishap="error:saved:2:0", code=1)
+    assert "something broke" in console and steps_saved(tmp_path) == [2, 4]
+
+
 def test_an_error_between_the_updates_of_a_step_keeps_those_that_were_made(train, undisturbed, tmp_path):
     console = train(ALONE, tmp_path, "checkpoint.save_period=null", mishap="infinite-gradient:update:3:0", code=3)
     assert steps_saved(tmp_path) == [3] and "counts as done" in console

@@ -124,7 +124,7 @@ DEEPSPEED = {
     "deepspeed.runtime.zero.partition_parameters": """
         Init ds_id ds_numel ds_shape ds_tensor ds_secondary_tensor partition_numel""",
     "deepspeed.runtime.engine:DeepSpeedEngine": """
-        module optimizer backward step was_step_applied empty_partition_cache zero_overlap_comm""",
+        optimizer backward step was_step_applied empty_partition_cache zero_overlap_comm""",
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
         optimizer param_groups fp16_groups fp16_partitioned_groups_flat fp32_partitioned_groups_flat
         initialize_optimizer_states reduce_and_partition_stream _offload_boundary_param_ids _get_norm_groups

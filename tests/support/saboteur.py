@@ -26,6 +26,7 @@ MOMENTS = {
     "update": (train_grpo.Policy, "step", "train"),
     "saving": (safetensors.torch, "save_file", None),
     "pruning": (Path, "rename", None),
+    "saved": (train_grpo, "steps_to_keep", None),
     "export": (safetensors.torch, "save_file", "export"),
 }
 
@@ -62,6 +63,8 @@ def cause(mishap, trainer, step):
         cause("slow-disk", trainer, step)
         cause("failing", trainer, step)
         time.sleep(5)
+    elif mishap == "error":
+        raise RuntimeError("something broke")
     elif mishap == "hang":
         stuck_in_the_saboteur()
     elif mishap == "runaway":
@@ -92,6 +95,8 @@ def main(mishap, moment, step, rank):
             return False
         if moment == "saving":
             is_due = Path(arguments[1]).parent.name == f"step_{step}.partial"
+        elif moment == "saved":
+            is_due = trainer.steps_saved == int(step)
         elif moment == "pruning":
             is_due = str(arguments[1]).endswith(".partial") and trainer.steps_saved == int(step)
         else:

@@ -68,6 +68,24 @@ def test_a_step_is_saved_on_its_period_at_the_end_and_when_it_is_the_best(tmp_pa
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step_3", "step_6", "step_9"]
 
 
+def test_a_checkpoint_that_is_still_being_written_counts_among_the_best(tmp_path):
+    run = open_run(tmp_path, "checkpoint={keep_top_k: 1, metric_name: train/reward}")
+    for step, reward in enumerate([0.7, 0.2], 1):
+        run.log_metrics(step, {"train/reward": reward, "train/updates": 1})
+    assert run.wants_checkpoint(2)
+    run._steps_being_saved = [1]
+    assert not run.wants_checkpoint(2)
+
+
+def test_a_checkpoint_that_cannot_be_removed_is_a_warning(tmp_path):
+    run = open_run(tmp_path, "checkpoint.keep_last=1")
+    oldest, *_ = (fake_checkpoint(tmp_path, step) for step in (1, 2, 3))
+    oldest.with_suffix(".partial").touch()  # where it would be moved first
+    run.prune_checkpoints()
+    assert list(train_grpo.saved_checkpoints(tmp_path)) == [1, 3]
+    assert "step 1 could not be removed" in (tmp_path / "logs/console.log").read_text()
+
+
 def test_a_mistyped_metric_is_refused_at_its_first_chance(tmp_path):
     best = ["data.validation=e/f", "checkpoint.keep_top_k=1"]
     with pytest.raises(ConfigError, match="must be val/reward or begin with val/default/"):

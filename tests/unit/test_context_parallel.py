@@ -42,14 +42,17 @@ def test_a_model_that_cannot_share_a_pack_is_refused_and_auto_leaves_it_alone(mo
 
 def test_auto_takes_the_smallest_size_at_which_the_longest_sample_fits():
     def plan(tokens, asked="auto"):
-        config = configured(f"model.context_parallel_size={asked}")
-        return MemoryBudget(config, MEDIUM, Layout(4), context_parallel_sizes=(1, 2, 4)).plan(40 * GIB, tokens)
+        config = configured(f"model.context_parallel_size={asked}", "vllm.kv_cache_gib=20")
+        return MemoryBudget(config, MEDIUM, Layout(4), context_parallel_sizes=(1, 2, 4), node_ranks=2).plan(
+            40 * GIB, tokens
+        )
 
     lengths = [2_000, 200_000, 350_000]
     assert [plan(tokens).context_parallel_size for tokens in lengths] == [1, 2, 4]
     assert all(plan(tokens).tokens_that_fit >= tokens for tokens in lengths)
     assert plan(200_000, asked=1).tokens_that_fit < 200_000 and plan(350_000, asked=2).tokens_that_fit < 350_000
     assert plan(2_000, asked=4).context_parallel_size == 4
+    assert plan(600_000).tokens_that_fit < 600_000 and plan(600_000).context_parallel_size == 2, "within a node"
 
 
 @given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=3), max_size=3), st.sampled_from([2, 3, 4]))
@@ -63,3 +66,9 @@ def test_each_token_and_each_row_of_a_pack_belongs_to_one_rank(groups, size):
     assert torch.equal(torch.cat(at_rows), pack.token_ids[pack.rows])
     assert torch.equal(torch.cat([pack.targets[part.rows] for part in parts]), pack.targets)
     assert [part.reports for part in parts].count(True) == 1
+
+
+def test_an_evaluation_does_not_inherit_the_size(tmp_path):
+    (tmp_path / "config.yaml").write_text(train_grpo.dump_config(configured("model.context_parallel_size=2")))
+    _, config = train_grpo.parse_command(["--eval", f"output_dir={tmp_path}"])
+    assert config.model.context_parallel_size == "auto"

@@ -158,3 +158,16 @@ def test_the_config_decides_over_each_saving():
     asked = ["optimizer.reduce_once=false", f"{zero}.overlap_comm=false", f"{zero}.zero_hpz_partition_size=4"]
     assert savings(plan_on_nodes(MEDIUM, 16, 78, *asked)) == (False, False, 4)
     assert savings(plan_on_nodes(MEDIUM, 16, 78, asked[0])) == (False, True, 1)
+
+
+def test_deepspeeds_auto_leaves_a_setting_to_the_plan():
+    keys = ("overlap_comm", "zero_hpz_partition_size", "stage3_param_persistence_threshold")
+    automatic = [f"deepspeed.zero_optimization.{key}=auto" for key in keys]
+    plan = plan_on_nodes(MEDIUM, 16, 78, *automatic)
+    ours, plain = (
+        train_grpo.zero3_config(configured(*overrides), plan, None, SimpleNamespace(size=16))
+        for overrides in (automatic, [])
+    )
+    assert plan == plan_on_nodes(MEDIUM, 16, 78) and ours == plain
+    with pytest.raises(ConfigError, match="overlap_comm: must be true, false or auto"):
+        configured("deepspeed.zero_optimization.overlap_comm=maybe")
