@@ -2049,6 +2049,10 @@ class Ranks:
 # ============================================================ Libraries
 
 _TESTED_VERSIONS = {"vllm": "0.26.0", "deepspeed": "0.20.3"}
+_UNTESTED_COSTS = {
+    "vllm": "keeps to vLLM's public interfaces, so it generates more slowly: without multi-step decode and our kernels",
+    "deepspeed": "may fail, and will be slower, since it leaves out its speed-ups of DeepSpeed",
+}
 
 
 @functools.cache
@@ -2076,8 +2080,8 @@ def _version_warnings() -> Iterator[str]:
     for library, tested in _TESTED_VERSIONS.items():
         if not _is_tested(library):
             yield (
-                f"train_grpo is tested with {library} {tested}, and this is {_installed_version(library)}. The run may "
-                f"fail, and will be slower, since it leaves out its speed-ups of {library}."
+                f"train_grpo is tested with {library} {tested}, and this is {_installed_version(library)}. The run "
+                f"{_UNTESTED_COSTS[library]}. See docs/installing.md."
             )
 
 
@@ -2292,6 +2296,12 @@ def _bare_model(config: PreTrainedConfig, trust_remote_code: bool, **options: An
         if any(part in name for part in model._keep_in_fp32_modules_strict or []):
             buffer.data = buffer.data.float()
     return model
+
+
+def _is_recurrent(model: PreTrainedModel) -> bool:
+    """Newer releases of transformers say so only in the kinds of its layers."""
+    kinds = set(ModelFamily.of(model.config).layer_types)
+    return getattr(model, "_is_stateful", bool(kinds & {"linear_attention", "hybrid", "hybrid_sliding"}))
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -7610,7 +7620,9 @@ def _flash_attention(
     window = (sliding_window - 1 if sliding_window else -1, 0 if causal else -1)
     output: Any
     if sinks is None:
-        output = varlen_attn(query, key, value, *bounds, longest, longest, scale=scale, window_size=window)
+        # PyTorch 2.11 has no such argument, and takes grouped heads without it.
+        grouped: Any = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
+        output = varlen_attn(query, key, value, *bounds, longest, longest, scale=scale, window_size=window, **grouped)
     else:
         output = _FlashAttentionWithSinks.apply(query, key, value, sinks, *bounds, longest, scale, window)
     return output[..., :width]
@@ -7716,14 +7728,14 @@ def can_pack(model: PreTrainedModel) -> bool:
     return bool(
         model._supports_attention_backend
         and model._supports_sdpa
-        and not model._is_stateful
+        and not _is_recurrent(model)
         and set(family.layer_types) <= {"full_attention", "sliding_attention"}
         and not family.latent_rank
     )
 
 
 def _context_parallel_obstacle(outline: PreTrainedModel, family: ModelFamily) -> str | None:
-    if family.pack_inputs or outline._is_stateful or family.attention_layers < family.layers:
+    if family.pack_inputs or _is_recurrent(outline) or family.attention_layers < family.layers:
         return "has recurrent layers, whose state would have to pass from rank to rank"
     if not can_pack(outline):
         return "needs transformers' own attention, which takes a whole sample"
@@ -8929,6 +8941,7 @@ def average_estimates(estimates: Iterable[tuple[str, _Summary]]) -> dict[str, An
 
 # ============================================================ vLLM adapter
 # Much of this relies on private names of the tested vLLM. tests/unit/test_adapters.py checks that they exist.
+# Any other version is driven through its public interfaces, by `_Vllm`.
 
 if TYPE_CHECKING:
     from vllm import LLM, SamplingParams
@@ -8961,6 +8974,32 @@ def check_fp8_support(gpu: bool) -> None:
         raise ConfigError("vllm.quantization: fp8 needs a GPU of compute capability 8.9 or more, such as an H100.")
 
 
+def _check_vllm_version(config: Config, on_cpu: bool = False) -> None:
+    """Refuse what only the tested vLLM can do."""
+    if _is_tested("vllm"):
+        return
+    replays = config.model.routing_replay
+    has_agent = any(own.environment.agent for own in config._variants().values())
+    limits = {
+        "vllm.pipeline_parallel_size above 1": config.vllm.pipeline_parallel_size > 1,
+        # The public interface gives a request's experts only if vLLM itself ends the request.
+        "model.routing_replay with generation.stop_strings": replays and config.generation.stop_strings,
+        "model.routing_replay with grpo.carry_over_steps": replays and config.grpo.carry_over_steps,
+        "model.routing_replay with an agent": replays and has_agent,
+        "model.routing_replay on a CPU": replays and on_cpu,
+    }
+    for feature in (feature for feature, is_used in limits.items() if is_used):
+        raise ConfigError(
+            f"{feature} needs vLLM {_TESTED_VERSIONS['vllm']}, and this is {_installed_version('vllm')}. "
+            "In a checkout, launch/setup.sh installs that version unless TRAIN_GRPO_STACK is set."
+        )
+
+
+def _has_weight_transfer() -> bool:
+    """Whether vLLM has a public way to take weights from its own process."""
+    return importlib.util.find_spec("vllm.distributed.weight_transfer.inproc_engine") is not None
+
+
 def _engine_architectures(files: ModelFiles) -> list[str]:
     """vLLM runs a multimodal checkpoint's language model alone, where it can."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
@@ -8973,7 +9012,7 @@ def _engine_architectures(files: ModelFiles) -> list[str]:
 
 def _check_vllm_knows(files: ModelFiles, outline: PreTrainedModel, kwargs: Mapping[str, Any]) -> None:
     """vLLM needs an implementation of its own, or else one in transformers that takes its attention."""
-    if outline.is_backend_compatible() and not outline._is_stateful:  # most are, and importing vLLM takes seconds
+    if outline.is_backend_compatible() and not _is_recurrent(outline):  # most are, and importing vLLM takes seconds
         return
     from vllm import ModelRegistry
     from vllm.plugins import load_general_plugins
@@ -9107,7 +9146,7 @@ def _set_vllm_environment(layout: Layout, gpu: bool) -> None:
     os.environ["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"  # or the ranks would name a request differently
     _set_default_environment(VLLM_NO_USAGE_STATS="1")
     _set_default_environment(VLLM_ALLREDUCE_USE_SYMM_MEM="0")  # as for the all-reduce kernels in engine_arguments
-    if layout.data > 1:
+    if layout.data > 1 and _is_tested("vllm"):
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     if not gpu:
         os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form
@@ -9351,9 +9390,23 @@ def keep_cpu_weights_unpacked() -> None:
 
     A reload also leaves the copy of a tied head stale. The patch can go when vLLM has a switch for the packing.
     """
-    from vllm import _custom_ops
+    module = "vllm._cpu_ops" if importlib.util.find_spec("vllm._cpu_ops") else "vllm._custom_ops"
+    _patch(importlib.import_module(module), "_supports_onednn", False)
 
-    _patch(_custom_ops, "_supports_onednn", False)
+
+@contextmanager
+def _repacking_cpu_experts(model: nn.Module, in_place: bool) -> Iterator[None]:
+    """Around a reload. Newer CPU builds pack experts for their kernel only when they create it, and not for new values.
+
+    The patch can go when a reload packs them.
+    """
+    layers: list[Any] = [m for m in model.modules() if getattr(getattr(m, "quant_method", None), "moe_kernel", None)]
+    for layer in layers:
+        layer.quant_method.moe_kernel = None
+    yield
+    if in_place:  # a layer-wise reload does this itself
+        for layer in layers:
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def record_cpu_routing(experts: Any, record: Callable[[Tensor], None]) -> None:
@@ -9750,7 +9803,7 @@ class DecodeBursts:
 
 
 def _start_multi_step(core: EngineCore, config: VllmConfig, gpu: bool) -> DecodeBursts | None:
-    if config.decode_steps == 1 or not _is_tested("vllm") or not DecodeBursts.suits(core):
+    if config.decode_steps == 1 or not DecodeBursts.suits(core):
         return None
     needs_runner_v2 = gpu and (core.scheduler.enable_return_routed_experts or core.scheduler.has_mamba_layers)
     if needs_runner_v2 and not core.vllm_config.use_v2_model_runner:
@@ -9872,7 +9925,6 @@ def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any],
         lasting_compile_caches(),
         _keeping_transformers_configs(),
         _keeping_transformers_classes(),
-        _cpu_experts_unpacked() if family.engine_loads_in_place and not ranks.gpu else nullcontext(),
     ):
         llm = LLM(str(files.folder), dtype=dtype, **arguments | (_FEATURES_WITHOUT_TOWERS if vision else {}))
     if vision and vision.family.bidirectional:
@@ -9880,8 +9932,27 @@ def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any],
     return llm
 
 
+def _transfer_layers(llm: LLM, layers: Iterable[_NamedTensors]) -> None:
+    llm.start_weight_update()
+    for layer in layers:
+        llm.update_weights({"update_info": {"weights": layer}})
+    llm.finish_weight_update()
+
+
+def _reload_layers(model: Any, layers: Iterable[_NamedTensors], model_config: object) -> None:
+    """As vLLM's `reload_weights`. It can go when the tested vLLM has `_transfer_layers`' interface."""
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    initialize_layerwise_reload(model)
+    for layer in layers:
+        model.load_weights(layer)
+    finalize_layerwise_reload(model, model_config)
+
+
 class _Vllm:
     """This rank's vllm.LLM, in the same process and with dummy weights until the first sync."""
+
+    multi_step: DecodeBursts | None = None
 
     def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, plan: MemoryPlan, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -9893,29 +9964,29 @@ class _Vllm:
         gc.freeze()  # as vLLM does once it has started. Until then it would search all objects several times.
         torch.cuda.empty_cache()
         self.family, self.vision = files._family, files._vision
-        fuses = config.vllm.fused_decode and ranks.gpu and _is_tested("vllm")
-        with _capturing_fused_decode() if fuses and _is_hopper() else nullcontext():
-            self.llm = _start_llm(files, dtype, engine_arguments(config, plan, ranks.gpu, self.family), ranks)
-        self.frontend = self.llm.llm_engine
-        self.core: EngineCore = self.frontend.engine_core.engine_core
-        draw = _shipped_kernel("sampling", "draw") if fuses else None
-        if draw and self.core.vllm_config.use_v2_model_runner:
-            self.llm.collective_rpc(lambda worker: _FusedSampler(worker.model_runner, draw))
-        self.multi_step = _start_multi_step(self.core, config.vllm, ranks.gpu)
         self.reports_routing = config.model.routing_replay
-        if self.reports_routing:
-            self.connect_routers()
+        self.is_nested = self.family.engine_needs_multimodal and self.family.is_multimodal
+        self.transfers = _has_weight_transfer() and not self.is_nested  # it would load into the outer model
+        self.start(config, files, dtype, engine_arguments(config, plan, ranks.gpu, self.family))
+        self.steps_in_flight, self.is_paused = 0, False
         model = self.model
         self.requantised = Requantised(model)
         mapper = getattr(model, "hf_to_vllm_mapper", None)
-        self.name_mapper = mapper and mapper.get_unstacked_mapper()
+        self.name_mapper = mapper and replace(mapper, orig_to_new_stacked={})  # q_proj stays q_proj
         self.holds_decay_rates = any(name.endswith(".A") for name, _ in model.named_parameters())  # as Mamba does
+
+    def start(self, config: Config, files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
+        transfer = {"weight_transfer_config": {"backend": "inproc"}} if self.transfers else {}
+        self.llm = _start_llm(files, dtype, arguments | transfer, self.ranks)
+        self.frontend = self.llm.llm_engine
+        if self.transfers:
+            self.llm.init_weight_transfer_engine({"init_info": {}})
 
     @property
     def model(self) -> Any:
         """The language model. Within a multimodal one, it takes a text model's checkpoint."""
         (model,) = self.llm.apply_model(lambda model: model)
-        inner = model.get_language_model() if self.family.engine_needs_multimodal else model
+        inner = model.get_language_model() if self.is_nested else model
         return inner if hasattr(inner, "compute_logits") else model
 
     def connect_routers(self) -> None:
@@ -9930,8 +10001,7 @@ class _Vllm:
 
     def describe_cache(self) -> tuple[int, list[str]]:
         """The KV cache's number of blocks, and its kinds."""
-        cache = self.core.scheduler.kv_cache_config
-        return cache.num_blocks, [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
+        return self.frontend.vllm_config.cache_config.num_gpu_blocks, []  # kinds differ only in a pipeline
 
     # ---- Memory and weights
 
@@ -9942,7 +10012,8 @@ class _Vllm:
     def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
         torch.cuda.empty_cache()  # vLLM's allocator cannot use what PyTorch's has cached
         self.llm.wake_up([part])
-        if part == "weights":
+        settings = self.frontend.vllm_config.model_config
+        if part == "weights" and (settings.uses_mrope or settings.is_multimodal_model):
             self.llm.collective_rpc(lambda worker: _clear_discarded_inputs(worker.model_runner, self.vision))
 
     def reset_prefix_cache(self) -> bool:
@@ -9956,7 +10027,7 @@ class _Vllm:
         """Make room for another engine in this process. vLLM's own shutdown would end the process group."""
         from vllm.model_executor.layers import rotary_embedding
 
-        if not self.core.model_executor.is_sleeping:
+        if not self.frontend.is_sleeping():
             (runner,) = self.llm.collective_rpc(lambda worker: worker.model_runner)
             for tensor in torch.utils._pytree.tree_leaves([*self.model.parameters(), runner.kv_caches]):
                 if tensor.is_cuda:
@@ -9964,19 +10035,24 @@ class _Vllm:
         rotary_embedding._ROPE_DICT.clear()  # or the next engine would share this one's tables
 
     def reload(self, weights: _NamedTensors) -> None:
-        """As vLLM's `reload_weights`, but a layer at a time: some loaders, such as Granite's, collect all they get."""
         from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
         settings, model = self.frontend.vllm_config, self.model
-        with set_current_vllm_config(settings), torch.no_grad():
-            if self.family.engine_loads_in_place:
+        in_place = self.family.engine_loads_in_place and not self.transfers
+        repacks = not (self.ranks.gpu or _is_tested("vllm"))
+        # A layer at a time, since some loaders, such as Granite's, collect all that they get.
+        layers = (layer for _, layer in itertools.groupby(weights, lambda weight: _layer_number(weight[0])))
+        with (
+            set_current_vllm_config(settings),
+            torch.no_grad(),
+            _repacking_cpu_experts(model, in_place) if repacks else nullcontext(),
+        ):
+            if self.transfers:
+                _transfer_layers(self.llm, layers)
+            elif in_place:
                 model.load_weights(weights)
-                return
-            initialize_layerwise_reload(model)
-            for _, layer in itertools.groupby(weights, lambda weight: _layer_number(weight[0])):
-                model.load_weights(layer)
-            finalize_layerwise_reload(model, settings.model_config)
+            else:
+                _reload_layers(model, layers, settings.model_config)
 
     def expected(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         """What vLLM must hold of a tensor that it is sent, by its own names."""
@@ -10016,14 +10092,83 @@ class _Vllm:
         self, name: str, token_ids: list[int], cache_salt: int, parameters: SamplingParams, **images: Any
     ) -> None:
         """Only requests with the same salt share the prefix cache."""
+        from vllm.sampling_params import RequestOutputKind
+
+        parameters.output_kind = RequestOutputKind.DELTA  # each step reports its new tokens
         prompt = {"type": "token", "prompt_token_ids": token_ids, "cache_salt": str(cache_salt)} | images
         self.frontend.add_request(name, prompt, parameters)
 
     def abort(self, names: Iterable[str]) -> None:
-        self.frontend.abort_request(list(names), internal=True)
+        self.frontend.abort_request(list(names))
 
     def poll(self, awaits_replies: bool) -> tuple[bool, bool]:
         """Whether `step` has work, and `awaits_replies`. For engines that share experts, both are true if any is."""
+        has_requests = not self.is_paused and self.frontend.has_unfinished_requests()
+        if has_requests:  # vLLM may have begun further steps by the time that the last request ends
+            self.steps_in_flight = self.frontend.vllm_config.max_concurrent_batches
+        if self.layout.data > 1:
+            awaits_replies = bool(self.ranks.maximum([awaits_replies])[0])
+        return self.steps_in_flight > 0, awaits_replies
+
+    def step(self) -> list[_StepOutput]:
+        self.steps_in_flight -= 1
+        results = []
+        for output in self.frontend.step():
+            (new,) = output.outputs
+            logprobs = [place[token].logprob for token, place in zip(new.token_ids, new.logprobs, strict=True)]
+            reason = new.finish_reason or ""
+            results.append(_StepOutput(output.request_id, list(new.token_ids), logprobs, new.routed_experts, reason))
+        return results
+
+    def finish_all(self) -> dict[str, Any]:
+        """In place of `step`: vLLM's own outputs of all requests, by name."""
+        outputs: dict[str, Any] = {}
+        while self.frontend.has_unfinished_requests():
+            outputs |= {output.request_id: output for output in self.frontend.step()}
+        return outputs
+
+    def discard_step(self) -> None:
+        """Finish a step whose requests were aborted."""
+        self.step()
+
+    def pause_scheduler(self) -> None:
+        """The requests stay, with their KV cache. Steps in flight are still to be fetched."""
+        self.llm.sleep(level=0, mode="keep")
+        self.is_paused = True
+
+    def resume_scheduler(self) -> None:
+        self.llm.wake_up(["scheduling"])
+        self.is_paused = False
+
+    def requests_with_cache(self, names: Iterable[str]) -> list[str]:
+        """Those of these requests that may hold a KV cache."""
+        return list(names)
+
+
+class _TestedVllm(_Vllm):
+    """Adds our kernels and multi-step decode, and reads the outputs of vLLM's core directly."""
+
+    def start(self, config: Config, files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
+        gpu = self.ranks.gpu
+        fuses = config.vllm.fused_decode and gpu
+        with (
+            _capturing_fused_decode() if fuses and _is_hopper() else nullcontext(),
+            _cpu_experts_unpacked() if self.family.engine_loads_in_place and not gpu else nullcontext(),
+        ):
+            super().start(config, files, dtype, arguments)
+        self.core: EngineCore = self.frontend.engine_core.engine_core
+        draw = _shipped_kernel("sampling", "draw") if fuses else None
+        if draw and self.core.vllm_config.use_v2_model_runner:
+            self.llm.collective_rpc(lambda worker: _FusedSampler(worker.model_runner, draw))
+        self.multi_step = _start_multi_step(self.core, config.vllm, gpu)
+        if self.reports_routing:
+            self.connect_routers()
+
+    def describe_cache(self) -> tuple[int, list[str]]:
+        cache = self.core.scheduler.kv_cache_config
+        return cache.num_blocks, [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
+
+    def poll(self, awaits_replies: bool) -> tuple[bool, bool]:
         has_requests = self.core.scheduler.has_requests()
         state = [has_requests, bool(self.core.batch_queue), awaits_replies]
         if self.layout.data > 1:
@@ -10053,25 +10198,10 @@ class _Vllm:
             results.append(_StepOutput(name, token_ids, logprobs, routes, finish_reason))
         return results
 
-    def finish_all(self) -> dict[str, Any]:
-        """In place of `step`: vLLM's own outputs of all requests, by name."""
-        outputs: dict[str, Any] = {}
-        while self.frontend.has_unfinished_requests():
-            outputs |= {output.request_id: output for output in self.frontend.step()}
-        return outputs
-
     def discard_step(self) -> None:
-        """Finish a step whose requests were aborted."""
         self.frontend.engine_core.get_output()
 
-    def pause_scheduler(self) -> None:
-        """The requests stay, with their KV cache. Steps in flight are still to be fetched."""
-        self.llm.sleep(level=0, mode="keep")
-
-    def resume_scheduler(self) -> None:
-        self.llm.wake_up(["scheduling"])
-
-    def requests_with_cache(self) -> list[str]:
+    def requests_with_cache(self, names: Iterable[str]) -> list[str]:
         """Not those that still queue, or that were pre-empted."""
         return [request.request_id for request in self.core.scheduler.running]
 
@@ -10901,7 +11031,7 @@ class Engine:
         self.sleeps = plan.sleep
         self.keeps_cache = config.grpo.keeps_kv_cache
         self._nan_advice = _float16_advice(config.model.dtype)
-        self._vllm = _Vllm(config, files, dtype, plan, ranks)
+        self._vllm = (_TestedVllm if _is_tested("vllm") else _Vllm)(config, files, dtype, plan, ranks)
         self._images = _EngineImages(files._vision) if files._vision else None
         self._requests = _Requests(self)
         self.check_alike("has another size or kind", [("the KV cache", self._vllm.describe_cache())])
@@ -12622,6 +12752,7 @@ def _open_model(config: Config, layout: Layout, say: Callable[[str], None]) -> M
         say(f"Warning: {warning}")
     files = ModelFiles(config.model)
     check_architecture(config, layout, files._family)
+    _check_vllm_version(config)
     if (
         config.data.use_chat_template
         and not files.uses_template(config.data)
@@ -12667,6 +12798,7 @@ def _check_machine(config: Config, family: ModelFamily, ranks: Ranks) -> None:
     check_vllm_build(ranks.gpu)
     if not ranks.gpu:
         _check_cpu_kernels(family)
+        _check_vllm_version(config, on_cpu=True)
     if config.vllm.quantization:
         check_fp8_support(ranks.gpu)
 
@@ -13506,7 +13638,7 @@ class _CarryingRollout(_Rollout):
         vllm.pause_scheduler()
         for _ in self.engine._until_idle():  # the steps in flight, whose tokens are of these weights
             list(self.step())
-        for name in vllm.requests_with_cache():
+        for name in vllm.requests_with_cache(self.in_flight.running):
             request = self.in_flight.running[name]
             if request.logprobs:
                 self.flush(request)
@@ -14363,6 +14495,7 @@ class Trainer:
         run.say(f"{verb} {config.model.name} on {ranks.size} {device} rank(s), into {run.folder}")
 
         # All that can be refused comes before anything is loaded or written.
+        dist.barrier(ranks.host_group)  # `_is_shared` looks for a file that the first rank may still be making
         folders = run.folder / "images", run.folder / "prompt_cache" if _is_shared(run, ranks) else None
         self._inputs = inputs = Inputs(config, layout, run.say, ranks.from_first, trains, *folders)
         if inputs.files._vision:

@@ -49,7 +49,7 @@ check_libnuma() {
 }
 
 check_venv() {
-  if [[ "$python" != .venv/* ]] && ! "$python" -c 'import ensurepip, venv' 2>/dev/null; then
+  if [[ "$python" != .venv*/bin/python ]] && ! "$python" -c 'import ensurepip, venv' 2>/dev/null; then
     echo "$python cannot create an environment. Install its venv module (apt install $package-venv)."
   fi
 }

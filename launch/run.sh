@@ -5,5 +5,7 @@
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 "$root/launch/setup.sh" </dev/null
-export PATH="$root/.venv/bin:$PATH"
+# shellcheck source=launch/stack.sh
+source "$root/launch/stack.sh"
+export PATH="$root/$venv/bin:$PATH"
 exec python "$root/launch/start.py" "$@"

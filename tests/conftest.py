@@ -14,6 +14,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+import train_grpo
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -30,6 +32,15 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("newer_vllm" if train_grpo._is_tested("vllm") else "tested_vllm"):
+        pytest.skip("needs the other stack")
+
+
+@pytest.fixture(autouse=True)
+def no_warning_of_a_newer_vllm(monkeypatch):
+    """With TRAIN_GRPO_STACK=newest it would be among the lines that many tests compare."""
+    if not train_grpo._is_tested("vllm"):
+        monkeypatch.setattr(train_grpo, "_version_warnings", list)
 
 
 @pytest.fixture(scope="session")

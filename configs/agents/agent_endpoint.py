@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,6 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from vllm.entrypoints.openai.chat_completion import protocol
-from vllm.entrypoints.openai.engine import protocol as common
 
 import train_grpo
 
@@ -32,7 +32,7 @@ OVERRULED = {
 def make_app(chat_format: Format, episodes: Mapping[str, Episode]) -> FastAPI:
     """`episodes` are those under way, by their keys."""
     app, model = FastAPI(openapi_url=None), chat_format.files.name
-    card = common.ModelCard(id=model, owned_by="train_grpo", max_model_len=chat_format.context)
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "train_grpo"}
 
     def episode_of(request: Request) -> Episode:
         episode = episodes.get(request.headers.get("authorization", "").partition(" ")[2].strip())
@@ -57,7 +57,7 @@ def make_app(chat_format: Format, episodes: Mapping[str, Episode]) -> FastAPI:
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
         episode_of(request)
-        return JSONResponse(common.ModelList(data=[card]).model_dump())
+        return JSONResponse({"object": "list", "data": [card | {"max_model_len": chat_format.context}]})
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
@@ -120,7 +120,7 @@ def _changed(asked: protocol.ChatCompletionRequest) -> set[str]:
 def _overruled(asked: protocol.ChatCompletionRequest, chat_format: Format) -> Iterator[str]:
     generation = chat_format.generation
     ours = {"temperature": generation.temperature, "top_p": generation.top_p, "top_k": generation.top_k or -1}
-    ours |= {"min_p": 0, "repetition_penalty": 1}
+    ours |= {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
     for name in _changed(asked) & OVERRULED:
         value = getattr(asked, name)
         if name == "chat_template_kwargs" and value.items() <= chat_format.data.chat_template_kwargs.items():
@@ -183,9 +183,9 @@ def _message(answer: Answer) -> dict[str, Any]:
     return fields
 
 
-def _usage(answer: Answer) -> common.UsageInfo:
+def _usage(answer: Answer) -> protocol.UsageInfo:
     prompt, completion = answer.prompt_tokens, answer.completion_tokens
-    return common.UsageInfo(prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion)
+    return protocol.UsageInfo(prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion)
 
 
 def _response(answer: Answer, model: str) -> protocol.ChatCompletionResponse:

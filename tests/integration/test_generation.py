@@ -35,6 +35,9 @@ def one_rank(model, tmp_path_factory):
     jobs = {
         "bursts": llama,
         "single-steps": [*llama, "vllm.decode_steps=1"],
+        "stopped": [*llama, "generation.stop_strings=[a, é]"],
+        "public-stopped": with_options([*llama, "generation.stop_strings=[a, é]"], public=True),
+        "public-kept": with_options([*llama, *KEPT], public=True),
         "routed-bursts": routed,
         "routed-single-steps": [*routed, "vllm.decode_steps=1"],
         "recurrent-bursts": recurrent,
@@ -75,6 +78,7 @@ def two_ranks(model, one_rank, tmp_path_factory):
         "experts": [*llama, f"model.name={model('mixtral')}", "vllm.expert_parallel_size=2"],
     }
     jobs |= {f"kept-{name}": overrides + KEPT for name, overrides in jobs.items()}
+    jobs["public-experts"] = with_options(jobs["kept-experts"], public=True)
     jobs["resumed"] = lambda: [*llama, resume_from(one_rank["carry"], 2)]
     with trainings(torchrun(2), tmp_path_factory.mktemp("two"), jobs) as launch:
         yield launch
@@ -82,6 +86,7 @@ def two_ranks(model, one_rank, tmp_path_factory):
 
 LAYOUTS = ("engines", "tensor", "pipeline", "experts")
 KEEPING = [("one_rank", "kept")] + [("two_ranks", f"kept-{name}") for name in LAYOUTS]
+KEEPING += [("one_rank", "public-kept"), ("two_ranks", "public-experts")]
 CARRYING = [("one_rank", "carry"), *(("two_ranks", name) for name in LAYOUTS), *KEEPING]
 
 
@@ -93,6 +98,17 @@ def recorded(folder, name):
     return json.loads((folder / f"{name}.json").read_text())
 
 
+def test_the_public_interfaces_give_the_same_samples(one_rank):
+    public, usual = one_rank["public-stopped"], one_rank["stopped"]
+    assert "extra decode steps" not in recorded(public, "passes")
+    assert (public / "logs/console.log").read_text().count("keeps to vLLM's public interfaces") == 1
+    for line in read_jsonl(public / "metrics.jsonl"):
+        assert samples(public, line["step"]) == samples(usual, line["step"])
+        assert line["train/token_mult_prob_error"] < 1.001
+    assert line["step"] == STEPS and any(sample["completion"].endswith("a") for sample in samples(public, 1))
+
+
+@pytest.mark.tested_vllm
 @pytest.mark.parametrize("kind", ["", "cramped-", "routed-", "recurrent-"])
 def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
     bursts, single = one_rank[f"{kind}bursts"], one_rank[f"{kind}single-steps"]

@@ -6,6 +6,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+import train_grpo
+
 
 def local_experts_only(forward):
     """The kernel knows no expert map, so give it local numbers, and no weight for other ranks' experts."""
@@ -36,21 +38,50 @@ def reduce_scatterv(self, tensor, dim=-1, sizes=None):
     return total.split(sizes or tensor.shape[dim] // self.world_size, dim)[self.rank_in_group]
 
 
+def with_an_expert_map(apply):
+    """As local_experts_only, for the kernel of newer releases."""
+
+    def mapped(self, *, output, topk_weights, topk_ids, expert_map, **arguments):
+        local = expert_map[topk_ids.long()]
+        choices = zip((topk_weights * (local >= 0)).split(1, 1), local.clamp(min=0).int().split(1, 1), strict=True)
+        total = 0
+        for weight, ids in choices:
+            choice = {"topk_weights": weight.contiguous(), "topk_ids": ids.contiguous(), "expert_map": None}
+            apply(self, output=(part := torch.empty_like(output)), **choice, **arguments)
+            total += part
+        output.copy_(total)
+
+    return mapped
+
+
 @contextmanager
-def supplied(needed):
-    if not needed:
-        yield
+def mapped_kernel():
+    if not train_grpo._is_tested("vllm"):
+        from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts as Kernel
+
+        with patch.object(Kernel, "apply", with_an_expert_map(Kernel.apply)):
+            yield
         return
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers.fused_moe import cpu_fused_moe
     from vllm.model_executor.utils import replace_parameter
 
     kernel = cpu_fused_moe.CPUFusedMOE
     with (
         patch.object(kernel, "check_grouped_gemm", lambda *_: (False, "none")),  # the grouped kernel needs AVX-512
-        patch.multiple(CpuCommunicator, all_gatherv=all_gatherv, reduce_scatterv=reduce_scatterv, create=True),
         patch.object(kernel, "forward_torch", local_experts_only(kernel.forward_torch)),
         # The GPU's version of this function, which keeps the loader that turns other ranks' experts away.
         patch.object(cpu_fused_moe, "replace_parameter", replace_parameter),
     ):
+        yield
+
+
+@contextmanager
+def supplied(needed):
+    if not needed:
+        yield
+        return
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    collectives = {"all_gatherv": all_gatherv, "reduce_scatterv": reduce_scatterv}
+    with mapped_kernel(), patch.multiple(CpuCommunicator, **collectives, create=True):
         yield

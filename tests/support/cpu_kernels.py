@@ -144,21 +144,36 @@ def allowing_experts_without_a_gate(check):
 
 
 @contextmanager
-def supplied():
-    if torch.cuda.is_available():
+def more_kinds_of_experts():
+    if not train_grpo._is_tested("vllm"):  # newer releases have a whole router on a CPU
         yield
         return
-    from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe import cpu_fused_moe
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, MoEActivation
-    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl as Kernel
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder as Planner
 
     experts, is_grouped = cpu_fused_moe.CPUFusedMOE, cpu_fused_moe.CPUFusedMOE.check_grouped_gemm
 
     def check_grouped_gemm(self, layer):
         return is_grouped(self, layer) if layer.moe_config.is_act_and_mul else (False, "none")
+
+    with (
+        patch.object(FusedMoEConfig, "__post_init__", allowing_experts_without_a_gate(FusedMoEConfig.__post_init__)),
+        patch.object(cpu_fused_moe, "select_experts", with_a_bias_outside_groups(cpu_fused_moe.select_experts)),
+        patch.object(experts, "check_grouped_gemm", check_grouped_gemm),
+        patch.dict(cpu_fused_moe._CPU_MOE_ACT_FN, {MoEActivation.RELU2_NO_MUL: lambda x: x.relu().square()}),
+    ):
+        yield
+
+
+@contextmanager
+def supplied():
+    if torch.cuda.is_available():
+        yield
+        return
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl as Kernel
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder as Planner
 
     attention = with_float32_sinks(_custom_ops.cpu_attention_with_kv_cache)
     with (
@@ -170,9 +185,6 @@ def supplied():
         patch.object(_custom_ops, "cpu_attention_with_kv_cache", attention),
         patch.object(Planner, "build", noting_images(Planner.build)),
         patch.object(Kernel, "forward", with_images_seen_whole(Kernel.forward)),
-        patch.object(FusedMoEConfig, "__post_init__", allowing_experts_without_a_gate(FusedMoEConfig.__post_init__)),
-        patch.object(cpu_fused_moe, "select_experts", with_a_bias_outside_groups(cpu_fused_moe.select_experts)),
-        patch.object(experts, "check_grouped_gemm", check_grouped_gemm),
-        patch.dict(cpu_fused_moe._CPU_MOE_ACT_FN, {MoEActivation.RELU2_NO_MUL: lambda x: x.relu().square()}),
+        more_kinds_of_experts(),
     ):
         yield

@@ -17,6 +17,7 @@ A job's options, given with launching.with_options():
     faults    after training, plant each fault of faults.py in turn, and write faults.json
     override  replace Trainer.update, and write the tokens that the last rank is given to given.json
     traffic   count the last step's collectives, and write them with the dry run's to traffic.json
+    public    drive vLLM as an untested version, through its public interfaces
     images    count how often each image is encoded. After training, plant vision_faults.py's, and write faults.json
 """
 
@@ -287,6 +288,7 @@ def main(jobs):
             cpu_experts.supplied(config.vllm.expert_parallel_size > 1),
             cpu_fp8.supplied(config.vllm.quantization),
             routing.contrary_engine(job.get("contrary")),
+            patch.dict(train_grpo._TESTED_VERSIONS, {"vllm": "0.0"} if job.get("public") else {}),
         ):
             trainer = train_grpo.Trainer(config, run)
             updates, passes = observe(trainer, gradients=not job.get("traffic"))

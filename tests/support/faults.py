@@ -172,7 +172,9 @@ def one_rank_draws_another_token(trainer):
 
     def mistaken(*args, **kwargs):
         output = forward(*args, **kwargs)
-        output.sampled_token_ids[0] += next(calls) == 2
+        if next(calls) == 2:
+            output.sampled_token_ids[0] += 1
+            output.logprobs_tensors.logprob_token_ids[0, 0] = output.sampled_token_ids[0, 0]
         return output
 
     with on_last_rank(trainer, Sampler, "forward", mistaken):

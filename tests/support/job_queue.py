@@ -26,8 +26,28 @@ def put(queue, job):
     return request.with_suffix(".done")
 
 
+def once_for_each_place(create):
+    """Gives each line of the trainer the group that it got in an earlier job.
+
+    A gloo group has a thread that wakes 100 times a second, and those of a launch's earlier jobs would fill the CPUs.
+    """
+    groups = {}
+
+    def create_or_reuse(*arguments, **options):
+        caller = sys._getframe(1)
+        if caller.f_globals["__name__"] != "train_grpo":
+            return create(*arguments, **options)
+        place = caller.f_lineno, repr(arguments), repr(options)
+        if place not in groups:
+            groups[place] = create(*arguments, **options)
+        return groups[place]
+
+    return create_or_reuse
+
+
 def follow(queue):
     """For a rank: yield each job as it arrives."""
+    dist.new_group, dist.new_subgroups = map(once_for_each_place, (dist.new_group, dist.new_subgroups))
     owner = int(Path(queue, "owner").read_text())
     for number in itertools.count():
         request = Path(queue, f"{number}.json")

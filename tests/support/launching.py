@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 import job_queue
 import preload
 import psutil
+import pytest
 import yaml
 from tiny import make_questions
 
@@ -182,6 +184,8 @@ class Launch:
     def __getitem__(self, name):
         if name not in self.failures:
             self.failures[name] = self.run(self.describe(name))
+        if refusal := re.search(r"ConfigError: (.* needs vLLM [\d.]+), and this is", self.failures[name] or ""):
+            pytest.skip(refusal[1])  # test_adapters.py says which settings a newer vLLM may refuse
         assert self.failures[name] is None, f"The job {name} failed:\n{self.failures[name]}"
         return self.folder / name
 

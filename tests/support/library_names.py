@@ -2,31 +2,37 @@
 
 VLLM = {
     "vllm._custom_ops": "_supports_onednn",
+    "vllm.config.model:ModelConfig": "uses_mrope is_multimodal_model",
+    "vllm.sampling_params:RequestOutputKind": "DELTA",
     "vllm.envs": "VLLM_CACHE_ROOT",
     "vllm.platforms.interface:Platform": "is_cpu",
     "vllm.config.vllm:VllmConfig": """
         model_config parallel_config cache_config lora_config use_v2_model_runner _is_default_v2_model_runner_model
-        _get_v2_model_runner_unsupported_features""",
-    "vllm.config.cache:CacheConfig": "mamba_cache_mode",
+        _get_v2_model_runner_unsupported_features max_concurrent_batches""",
+    "vllm.config.cache:CacheConfig": "mamba_cache_mode num_gpu_blocks",
     "vllm.config.compilation:CUDAGraphMode": "separate_routine",
     "vllm.sampling_params:SamplingParams": """
         min_p presence_penalty frequency_penalty repetition_penalty logit_bias allowed_token_ids bad_words min_tokens
-        extra_args""",
+        extra_args output_kind""",
     "vllm.config.parallel:ParallelConfig": "data_parallel_size",
     "vllm.config.scheduler:SchedulerConfig": "async_scheduling",
     "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed": "make_group_name",
     "vllm.model_executor.models.registry:_ModelRegistry": "get_supported_archs",
     # The front end
-    "vllm.entrypoints.llm:LLM": "llm_engine apply_model collective_rpc sleep wake_up reset_prefix_cache",
+    "vllm.entrypoints.llm:LLM": """
+        llm_engine apply_model collective_rpc sleep wake_up reset_prefix_cache init_weight_transfer_engine
+        start_weight_update update_weights finish_weight_update""",
     "vllm.v1.engine.llm_engine:LLMEngine": """
-        engine_core output_processor vllm_config dp_group add_request abort_request has_unfinished_requests""",
+        engine_core output_processor vllm_config dp_group add_request abort_request has_unfinished_requests
+        is_sleeping""",
     "vllm.v1.engine.output_processor:OutputProcessor": "abort_requests",
     "vllm.v1.engine.core_client:InprocClient": "engine_core get_output execute_dummy_batch",
+    "vllm.logprobs:Logprob": "logprob",
     "vllm.v1.engine:EngineCoreOutputs": "outputs",
     "vllm.v1.engine:EngineCoreOutput": "request_id new_token_ids new_logprobs finish_reason routed_experts",
     # The core and its scheduler
     "vllm.v1.engine.core:EngineCore": "scheduler model_executor batch_queue vllm_config",
-    "vllm.v1.executor.abstract:Executor": "execute_model sample_tokens collective_rpc is_sleeping",
+    "vllm.v1.executor.abstract:Executor": "execute_model sample_tokens collective_rpc",
     "vllm.v1.core.sched.scheduler:Scheduler": """
         _try_schedule_encoder_inputs
         requests running has_requests kv_cache_config scheduler_config max_model_len num_lookahead_tokens use_pp
@@ -83,7 +89,7 @@ VLLM = {
     "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbeddingBase": "is_neox_style rotary_dim cos_sin_cache",
     "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding": "forward_native",
     "vllm.model_executor.models.gpt_oss:GptOssForCausalLM": "hf_to_vllm_mapper",
-    "vllm.model_executor.models.utils:WeightsMapper": "get_unstacked_mapper apply_list",
+    "vllm.model_executor.models.utils:WeightsMapper": "orig_to_new_stacked apply_list",
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "get_language_model",
     "vllm.model_executor.models.transformers.base:Base": "_decorate_for_torch_compile",
     "vllm.model_executor.layers.mamba.mamba_mixer2:MambaMixer2": "in_proj tped_intermediate_size ssm_state_size",
@@ -94,6 +100,7 @@ VLLM = {
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding": "tp_size shard_indices",
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbeddingShardIndices": "num_org_elements",
     "vllm.model_executor.layers.quantization.base_config:QuantizeMethodBase": "process_weights_after_loading",
+    "vllm.model_executor.layers.fused_moe.fused_moe_method_base:FusedMoEMethodBase": "moe_kernel",
     "vllm.model_executor.layers.rotary_embedding": "_ROPE_DICT",
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": "select_experts",
     "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig": "tp_size tp_rank ep_size",

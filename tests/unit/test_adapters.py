@@ -8,6 +8,7 @@ import datetime
 import functools
 import importlib.util
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import pydantic
 import pytest
 import torch
 import transformers
+from launching import SUPPORT
 from library_names import DEEPSPEED, VLLM
 from sections import ROOT, SECTIONS, TREE, assigned_attributes, defined_names, members, walk
 
@@ -80,11 +82,13 @@ def listed(table):
     return {name for names in table.values() for name in names.split()}
 
 
+@pytest.mark.tested_vllm
 @pytest.mark.parametrize(("place", "names"), (VLLM | DEEPSPEED).items(), ids=VLLM | DEEPSPEED)
 def test_the_installed_library_has_each_name(place, names):
     assert sorted(set(names.split()) - names_in(place)) == []
 
 
+@pytest.mark.tested_vllm
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_the_installed_library_has_all_that_an_adapter_imports(adapter):
     imports = [(module, name) for module, name in library_imports(SECTIONS[adapter]) if name]
@@ -101,6 +105,7 @@ def test_the_lists_hold_every_name_that_an_adapter_uses(adapter, table):
     assert sorted(listed(table) - used - keywords) == []
 
 
+@pytest.mark.tested_vllm
 def test_vllm_knows_the_environment_variables_that_the_adapter_sets():
     variables = set(re.findall(r"\bVLLM_[A-Z0-9_]+", ast.unparse(TREE)))
     assert len(variables) > 8 and sorted(variables - names_in("vllm.envs")) == []
@@ -129,7 +134,6 @@ def test_only_the_adapters_import_the_libraries():
     assert found == {  # all of which are public
         ("launch/diagnosis/modes.py", "vllm", "SamplingParams"),
         ("configs/agents/agent_endpoint.py", "vllm.entrypoints.openai.chat_completion", "protocol"),
-        ("configs/agents/agent_endpoint.py", "vllm.entrypoints.openai.engine", "protocol"),
     }
 
 
@@ -151,12 +155,14 @@ def test_a_patch_whose_target_is_gone_fails():
     assert vars(library) == {"kept": 2}
 
 
+@pytest.mark.tested_vllm
 def test_the_tested_versions_are_the_pinned_ones():
     pinned = dict(re.findall(r"(?m)^(vllm|deepspeed)==(.+)$", (ROOT / "requirements.txt").read_text()))
     assert pinned == train_grpo._TESTED_VERSIONS
     assert list(train_grpo._version_warnings()) == []
 
 
+@pytest.mark.tested_vllm
 @pytest.mark.parametrize(
     ("installed", "warned"),
     [
@@ -170,3 +176,40 @@ def test_another_version_is_named_at_the_start(installed, warned, model, monkeyp
     config, said = train_grpo.load_config(None, [f"model.name={model()}", "data.train=unused"]), []
     train_grpo._open_model(config, train_grpo.Layout(1), said.append)
     assert [re.search(r"tested with (.*?)\. The run", line)[1] for line in said] == warned
+
+
+REPLAY = ["model.routing_replay=true"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "on_cpu", "refused"),
+    [
+        (["vllm.pipeline_parallel_size=2"], False, "vllm.pipeline_parallel_size above 1"),
+        ([*REPLAY, "generation.stop_strings=[a]"], False, "model.routing_replay with generation.stop_strings"),
+        ([*REPLAY, "grpo.carry_over_steps=1"], False, "model.routing_replay with grpo.carry_over_steps"),
+        (
+            [*REPLAY, f"environment.agent={SUPPORT}/example_agents.py:chat"],
+            False,
+            "model.routing_replay with an agent",
+        ),
+        (REPLAY, True, "model.routing_replay on a CPU"),
+        (REPLAY, False, None),
+        (["vllm={tensor_parallel_size: 2, expert_parallel_size: 4}", "generation.stop_strings=[a]"], True, None),
+        (["grpo={carry_over_steps: 1, carry_over_kv_cache: true}"], True, None),
+    ],
+)
+def test_what_a_newer_vllm_lacks_is_refused_with_the_version_that_has_it(overrides, on_cpu, refused, monkeypatch):
+    config = train_grpo.load_config(None, ["model.name=a/b", "data.train=c/d", *overrides])
+    monkeypatch.setattr(train_grpo, "_installed_versions", lambda: {"vllm": "0.26.0"})
+    train_grpo._check_vllm_version(config, on_cpu)
+    monkeypatch.setattr(train_grpo, "_installed_versions", lambda: {"vllm": "0.36.0"})
+    message = f"^{refused} needs vLLM 0.26.0, and this is 0.36.0"
+    with pytest.raises(train_grpo.ConfigError, match=message) if refused else nullcontext():
+        train_grpo._check_vllm_version(config, on_cpu)
+
+
+def test_the_dry_run_refuses_a_pipeline_on_a_newer_vllm(model, monkeypatch):
+    monkeypatch.setattr(train_grpo, "_installed_versions", lambda: {"vllm": "0.36.0", "deepspeed": "0.20.3"})
+    config = train_grpo.load_config(None, [f"model.name={model()}", "data.train=c/d", "vllm.pipeline_parallel_size=2"])
+    with pytest.raises(train_grpo.ConfigError, match="needs vLLM 0.26.0"):
+        train_grpo.dry_run(config, 2, 80)

@@ -114,7 +114,7 @@ def flash_kernels():
     """What FlashAttention computes, for the CPU. Its backward pass trusts the output and denominator that it gets."""
     import torch.nn.attention.varlen
 
-    def forward(query, key, value, query_bounds, key_bounds, _, __, is_causal, scale, window):
+    def forward(query, key, value, query_bounds, key_bounds, _, __, is_causal, scale, window, *newer_options):
         logits = logits_of(query, key, query_bounds, key_bounds, scale, window)
         value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
         return torch.einsum("hqk,khd->qhd", logits.softmax(2), value), logits.logsumexp(2), torch.zeros(2)

@@ -140,10 +140,11 @@ def test_a_dry_run_needs_no_weights(dry, name, capsys):
         ({"model_type": "mamba"}, [], "kernels that are built at install"),
         (CONFIGS["lfm2"] | {"model_type": "lfm2_moe", "layer_types": None}, [], "transformers cannot build"),
         (CONFIGS["olmo3"] | {"layer_types": ["full_attention"]}, [], "must be equal to the number of `layer_types`"),
-        (
+        pytest.param(
             CONFIGS["qwen3.5"]["text_config"] | {"architectures": ["Qwen3_5ForCausalLM"]},
             [],
             "cannot run 'Qwen3_5ForCausalLM'.* Use its multimodal checkpoint",
+            marks=pytest.mark.tested_vllm,
         ),
         (CONFIGS["qwen3.5"], ["--ranks=4", "vllm.tensor_parallel_size=4"], r"key heads of linear attention \(2\)"),
         (CONFIGS["nemotron-h"], ["--ranks=4", "vllm.tensor_parallel_size=4"], r"Mamba groups \(2\)"),

@@ -30,7 +30,7 @@ def test_with_nothing_due_the_engine_runs_until_a_fresh_sample_has_a_token():
 
 def test_waiting_for_an_environment_is_no_progress():
     idle = Mock(layout=train_grpo.Layout(1), core=Mock(batch_queue=[], scheduler=Mock(has_requests=lambda: False)))
-    engine = stand_in_engine(poll=lambda awaits_replies: train_grpo._Vllm.poll(idle, awaits_replies))
+    engine = stand_in_engine(poll=lambda awaits_replies: train_grpo._TestedVllm.poll(idle, awaits_replies))
     turns = list(itertools.islice(engine._until_idle(["an episode"]), 100))
     assert turns == [False] * 100 and engine.ranks.advance.call_count == 0
 
