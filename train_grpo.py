@@ -2076,6 +2076,11 @@ def _is_tested(library: str) -> bool:
     return _installed_version(library) == _TESTED_VERSIONS[library]
 
 
+def _has_newer_vllm() -> bool:
+    """For the files of model families, whose weights later releases may name or lay out differently."""
+    return not _installed_version("vllm").startswith("0.26.")
+
+
 def _version_warnings() -> Iterator[str]:
     for library, tested in _TESTED_VERSIONS.items():
         if not _is_tested(library):
@@ -9054,6 +9059,9 @@ def engine_arguments(
     arguments = merge(arguments, dict(family.engine_arguments))
     if family.engine_needs_multimodal:
         arguments["language_model_only"] = True
+    if family.attention_layers < family.layers and not (_is_tested("vllm") or config.model.routing_replay):
+        # Newer releases would cache recurrent states too, which the memory plan does not count. Their replay needs it.
+        arguments["enable_prefix_caching"] = False
     if config.vllm.quantization:
         arguments["quantization"] = config.vllm.quantization
     if config.model.float32_head:

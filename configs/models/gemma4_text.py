@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+import train_grpo
+
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -62,11 +64,16 @@ def describe(family: ModelFamily) -> ModelFamily:
     def in_engine(name: str, tensor: Tensor) -> dict[str, Tensor]:
         if ".k_proj." in name and keys_serve_as_values(layer_of(name)):
             return {name: tensor, name.replace(".k_", ".v_"): tensor}
-        return {name.replace(".router.per_expert", ".moe.per_expert").replace(".experts.", ".moe.experts."): tensor}
+        return {name: tensor}
+
+    def in_older_engine(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        renamed = name.replace(".router.per_expert", ".moe.per_expert").replace(".experts.", ".moe.experts.")
+        return in_engine(renamed, tensor)
 
     if family.experts:  # beside a dense layer, not in its place
         shared = -(-family.dense_width // family.expert_width)
         family = replace(family, has_dense_layers=True, shared_experts=shared)
-    return replace(
-        family, adapt_engine_config=adapt_engine_config, to_engine=to_engine, in_engine=in_engine, turn_text=turn_text
-    )
+    family = replace(family, in_engine=in_engine, turn_text=turn_text)
+    if train_grpo._has_newer_vllm():  # which follows transformers' model
+        return family
+    return replace(family, adapt_engine_config=adapt_engine_config, to_engine=to_engine, in_engine=in_older_engine)

@@ -62,6 +62,11 @@ def batches(vision: Vision, images: Iterable[Image], most_values: int) -> Iterat
         yield joined(parts)
 
 
+def _by_token(features: Tensor | Iterable[Tensor]) -> Tensor:
+    """transformers gives one tensor, or one for each image."""
+    return features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(list(features))
+
+
 class Tower(nn.Module):
     """transformers' whole model without its language model: the vision tower and its projector."""
 
@@ -90,10 +95,9 @@ class Tower(nn.Module):
         inputs = {name: value.to(like.device, non_blocking=True) for name, value in pixels.items()}
         inputs["pixel_values"] = inputs["pixel_values"].to(like.dtype)
         output: Any = self.model.get_image_features(**inputs, return_dict=True)
-        features = output.pooler_output
-        features = features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(list(features))
+        features = _by_token(output.pooler_output)
         if self.has_deepstack:  # side by side, as vLLM takes them
-            features = torch.cat([features, *output.deepstack_features], 1)
+            features = torch.cat([features, *map(_by_token, output.deepstack_features)], 1)
         if len(features) != sum(image.tokens for image in images):
             raise ValueError("The vision tower and the processor disagree on an image's number of tokens.")
         return features

@@ -105,7 +105,9 @@ def test_the_public_interfaces_give_the_same_samples(one_rank):
     for line in read_jsonl(public / "metrics.jsonl"):
         assert samples(public, line["step"]) == samples(usual, line["step"])
         assert line["train/token_mult_prob_error"] < 1.001
-    assert line["step"] == STEPS and any(sample["completion"].endswith("a") for sample in samples(public, 1))
+    assert line["step"] == STEPS and any(
+        sample["completion"].endswith("a") for step in range(1, STEPS + 1) for sample in samples(public, step)
+    )
 
 
 @pytest.mark.tested_vllm

@@ -131,7 +131,7 @@ def test_plain_vllm_serves_the_export(one_rank, name):
     # The CPU back end has no latent attention, and its rotary kernel is wrong for strided heads.
     options = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}, "dtype": "float32"}
     env = CPU | {"VLLM_MLA_DISABLE": "1"}
-    reply, logprobs = served_reply(final, options | {"language_model_only": True}, env)
+    reply, logprobs = served_reply(final, options | {"language_model_only": True, "enable_prefix_caching": False}, env)
     assert logprobs.argmax(1).tolist() == reply
 
 

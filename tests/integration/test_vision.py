@@ -140,7 +140,8 @@ def test_further_jobs_follow_the_oracle(name, one_rank):
 
 def test_an_agent_gets_its_rows_images_and_adds_its_own(one_rank):
     samples = read_jsonl(one_rank["agent"] / "samples/step_1.jsonl")
-    assert [len(sample["images"]) for sample in samples[::3]] == [2, 1, 3, 2, 2, 3]
+    episodes = [sample for sample in samples if not sample.get("part")]  # a reply may by chance start a second part
+    assert [len(sample["images"]) for sample in episodes[::3]] == [2, 1, 3, 2, 2, 3]
 
 
 def test_a_model_without_a_class_for_its_language_model_trains_on_text(one_rank):

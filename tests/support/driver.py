@@ -147,7 +147,7 @@ def observe_readings(trainer):
         return add_request(name, prompt, parameters)
 
     vllm.add_request = recording_add
-    scheduler._preempt_request = lambda it, *args: record(it.request_id, it.num_tokens) or preempt(it, *args)
+    scheduler._preempt_request = lambda it, *a, **k: record(it.request_id, it.num_tokens) or preempt(it, *a, **k)
     return readings
 
 
@@ -173,7 +173,7 @@ def observe_bursts(trainer, passes):
             steps.launch = lambda first, count: passes.update({"graph steps": count}) or launch(first, count)
     scheduler = trainer.engine.llm.llm_engine.engine_core.engine_core.scheduler
     preempt = scheduler._preempt_request
-    scheduler._preempt_request = lambda *args: passes.update(preemptions=1) or preempt(*args)
+    scheduler._preempt_request = lambda *args, **options: passes.update(preemptions=1) or preempt(*args, **options)
 
 
 def observe_host(trainer, passes):

@@ -16,7 +16,8 @@ def count_encodings(trainer, passes):
     def counted_training():
         with patch.object(vision, "pixels", lambda image: passes.update({"decoded images": 1}) or pixels(image)):
             train()
-        passes["vLLM keeps features on the host"] = trainer.engine._vllm.core.mm_receiver_cache is not None
+        core = trainer.engine.llm.llm_engine.engine_core.engine_core
+        passes["vLLM keeps features on the host"] = core.mm_receiver_cache is not None
 
     trainer.train = counted_training
 
