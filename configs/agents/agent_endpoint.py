@@ -29,6 +29,10 @@ OVERRULED = {
 }  # fmt: skip
 
 
+class _Request(protocol.ChatCompletionRequest):
+    stop: str | list[str] | None = []  # newer vLLM would allow only four
+
+
 def make_app(chat_format: Format, episodes: Mapping[str, Episode]) -> FastAPI:
     """`episodes` are those under way, by their keys."""
     app, model = FastAPI(openapi_url=None), chat_format.files.name
@@ -90,7 +94,7 @@ def _validated(body: Any) -> protocol.ChatCompletionRequest:
     if not isinstance(body, dict):
         raise Refusal("The body must be a JSON object.", "invalid_value")
     try:
-        asked = protocol.ChatCompletionRequest.model_validate(dict(body))
+        asked = _Request.model_validate(dict(body))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         param = str(first["loc"][0]) if first["loc"] else None

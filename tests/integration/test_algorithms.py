@@ -22,7 +22,7 @@ TRUNCATED = ["generation.top_p=0.9", "generation.top_k=20"]
 BOUNDS = ["loss.truncated_importance_sampling_ratio=1.1", "loss.truncated_importance_sampling_ratio_min=0.9"]
 MASK = [*BOUNDS, "loss.truncated_importance_sampling_type=mask"]
 DYNAMIC = ["grpo.use_dynamic_sampling=true"]
-STOPS = ["a", "b", "c", "d", "1", "2", "  ", "é"]
+STOPS = ["a", "b", "c", "d", "z", "1", "2", "  ", "é"]
 LIKE_TRL = {name: [f"--preset={name}", *OFF_POLICY] for name in PRESETS}
 LIKE_TRL["gspo"] += ["optimizer.lr=2e-6"]  # or its narrow range would clip nearly all
 LIKE_TRL["rloo"] += ["optimizer.lr=5e-5"]
@@ -282,5 +282,6 @@ def test_the_trainer_replays_experts_that_it_would_not_choose(one_rank, family):
     assert len(errors) == 3 and max(errors) < 2e-4
 
 
+@pytest.mark.tested_vllm
 def test_without_the_replay_other_experts_are_a_mismatch(one_rank):
     assert min(series(one_rank["contrary-unreplayed"], "token_mult_prob_error")) > 1.1

@@ -31,10 +31,12 @@ def supplied(needed):
         return
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
     from vllm.model_executor.layers.quantization.online import fp8
+    from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 
     with (
         patch.object(train_grpo, "check_fp8_support"),
         patch.object(Fp8Config, "get_supported_act_dtypes", return_value=[torch.float32]),
+        patch.object(OnlineQuantizationConfig, "get_supported_act_dtypes", return_value=[torch.float32]),
         patch.object(fp8.ops, "scaled_fp8_quant", quantise),
         patch.object(fp8, "init_fp8_linear_kernel", Linear),
     ):

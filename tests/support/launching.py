@@ -169,6 +169,7 @@ class Launch:
         self.launchers = launcher if isinstance(launcher[0], list) else [launcher]
         self.script, self.folder, self.describe, self.env = script, folder, describe, env
         self.nodes, self.queue, self.stack = [], None, ExitStack()
+        self.earlier_output = ""  # of ranks that a failed job took with it
         self.failures = {}  # by the name of each job that has run: the output if it failed, otherwise None
 
     def __enter__(self):
@@ -204,11 +205,12 @@ class Launch:
         while not done.exists():
             if any(node.process.poll() is not None for node in self.nodes) or time.monotonic() > deadline:
                 output = "\n".join(node.output[-6000:] for node in self.nodes)
+                self.earlier_output += "".join(node.output for node in self.nodes)
                 self.stack.close()
                 self.nodes = []
                 return output
             time.sleep(0.02)
-        (self.folder / "output.txt").write_text("".join(node.output for node in self.nodes))
+        (self.folder / "output.txt").write_text(self.earlier_output + "".join(node.output for node in self.nodes))
         return None
 
 

@@ -7,6 +7,8 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 
+import train_grpo
+
 
 class NextExperts(TorchFunctionMode):
     """Any router takes the neighbours of its favourites, and weighs them by its own formula."""
@@ -25,7 +27,7 @@ class NextExperts(TorchFunctionMode):
 
 @contextmanager
 def contrary_engine(wanted):
-    if not wanted:
+    if not wanted or train_grpo._has_newer_vllm():  # with which the trainer refuses a replay on a CPU
         yield
         return
     from vllm.model_executor.layers.fused_moe import cpu_fused_moe
