@@ -1471,7 +1471,8 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
             yield prefix + name, info
         separator = {"rewards": ".N.", "validation": ".NAME."}.get(name, ".")
         # A source's rewards and environment are not listed again. They sit deeper in their annotations.
-        inner_types = [SourceConfig] if name == "train" else [info.annotation, *get_args(info.annotation)]
+        is_source = section is DataConfig and name == "train"
+        inner_types = [SourceConfig] if is_source else [info.annotation, *get_args(info.annotation)]
         for inner in inner_types:
             if isinstance(inner, type) and issubclass(inner, Section):
                 yield from config_keys(inner, prefix + name + separator)
@@ -2050,7 +2051,7 @@ class Ranks:
 
 _TESTED_VERSIONS = {"vllm": "0.26.0", "deepspeed": "0.20.3"}
 _UNTESTED_COSTS = {
-    "vllm": "keeps to vLLM's public interfaces, so it generates more slowly: without multi-step decode and our kernels",
+    "vllm": "keeps to vLLM's public interfaces, and generates more slowly without multi-step decode and fused decode",
     "deepspeed": "may fail, and will be slower, since it leaves out its speed-ups of DeepSpeed",
 }
 
@@ -8967,7 +8968,7 @@ def check_vllm_build(gpu: bool) -> None:
     if current_platform.is_cpu() == gpu:
         raise ConfigError(
             "PyTorch sees a GPU, but this vLLM is a CPU build. Install train_grpo in a new environment: in a "
-            "checkout, remove .venv and run launch/setup.sh."
+            f"checkout, remove {sys.prefix} and run launch/setup.sh."
             if gpu
             else "PyTorch sees no GPU, and this vLLM needs one. Check the driver (CUDA 13) and CUDA_VISIBLE_DEVICES. "
             "On a machine without a GPU, a checkout's launch/setup.sh installs a CPU build."
@@ -9026,6 +9027,8 @@ def _check_vllm_knows(files: ModelFiles, outline: PreTrainedModel, kwargs: Mappi
     given = kwargs.get("hf_overrides", {}).get("architectures") or _engine_architectures(files)
     if given and not set(given) & set(ModelRegistry.get_supported_archs()):
         advice = "Use its multimodal checkpoint." if files._family.engine_needs_multimodal else "See docs/models.md."
+        if not _has_newer_vllm():
+            advice += " The newest vLLM may know it: see docs/installing.md."
         raise ConfigError(
             f"model.name: vLLM {_installed_version('vllm')} cannot run {excerpt(given[0], 80)}, the architecture of "
             f"{files.name}. {advice}"
@@ -9153,8 +9156,9 @@ def _set_vllm_environment(layout: Layout, gpu: bool) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"  # or the ranks would name a request differently
     _set_default_environment(VLLM_NO_USAGE_STATS="1")
-    _set_default_environment(VLLM_ALLREDUCE_USE_SYMM_MEM="0")  # as for the all-reduce kernels in engine_arguments
-    if layout.data > 1 and _is_tested("vllm"):
+    # As for the all-reduce kernels in engine_arguments.
+    _set_default_environment(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
+    if layout.data > 1:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     if not gpu:
         os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form

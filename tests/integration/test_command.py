@@ -15,6 +15,8 @@ from launching import BIN, CPU, ROOT, SCRIPT, SUPPORT, TESTS, base_config, deeps
 from sites import STAND_INS, Site, finish
 from tiny import make_tokenizer, read_jsonl, write_jsonl
 
+from train_grpo import _has_newer_vllm
+
 
 def test_a_bad_row_ends_the_run_before_the_model_loads(model, tmp_path):
     shutil.copytree(model(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -179,7 +181,18 @@ def test_the_installed_slurm_script_needs_no_checkout(site):
 
 def test_the_console_has_a_line_a_step_and_no_chatter(finished):
     folder, console = finished
-    starts = ["Training", *["Data,"] * 3, *["Warning:"] * 2, "Memory:", "Loading", *["step"] * 9, "Saved", "Saved"]
+    version = ["Warning:"] if _has_newer_vllm() else []
+    starts = [
+        "Training",
+        *version,
+        *["Data,"] * 3,
+        *["Warning:"] * 2,
+        "Memory:",
+        "Loading",
+        *["step"] * 9,
+        "Saved",
+        "Saved",
+    ]
     assert [line.split()[0] for line in console.splitlines()] == starts
     assert "a reward's own chatter" in (folder / "logs/rank_0.log").read_text()
     assert "validation greedy overlaps the training data: 3 of its 3 prompts" in console

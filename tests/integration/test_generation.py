@@ -100,7 +100,7 @@ def recorded(folder, name):
 
 def test_the_public_interfaces_give_the_same_samples(one_rank):
     public, usual = one_rank["public-stopped"], one_rank["stopped"]
-    assert "extra decode steps" not in recorded(public, "passes")
+    assert "extra decode steps" not in recorded(public, "passes") and recorded(public, "passes")["steps at once"] == 2
     assert (public / "logs/console.log").read_text().count("keeps to vLLM's public interfaces") == 1
     for line in read_jsonl(public / "metrics.jsonl"):
         assert samples(public, line["step"]) == samples(usual, line["step"])

@@ -99,13 +99,16 @@ def noting_images(build):
 
 def with_images_seen_whole(forward):
     """The CPU kernel ignores the ranges within which vLLM wants attention both ways, and a GPU's follows them."""
+    by_layer = {}
 
     def attention(self, layer, query, key, value, kv_cache, step, output, **options):
         forward(self, layer, query, key, value, kv_cache, step, output, **options)
         if step is None:
             return output
-        by_slot, block = vars(layer).setdefault("by_slot", {}), kv_cache.shape[2]  # the kernel's own cache is packed
-        by_slot.update(zip(step.slot_mapping.tolist(), torch.stack([key, value], 1), strict=False))
+        owner, block = layer.kv_sharing_target_layer_name or layer.layer_name, kv_cache.shape[2]
+        by_slot = by_layer.setdefault(owner, {})  # the kernel's own cache is packed
+        if owner == layer.layer_name:
+            by_slot.update(zip(step.slot_mapping.tolist(), torch.stack([key, value], 1), strict=False))
         for request, ranges in (step.mm_prefix_range or {}).items():
             start, stop = step.query_start_loc[request : request + 2].tolist()
             cached = int(step.seq_lens[request]) - (stop - start)

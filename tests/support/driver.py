@@ -17,7 +17,7 @@ A job's options, given with launching.with_options():
     faults    after training, plant each fault of faults.py in turn, and write faults.json
     override  replace Trainer.update, and write the tokens that the last rank is given to given.json
     traffic   count the last step's collectives, and write them with the dry run's to traffic.json
-    public    drive vLLM as an untested version, through its public interfaces
+    public    drive vLLM as an untested version, through its public interfaces, and have it schedule ahead
     images    count how often each image is encoded. After training, plant vision_faults.py's, and write faults.json
 """
 
@@ -26,6 +26,7 @@ import json
 import sys
 import warnings
 from collections import Counter
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -266,6 +267,24 @@ def flip_each_tensor(trainer, folder):
     (folder / "flips.json").write_text(json.dumps(noticed))
 
 
+@contextmanager
+def as_an_untested_version():
+    """With the next step begun before the last one's output is read, which is vLLM's default only on a GPU."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    settle = CpuPlatform.check_and_update_config
+
+    def settle_and_schedule_ahead(settings):
+        settle(settings)
+        settings.scheduler_config.async_scheduling = settings.parallel_config.data_parallel_size == 1
+
+    with (
+        patch.dict(train_grpo._TESTED_VERSIONS, vllm="0.0"),
+        patch.object(CpuPlatform, "check_and_update_config", staticmethod(settle_and_schedule_ahead)),
+    ):
+        yield
+
+
 def forget_vllm_groups():
     """The next model may need others, such as one for experts. Some models also change vLLM's cached rotary layers."""
     from vllm.distributed import destroy_model_parallel
@@ -288,7 +307,7 @@ def main(jobs):
             cpu_experts.supplied(config.vllm.expert_parallel_size > 1),
             cpu_fp8.supplied(config.vllm.quantization),
             routing.contrary_engine(job.get("contrary")),
-            patch.dict(train_grpo._TESTED_VERSIONS, {"vllm": "0.0"} if job.get("public") else {}),
+            as_an_untested_version() if job.get("public") else nullcontext(),
         ):
             trainer = train_grpo.Trainer(config, run)
             updates, passes = observe(trainer, gradients=not job.get("traffic"))
@@ -299,6 +318,7 @@ def main(jobs):
             rewarded = observe_rewards(trainer)
             versions = observe_versions(trainer) if trainer.carry else None
             readings = observe_readings(trainer) if config.grpo.keeps_kv_cache else {}
+            passes["steps at once"] = trainer.engine.llm.llm_engine.vllm_config.max_concurrent_batches
             observe_bursts(trainer, passes)
             observe_pauses(trainer, passes)
             if trainer.ranks.gpu:

@@ -21,6 +21,8 @@ import pytest
 import yaml
 from tiny import make_questions
 
+from train_grpo import _has_newer_vllm
+
 SUPPORT = Path(__file__).resolve().parent
 TESTS = SUPPORT.parent
 ROOT = TESTS.parent
@@ -187,6 +189,8 @@ class Launch:
             self.failures[name] = self.run(self.describe(name))
         if refusal := re.search(r"ConfigError: (.* needs vLLM [\d.]+), and this is", self.failures[name] or ""):
             pytest.skip(refusal[1])  # test_adapters.py says which settings a newer vLLM may refuse
+        if "is_act_and_mul=False is supported only for CUDA" in (self.failures[name] or "") and _has_newer_vllm():
+            pytest.skip("newer CPU builds of vLLM have no kernel for experts without a gate")
         assert self.failures[name] is None, f"The job {name} failed:\n{self.failures[name]}"
         return self.folder / name
 

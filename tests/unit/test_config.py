@@ -287,3 +287,9 @@ def test_help_lists_every_key(capsys):
     keys = list(leaves(configured("data.validation.NAME=x").model_dump()))
     assert len(keys) > 70
     assert [key for key in keys if f"  {key} = " not in shown] == []
+
+
+def test_only_data_train_has_the_keys_of_a_source():
+    keys = dict(train_grpo.config_keys())
+    assert "data.train.path" in keys and "model.vision.train" in keys
+    assert [key for key in keys if key.startswith("model.vision.train.")] == []
