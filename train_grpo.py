@@ -9312,7 +9312,8 @@ def _taking_image_features(vision: Vision, never_sampled: Sequence[int]) -> Abst
     initialize = base_loader.initialize_model
 
     def initialize_and_adapt(**arguments: Any) -> nn.Module:
-        model = initialize(**arguments)
+        with _keeping_deepstack() if vision.family.has_deepstack and _has_newer_vllm() else nullcontext():
+            model = initialize(**arguments)
         compute_logits = model.compute_logits
 
         def masked_logits(hidden: Tensor) -> Tensor | None:
@@ -9329,6 +9330,16 @@ def _taking_image_features(vision: Vision, never_sampled: Sequence[int]) -> Abst
         return model
 
     return _patched(base_loader, "initialize_model", initialize_and_adapt)
+
+
+@contextmanager
+def _keeping_deepstack() -> Iterator[None]:
+    """Newer releases take a Qwen3-VL without its tower for a text model, which has no use for deepstack features."""
+    from vllm.model_executor.models import qwen3_vl, qwen3_vl_moe
+
+    no_classes = ()  # for the isinstance with which they look for a missing tower
+    with _patched(qwen3_vl, "StageMissingLayer", no_classes), _patched(qwen3_vl_moe, "StageMissingLayer", no_classes):
+        yield
 
 
 def _prefill_images_whole(scheduler: Any) -> None:
@@ -9955,10 +9966,21 @@ def _reload_layers(model: Any, layers: Iterable[_NamedTensors], model_config: ob
     """As vLLM's `reload_weights`. It can go when the tested vLLM has `_transfer_layers`' interface."""
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
+    head_bias = {}
+
+    def noting_the_bias(layer: _NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in layer:
+            if name == "lm_head.bias":
+                head_bias[name] = tensor.clone()
+            yield name, tensor
+
     initialize_layerwise_reload(model)
     for layer in layers:
-        model.load_weights(layer)
+        model.load_weights(noting_the_bias(layer))
     finalize_layerwise_reload(model, model_config)
+    # Where vLLM runs transformers' code, the head gains its bias while it loads, and the reload may drop it again.
+    if head_bias and "lm_head.bias" not in dict(model.named_parameters()):
+        model.load_weights(head_bias.items())
 
 
 class _Vllm:

@@ -127,16 +127,10 @@ RUNS = [("one_rank", name) for name in [*ARCHITECTURES, *VARIANTS]] + SHARDED
 LEARNING_RUNS = [run for run in RUNS if run[1] != "tied"]
 # The fast tier's one launch: two engines with a reference and several updates a step, and one engine of two ranks.
 SMOKE = [("two_ranks", "several+kl"), ("two_ranks", "llama@tp2")]
-LOSES_THE_HEADS_BIAS = pytest.mark.xfail(
-    train_grpo._installed_version("vllm") == "0.32.0",
-    reason="this release's reload drops the bias on one rank, and the sync's check stops the run",
-    strict=True,
-)
 
 
 def runs(selection, smoke=()):
-    marks = {run: [pytest.mark.smoke] for run in smoke} | {("two_ranks", "phi@tp2"): [LOSES_THE_HEADS_BIAS]}
-    cases = [pytest.param(run, marks=marks.get(run, [])) for run in selection]
+    cases = [pytest.param(run, marks=[pytest.mark.smoke] if run in smoke else []) for run in selection]
     return pytest.mark.parametrize("folder", cases, indirect=True, ids="-".join)
 
 

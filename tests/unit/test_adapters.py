@@ -28,7 +28,8 @@ OTHER_TYPES = [torch.Tensor, torch.nn.Module, torch.cuda.Stream, torch.UntypedSt
 OTHER_TYPES += [str, bytes, list, dict, set, type, datetime.timedelta, pydantic.BaseModel]
 OTHER_TYPES += [transformers.PreTrainedModel, transformers.PreTrainedConfig]
 OTHER_MODULES = {"torch", "nn", "np", "dist", "os", "re", "math", "socket", "itertools", "functools", "importlib"}
-OTHER_MODULES |= {"copy", "gc"}
+OTHER_MODULES |= {"copy", "gc", "sys"}
+ONLY_IN_NEWER_VLLM = {"StageMissingLayer"}
 
 
 @functools.cache
@@ -74,7 +75,9 @@ def names_of_others():
     """Attributes that the script's own classes, Python, PyTorch or NumPy explain."""
     own = [members(node) for node in TREE.body if isinstance(node, ast.ClassDef)]
     futures_and_kernels = ["result", "run", "copy_routes"]  # the last is one that the adapter adds
-    own.append({"bidirectional", "engine_buffers", "grid", "image_token", "placed"})  # of configs/vision/
+    own.append(
+        {"bidirectional", "engine_buffers", "grid", "has_deepstack", "image_token", "placed"}
+    )  # of configs/vision/
     return set().union(*own, *map(dir, OTHER_TYPES), futures_and_kernels, dir(transformers.CONFIG_MAPPING))
 
 
@@ -100,7 +103,7 @@ def test_the_installed_library_has_all_that_an_adapter_imports(adapter):
 @pytest.mark.parametrize(("adapter", "table"), ADAPTERS.items(), ids=ADAPTERS)
 def test_the_lists_hold_every_name_that_an_adapter_uses(adapter, table):
     used = set(used_attributes(SECTIONS[adapter]))
-    assert sorted(used - names_of_others() - listed(table) - {"utils"}) == []
+    assert sorted(used - names_of_others() - listed(table) - {"utils"} - ONLY_IN_NEWER_VLLM) == []
     keywords = {node.arg for node in walk(SECTIONS[adapter]) if isinstance(node, ast.keyword)}
     assert sorted(listed(table) - used - keywords) == []
 
