@@ -9158,7 +9158,7 @@ def _set_vllm_environment(layout: Layout, gpu: bool) -> None:
     _set_default_environment(VLLM_NO_USAGE_STATS="1")
     # As for the all-reduce kernels in engine_arguments.
     _set_default_environment(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
-    if layout.data > 1:
+    if layout.data > 1 and "VLLM_USE_V2_MODEL_RUNNER" in dir(importlib.import_module("vllm.envs")):  # 0.36 refuses it
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     if not gpu:
         os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU back end has latent attention only in expanded form
@@ -10117,7 +10117,8 @@ class _Vllm:
                 tensor = torch.cat([tensor.flatten(), tensors[name.replace(".W_UV", ".W_UK_T")].flatten()])
                 name = re.sub(r"mla_attn\..*", "kv_b_proj.weight", name)
             sent_elements = sent[name][0] if name in sent else None
-            estimates.append((name, estimate_whole(model, name, tensor, sent_elements)))
+            own_name = name.replace(".experts._shared_experts._layer.", ".")  # vLLM moves those of transformers' code
+            estimates.append((own_name, estimate_whole(model, name, tensor, sent_elements)))
         return estimates, problems
 
     # ---- Requests

@@ -38,6 +38,10 @@ NEW_FAMILIES = {
     "qwen3.5-text": CONFIGS["qwen3.5"]["text_config"] | {"architectures": ["Qwen3_5ForCausalLM"]},
     "granite-swa": COMMON
     | {"model_type": "granite_swa", "architectures": ["GraniteSWAForCausalLM"], "sliding_window": 8},
+    "kolibri1": COMMON  # which vLLM runs with transformers' code
+    | {"model_type": "kolibri1", "architectures": ["Kolibri1ForCausalLM"], "sliding_window": 8}
+    | {"layer_types": ["sliding_attention", "full_attention"], "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
 }
 
 

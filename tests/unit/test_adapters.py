@@ -142,7 +142,7 @@ def test_only_the_adapters_import_the_libraries():
 
 def test_only_the_adapters_use_the_libraries_inner_names():
     also_public_elsewhere = {"initialize", "model_config", "content", "arguments", "num_heads", "ssm_state_size"}
-    also_public_elsewhere |= {"bias", "scaling"}
+    also_public_elsewhere |= {"bias", "scaling", "logprob"}
     inner = (listed(VLLM) | listed(DEEPSPEED)) - names_of_others() - also_public_elsewhere
     inner |= {"core", "frontend", "scheduler", "runner"}  # the adapter's own handles on vLLM's insides
     assert {"llm_engine", "engine_core", "ds_numel", "fp16_groups"} <= inner
