@@ -37,7 +37,7 @@ def jobs(model):
         "merged": [*plain, KL, *KEEP, "model.lora.merge=true"],
         "bfloat16": [*plain, "model.dtype=bfloat16"],
         "unshared": [*plain, KL, "packing.share_prompts=false"],
-        "several": [*plain, KL, "grpo.train_global_batch_size=5", "optimizer.lr=1e-3", "generation.top_k=20"]
+        "several": [*plain, KL, "grpo.train_global_batch_size=5", "optimizer.lr=1e-3", "generation.top_k=8"]
         + ["model.activation_checkpointing=true", "model.lora.use_rslora=true"],
         "offloaded": [*plain, KL, "model.offload=true", "optimizer.offload=true"],
         "experts": [f"model.name={model('qwen3-moe')}", *LORA, ATTENTION, KL, "model.routing_replay=true"],
