@@ -11,7 +11,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from launching import BIN, CPU, ROOT, SCRIPT, SUPPORT, TESTS, base_config, deepspeed, execute, torchrun
+from launching import BIN, CPU, ROOT, SCRIPT, SUPPORT, TESTS, VENV, base_config, deepspeed, execute, torchrun
 from sites import STAND_INS, Site, finish
 from tiny import make_tokenizer, read_jsonl, write_jsonl
 
@@ -288,7 +288,7 @@ def test_an_error_on_one_rank_ends_all_and_is_printed_last(model, tmp_path):
     assert "Connection" not in result.stdout
 
 
-@pytest.mark.skipif(BIN != ROOT / ".venv/bin", reason="run.sh would first set up .venv")
+@pytest.mark.skipif(BIN != VENV / "bin", reason="run.sh would first run set-up")
 @pytest.mark.parametrize("ranks", ["1", "2"])
 def test_run_sh_passes_arguments_intact(tmp_path, ranks):
     result = execute(ROOT / "launch/run.sh", "--config", "it's $(a) b.yaml", env=CPU | {"NPROC": ranks}, cwd=tmp_path)

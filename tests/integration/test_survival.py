@@ -15,6 +15,7 @@ from launching import (
     ROOT,
     SCRIPT,
     SUPPORT,
+    VENV,
     Job,
     base_config,
     execute,
@@ -308,7 +309,7 @@ def test_a_frozen_node_is_named(settings, tmp_path):
         assert "Rank 1 is frozen, or its node is lost" in first.finish().stdout
 
 
-@pytest.mark.skipif(not (ROOT / ".venv/setup-stamp").exists(), reason="run.sh would first set up .venv")
+@pytest.mark.skipif(not (VENV / "setup-stamp").exists(), reason="run.sh would first run set-up")
 def test_run_sh_restarts_a_killed_rank_and_finishes(settings, undisturbed, tmp_path):
     command = [ROOT / "launch/run.sh", *settings, f"output_dir={tmp_path}"]
     with Job(*command, env=CPU | {"NPROC": "2", "RESTART_DELAY": "1"}) as job:

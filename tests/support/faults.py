@@ -144,6 +144,8 @@ def large_gradient(trainer):
 
 def trainer_works_during_generation(trainer):
     groups = [[train_grpo.Sample.start(trainer.prompts[0], number, 0)] for number in range(4)]
+    head_start = trainer.sampling.max_new_tokens - 1  # or all might end in one step, and leave the engine idle
+    groups[0][0].extend([10] * head_start, [0.0] * head_start, trainer.policy.version)
     with closing(trainer.engine.generate(groups, trainer.sampling, 0)) as finished:
         next(finished)
         next(trainer.policy.weights())

@@ -28,6 +28,7 @@ TESTS = SUPPORT.parent
 ROOT = TESTS.parent
 SCRIPT = ROOT / "train_grpo.py"
 BIN = Path(sys.executable).parent
+VENV = ROOT / (".venv-newest" if os.getenv("TRAIN_GRPO_STACK") == "newest" else ".venv")  # that launch/*.sh use
 TIMEOUT = 1500
 CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 PRELOADED = [
