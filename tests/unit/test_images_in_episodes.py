@@ -133,7 +133,8 @@ def test_vllm_loads_no_tower_and_does_not_take_a_run_with_images_for_one_of_text
         EngineArgs(model=str(qwen), **{"language_model_only": True} | more).create_model_config()
         for more in ({}, train_grpo._FEATURES_WITHOUT_TOWERS)
     )
-    assert text.compute_hash() != images.compute_hash(), "which names a compiled graph"
+    graph_key = getattr(type(text), "compile_factors", None) or type(text).compute_hash  # vLLM 0.36 has the first
+    assert graph_key(text) != graph_key(images), "which names a compiled graph"
     assert not images.multimodal_config.language_model_only, "by which Qwen3.5 would rotate by one position of three"
     assert [images.multimodal_config.get_limit_per_prompt(kind) for kind in ("image", "video", "audio")] == [0, 0, 0]
 
