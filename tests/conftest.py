@@ -68,7 +68,6 @@ def folder(request):
 @pytest.fixture
 def load(model):
     """The prompts of a source, and the line that counts them."""
-    import train_grpo
 
     def load(path, *overrides, **model_changes):
         settings = [f"model.name={model(**model_changes)}", f"data.train={path}", *overrides]

@@ -9,17 +9,20 @@ import torch.distributed as dist
 import train_grpo
 
 
-def local_experts_only(forward):
-    """The kernel knows no expert map, so give it local numbers, and no weight for other ranks' experts."""
+def local_choices(weights, experts, expert_map):
+    """The kernels know no expert map, so give them local numbers, and no weight for other ranks' experts.
 
+    One choice at a time, since they cannot count an expert that a token names twice.
+    """
+    local = expert_map[experts.long()]
+    for weight, ids in zip((weights * (local >= 0)).split(1, 1), local.clamp(min=0).int().split(1, 1), strict=True):
+        yield weight.contiguous(), ids.contiguous()
+
+
+def local_experts_only(forward):
     def mapped(self, layer, hidden, weights, experts, activation, _, *rest):
-        local = layer.expert_map[experts.long()]
-        weights, count = weights * (local >= 0), int(layer.expert_map.max()) + 1
-        # One choice at a time, since it cannot count an expert that a token names twice.
-        choices = zip(weights.split(1, dim=1), local.clamp(min=0).int().split(1, dim=1), strict=True)
-        return sum(
-            forward(self, layer, hidden, weight, ids.contiguous(), activation, count, *rest) for weight, ids in choices
-        )
+        choices, count = local_choices(weights, experts, layer.expert_map), int(layer.expert_map.max()) + 1
+        return sum(forward(self, layer, hidden, weight, ids, activation, count, *rest) for weight, ids in choices)
 
     return mapped
 
@@ -42,12 +45,10 @@ def with_an_expert_map(apply):
     """As local_experts_only, for the kernel of newer releases."""
 
     def mapped(self, *, output, topk_weights, topk_ids, expert_map, **arguments):
-        local = expert_map[topk_ids.long()]
-        choices = zip((topk_weights * (local >= 0)).split(1, 1), local.clamp(min=0).int().split(1, 1), strict=True)
         total = 0
-        for weight, ids in choices:
-            choice = {"topk_weights": weight.contiguous(), "topk_ids": ids.contiguous(), "expert_map": None}
-            apply(self, output=(part := torch.empty_like(output)), **choice, **arguments)
+        for weight, ids in local_choices(topk_weights, topk_ids, expert_map):
+            part = torch.empty_like(output)
+            apply(self, output=part, topk_weights=weight, topk_ids=ids, expert_map=None, **arguments)
             total += part
         output.copy_(total)
 

@@ -195,6 +195,10 @@ class Launch:
         assert self.failures[name] is None, f"The job {name} failed:\n{self.failures[name]}"
         return self.folder / name
 
+    @property
+    def output(self):
+        return self.earlier_output + "".join(node.output for node in self.nodes)
+
     def start(self):
         self.queue = job_queue.create(self.folder)
         self.nodes = [
@@ -210,12 +214,12 @@ class Launch:
         while not done.exists():
             if any(node.process.poll() is not None for node in self.nodes) or time.monotonic() > deadline:
                 output = "\n".join(node.output[-6000:] for node in self.nodes)
-                self.earlier_output += "".join(node.output for node in self.nodes)
+                self.earlier_output = self.output
                 self.stack.close()
                 self.nodes = []
                 return output
             time.sleep(0.02)
-        (self.folder / "output.txt").write_text(self.earlier_output + "".join(node.output for node in self.nodes))
+        (self.folder / "output.txt").write_text(self.output)
         return None
 
 

@@ -156,8 +156,9 @@ def test_every_family_that_vllm_refuses_is_refused_first():
     from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
 
     listed = train_grpo._refusals("refused_in_float16.yaml")
-    around_gemma3_text = {"gemma3", "shieldgemma2"}  # the list goes by a checkpoint's language model
-    assert _FLOAT16_NOT_SUPPORTED_MODELS.keys() - around_gemma3_text <= listed.keys() and "gemma3_text" in listed
+    # The list goes by a checkpoint's language model. vLLM 0.36 also names ShieldGemma 2.
+    around_gemma3_text = {"gemma3"} | ({"shieldgemma2"} & _FLOAT16_NOT_SUPPORTED_MODELS.keys())
+    assert _FLOAT16_NOT_SUPPORTED_MODELS.keys() - listed.keys() == around_gemma3_text
 
 
 def test_a_weight_beyond_the_range_is_refused_by_name():
