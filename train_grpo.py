@@ -2049,7 +2049,8 @@ class Ranks:
 
 # ============================================================ Libraries
 
-_TESTED_VERSIONS = {"vllm": "0.26.0", "deepspeed": "0.20.3"}
+_PINNED_VERSIONS = {"vllm": "0.26.0", "deepspeed": "0.20.3"}
+_NEWEST_VLLM = "0.36.0"  # which is tested too
 _UNTESTED_COSTS = {
     "vllm": "keeps to vLLM's public interfaces, and generates more slowly without multi-step decode and fused decode",
     "deepspeed": "may fail, and will be slower, since it leaves out its speed-ups of DeepSpeed",
@@ -2072,9 +2073,17 @@ def _installed_version(library: str) -> str:
     return version.partition("+")[0]
 
 
+def _is_pinned(library: str) -> bool:
+    return _installed_version(library) == _PINNED_VERSIONS[library]
+
+
+def _tested_versions(library: str) -> list[str]:
+    return [_PINNED_VERSIONS[library], *([_NEWEST_VLLM] if library == "vllm" else [])]
+
+
 def _is_tested(library: str) -> bool:
     """Patches that only buy speed are left out on any other version, where they could be wrong in silence."""
-    return _installed_version(library) == _TESTED_VERSIONS[library]
+    return _installed_version(library) in _tested_versions(library)
 
 
 def _has_newer_vllm() -> bool:
@@ -2083,11 +2092,11 @@ def _has_newer_vllm() -> bool:
 
 
 def _version_warnings() -> Iterator[str]:
-    for library, tested in _TESTED_VERSIONS.items():
+    for library, cost in _UNTESTED_COSTS.items():
         if not _is_tested(library):
             yield (
-                f"train_grpo is tested with {library} {tested}, and this is {_installed_version(library)}. The run "
-                f"{_UNTESTED_COSTS[library]}. See docs/installing.md."
+                f"train_grpo is tested with {library} {' and '.join(_tested_versions(library))}, and this is "
+                f"{_installed_version(library)}. The run {cost}. See docs/installing.md."
             )
 
 
@@ -2099,7 +2108,7 @@ def _patch(owner: object, name: str, replacement: object) -> None:
     """Replace an attribute of a library. If the library had renamed it, an assignment would do nothing in silence."""
     if not hasattr(owner, name):
         title = getattr(owner, "__name__", type(owner).__name__)
-        tested = " and ".join(f"{library} {version}" for library, version in _TESTED_VERSIONS.items())
+        tested = " and ".join(f"{library} {version}" for library, version in _PINNED_VERSIONS.items())
         raise ConfigError(f"The installed {title} has no {name}, which train_grpo relies on. Install {tested}.")
     setattr(owner, name, replacement)
 
@@ -7462,7 +7471,7 @@ class MemoryBudget(_MemoryEstimate):
 
     def _with_less_traffic(self, plan: MemoryPlan, fits: Callable[[MemoryPlan], bool]) -> MemoryPlan:
         """Add each saving that there is room for, the cheapest first."""
-        if self.layout.ranks == 1 or not self.trains or not _is_tested("deepspeed"):
+        if self.layout.ranks == 1 or not self.trains or not _is_pinned("deepspeed"):
             return plan
         gathers_across_nodes = self.node_ranks < self.layout.ranks and not plan.keep_gathered
         node_shards = self.node_ranks if gathers_across_nodes and not plan.offload_parameters else 1
@@ -8376,10 +8385,10 @@ class _Zero3:
         self.summing: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around an update's passes
         if optimizer is not None:
             self.norm_limit = _NormLimit(self.engine.optimizer)
-            if plan.reduces_once or (ranks.size > 1 and _is_tested("deepspeed")):
+            if plan.reduces_once or (ranks.size > 1 and _is_pinned("deepspeed")):
                 sums = _GradientSums(self.engine.optimizer)
                 self.summing = sums.held_back if plan.reduces_once else nullcontext
-            if _is_tested("deepspeed"):
+            if _is_pinned("deepspeed"):
                 shorten_gradient_path(self.engine.optimizer, ranks)
 
     def forward(self, *inputs: object) -> tuple[Tensor, ...]:
@@ -8946,7 +8955,7 @@ def average_estimates(estimates: Iterable[tuple[str, _Summary]]) -> dict[str, An
 
 
 # ============================================================ vLLM adapter
-# Much of this relies on private names of the tested vLLM. tests/unit/test_adapters.py checks that they exist.
+# Much of this relies on private names of the two tested versions. tests/unit/test_adapters.py checks that they exist.
 # Any other version is driven through its public interfaces, by `_Vllm`.
 
 if TYPE_CHECKING:
@@ -8981,22 +8990,23 @@ def check_fp8_support(gpu: bool) -> None:
 
 
 def _check_vllm_version(config: Config, on_cpu: bool = False) -> None:
-    """Refuse what only the tested vLLM can do."""
-    if _is_tested("vllm"):
+    """Refuse what the installed vLLM cannot do, and the pinned one can."""
+    if _is_pinned("vllm"):
         return
     replays = config.model.routing_replay
+    # The public interface gives a request's experts only if vLLM itself ends the request.
+    replays_late = replays and not _is_tested("vllm")
     has_agent = any(own.environment.agent for own in config._variants().values())
     limits = {
         "vllm.pipeline_parallel_size above 1": config.vllm.pipeline_parallel_size > 1,
-        # The public interface gives a request's experts only if vLLM itself ends the request.
-        "model.routing_replay with generation.stop_strings": replays and config.generation.stop_strings,
-        "model.routing_replay with grpo.carry_over_steps": replays and config.grpo.carry_over_steps,
-        "model.routing_replay with an agent": replays and has_agent,
+        "model.routing_replay with generation.stop_strings": replays_late and config.generation.stop_strings,
+        "model.routing_replay with grpo.carry_over_steps": replays_late and config.grpo.carry_over_steps,
+        "model.routing_replay with an agent": replays_late and has_agent,
         "model.routing_replay on a CPU": replays and on_cpu,
     }
     for feature in (feature for feature, is_used in limits.items() if is_used):
         raise ConfigError(
-            f"{feature} needs vLLM {_TESTED_VERSIONS['vllm']}, and this is {_installed_version('vllm')}. "
+            f"{feature} needs vLLM {_PINNED_VERSIONS['vllm']}, and this is {_installed_version('vllm')}. "
             "In a checkout, launch/setup.sh installs that version unless TRAIN_GRPO_STACK is set."
         )
 
@@ -9062,7 +9072,7 @@ def engine_arguments(
     arguments = merge(arguments, dict(family.engine_arguments))
     if family.engine_needs_multimodal:
         arguments["language_model_only"] = True
-    if family.attention_layers < family.layers and not (_is_tested("vllm") or config.model.routing_replay):
+    if family.attention_layers < family.layers and not (_is_pinned("vllm") or config.model.routing_replay):
         # Newer releases would cache recurrent states too, which the memory plan does not count. Their replay needs it.
         arguments["enable_prefix_caching"] = False
     if config.vllm.quantization:
@@ -9195,8 +9205,8 @@ def _patch_vllm(config: Config, gpu: bool) -> None:
     _skip_unused_kernels(config)
     if _is_tested("vllm"):
         widen_logprob_kernel()
-        if config.vllm.fused_decode:
-            _prefer_runner_v2()
+    if _is_pinned("vllm") and config.vllm.fused_decode:
+        _prefer_runner_v2()
 
 
 def _keep_vllm_on_this_stream() -> None:
@@ -9221,7 +9231,7 @@ def _skip_unused_kernels(config: Config) -> None:
         from vllm.model_executor.warmup import kernel_warmup
 
         # 17 kernels for the routers of four particular models. A router that needs one compiles it on first use.
-        _patch(kernel_warmup, "_warmup_ll_bf16_router_gemm", lambda: None)
+        _patch(kernel_warmup, "_warmup_ll_bf16_router_gemm", lambda *_: None)
 
 
 def widen_logprob_kernel() -> None:
@@ -9278,6 +9288,17 @@ def _report_routes(runner: GPUModelRunner) -> None:
 
     runner.copy_routes = copy_routes
     _patch(runner, "sample_tokens", sample_and_report)
+
+
+def _reporting_routes_on_every_rank() -> AbstractContextManager[None]:
+    """Newer releases keep the routes on an engine's first rank, and the scheduler of any other rank then fails.
+
+    The patch can go when vLLM knows that each rank has a scheduler of its own under external_launcher.
+    """
+    if not importlib.util.find_spec("vllm.distributed.aux_output_connector"):
+        return nullcontext()
+    connector = importlib.import_module("vllm.distributed.aux_output_connector.worker")
+    return _patched(connector, "get_tp_group", lambda: SimpleNamespace(is_first_rank=True))
 
 
 @torch.inference_mode()
@@ -9478,6 +9499,10 @@ _FUSED_WITHIN = ("Idefics3", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL")  # and these wi
 _OWN_REQUEST = {"train_grpo": True}  # marks the trainer's requests, which do not need the sampled token's rank
 
 
+def _has_runner_v2(settings: Any) -> bool:
+    return getattr(settings, "use_v2_model_runner", True)  # 0.36 has no other
+
+
 class _DenseLayer(NamedTuple):
     """What a decode step needs of a Llama-style layer. The tensors are vLLM's own."""
 
@@ -9561,7 +9586,7 @@ def _capturing_fused_decode() -> AbstractContextManager[None]:
         def forward(**inputs: Any) -> Tensor:
             metadata = get_forward_context().attn_metadata
             if not (metadata and decode):  # a piecewise graph, for steps with a prefill
-                return model(**inputs)
+                return vllms_forward(**inputs)
             layers = [_DenseLayer.of(layer, metadata) for layer in body.layers]
             embedded = inputs.get("inputs_embeds")
             if embedded is None:
@@ -9569,11 +9594,13 @@ def _capturing_fused_decode() -> AbstractContextManager[None]:
             positions = torch.atleast_2d(inputs["positions"])[0]  # M-RoPE's three are equal for text
             return decode(embedded, positions, layers, body.norm.weight)
 
-        body = _dense_body(model)
+        body, vllms_forward = _dense_body(model), model.forward
         only_decodes = graphs.cudagraph_mode.separate_routine() and not graphs.use_breakable_cg
         is_known = body is not None and not graphs.vllm_config.lora_config
-        suits = only_decodes and is_known and all(map(_DenseLayer.describes, body.layers))
-        capture(graphs, forward if suits else model, *arguments, **options)
+        if only_decodes and is_known and all(map(_DenseLayer.describes, body.layers)):
+            model.forward = forward
+        capture(graphs, model, *arguments, **options)
+        vars(model).pop("forward", None)
 
     return _patched(ModelCudaGraphManager, "capture", capture_fused)
 
@@ -9589,14 +9616,15 @@ class _FusedSampler:
         _patch(runner.sampler, "add_request", self.add_request)
         _patch(runner, "sample", self.sample)
 
-    def add_request(self, place: int, prompt_length: int, asked: SamplingParams) -> None:
+    def add_request(self, place: int, *arguments: Any) -> None:
         """A program may have changed the trainer's parameters, or may send requests of its own."""
+        asked: SamplingParams = arguments[-1]
         truncates = asked.top_p < 1 or asked.top_k > 0 or asked.min_p
         penalises = asked.presence_penalty or asked.frequency_penalty or asked.repetition_penalty != 1
         restricts = asked.logit_bias or asked.allowed_token_ids or asked.bad_words or asked.min_tokens
         is_own = asked.extra_args == _OWN_REQUEST and asked.logprobs == 0
         self.is_plain[place] = is_own and not (truncates or penalises or restricts)
-        self.vllms_add_request(place, prompt_length, asked)
+        self.vllms_add_request(place, *arguments)
 
     def sample(self, hidden: Tensor, batch: Any, grammar: object) -> tuple[Any, Tensor, Tensor]:
         from vllm.v1.outputs import LogprobsTensors
@@ -9634,7 +9662,7 @@ class GraphSteps:
 
     @staticmethod
     def suits(runner: GPUModelRunner) -> bool:
-        if not runner.vllm_config.use_v2_model_runner or runner.use_dcp or runner.pcp_manager or runner.lora_config:
+        if not _has_runner_v2(runner.vllm_config) or runner.use_dcp or runner.pcp_manager or runner.lora_config:
             return False
         return {group.backend.get_name() for group in itertools.chain(*runner.attn_groups)} <= GraphSteps._BACKENDS
 
@@ -9645,6 +9673,9 @@ class GraphSteps:
         graph = self.runner.cudagraph_manager.dispatch(requests, requests, 1, 0)
         return graph if graph.cg_mode.name == "FULL" else None
 
+    def _batch(self, step: SchedulerOutput, graph: BatchExecutionDescriptor) -> Any:
+        return self.runner.prepare_inputs(step, graph)
+
     @torch.inference_mode()
     def launch(self, first: SchedulerOutput, count: int) -> list[Any]:
         """Queue `count` steps, of which `first` describes the first. Each one's `result()` is as the runner's."""
@@ -9653,7 +9684,7 @@ class GraphSteps:
         graph = self.graph(size)
         assert graph is not None
         runner.update_requests(first)
-        batch = runner.prepare_inputs(first, graph)
+        batch = self._batch(first, graph)
         caches = (*runner.prepare_attn(batch), runner.attn_groups, runner.kv_cache_config)
         runner.model_state.prepare_attn(batch, graph.cg_mode, *caches)
         token_ids, positions, lengths = (values[:size] for values in (batch.input_ids, batch.positions, batch.seq_lens))
@@ -9690,6 +9721,11 @@ class GraphSteps:
         return [SimpleNamespace(result=functools.partial(result, number)) for number in range(count)]
 
 
+def _rows_of(output: ModelRunnerOutput) -> Mapping[str, int]:
+    """By the request's name. The outputs of 0.36 only list the names."""
+    return getattr(output, "req_id_to_index", None) or {name: row for row, name in enumerate(output.req_ids)}
+
+
 class DecodeBursts:
     """Multi-step decode: several decode steps for each call of vLLM's scheduler, which is slower than the GPU.
 
@@ -9698,6 +9734,7 @@ class DecodeBursts:
     """
 
     REQUESTS_PER_STEP = 8  # without GraphSteps, a smaller batch gains less than the wasted steps cost
+    _GRAPH_STEPS = GraphSteps
 
     def __init__(self, core: EngineCore, longest: int) -> None:
         executor = core.model_executor
@@ -9709,7 +9746,7 @@ class DecodeBursts:
         _patch(self.scheduler, "num_lookahead_tokens", longest - 1)  # room in the KV cache
         self.in_flight: deque[Future[ModelRunnerOutput]] = deque(maxlen=2)
         (runner,) = executor.collective_rpc(lambda worker: worker.model_runner)
-        self.graph_steps = GraphSteps(runner) if GraphSteps.suits(runner) else None
+        self.graph_steps = self._GRAPH_STEPS(runner) if GraphSteps.suits(runner) else None
         self._routes: dict[str, np.ndarray] = {}  # by request, of the steps last joined: [steps, layers, choices]
 
     @staticmethod
@@ -9717,8 +9754,12 @@ class DecodeBursts:
         scheduler = core.scheduler
         steps_with_other_ranks = scheduler.use_pp or core.vllm_config.parallel_config.data_parallel_size > 1
         # Steps past a request's end spoil its recurrent state, which matters only if a prefix cache keeps that.
-        keeps_states = scheduler.has_mamba_layers and core.vllm_config.cache_config.mamba_cache_mode != "none"
+        keeps_states = scheduler.has_mamba_layers and core.vllm_config.cache_config.enable_prefix_caching
         return not (steps_with_other_ranks or keeps_states or scheduler.num_spec_tokens or scheduler.connector)
+
+    @property
+    def _reports_routes(self) -> bool:
+        return self.scheduler.enable_return_routed_experts
 
     def execute_model(self, scheduled: SchedulerOutput, non_block: bool = False) -> Any:
         if len(self.in_flight) == 2:  # the runner has two sets of input buffers
@@ -9749,7 +9790,7 @@ class DecodeBursts:
 
     def _sample_step(self, grammar: object) -> Future[ModelRunnerOutput]:
         step = self.sample(grammar, True)
-        if self.scheduler.enable_return_routed_experts and step.done():  # runner V1's next step would overwrite them
+        if self._reports_routes and step.done():  # runner V1's next step would overwrite them
             step.result().routed_experts = copy.deepcopy(step.result().routed_experts)
         self.in_flight.append(step)
         return step
@@ -9766,7 +9807,7 @@ class DecodeBursts:
             return 1
         if any(request.is_prefill_chunk for request in requests):
             return 1
-        if self.scheduler.enable_return_routed_experts:  # the scheduler reports a prefill's routes and no others
+        if self._reports_routes:  # the scheduler reports a prefill's routes and no others
             ends_prompt = any(request.num_computed_tokens <= request.num_prompt_tokens for request in requests)
             if ends_prompt or self.scheduled.total_num_scheduled_tokens > len(requests):
                 return 1
@@ -9779,16 +9820,18 @@ class DecodeBursts:
         self.execute_model(scheduled, True)
         return self._sample_step(None)
 
+    def _empty_step(self) -> SchedulerOutput:
+        return replace(self.scheduled.make_empty(), num_common_prefix_blocks=self.scheduled.num_common_prefix_blocks)
+
     def following_steps(self, requests: Sequence[VllmRequest], count: int) -> Iterator[SchedulerOutput]:
         """What the scheduler would decide for the next steps, if no request ended."""
         names = [request.request_id for request in requests]
         computed = np.array([request.num_computed_tokens for request in requests])
         prompts = np.array([request.num_prompt_tokens for request in requests])
         for number in range(count):
-            step = type(self.scheduled).make_empty()
+            step = self._empty_step()
             step.num_scheduled_tokens = dict.fromkeys(names, 1)
             step.total_num_scheduled_tokens = len(names)
-            step.num_common_prefix_blocks = self.scheduled.num_common_prefix_blocks
             step.scheduled_cached_reqs = replace(
                 step.scheduled_cached_reqs,
                 req_ids=names,
@@ -9805,7 +9848,7 @@ class DecodeBursts:
         first = outputs[0]
         if len(outputs) == 1:
             return first
-        orders = [[output.req_id_to_index[name] for name in first.req_ids] for output in outputs]
+        orders = [[rows[name] for name in first.req_ids] for rows in map(_rows_of, outputs)]
 
         def by_request(tables: Iterable[Any]) -> np.ndarray:
             """From each step's [requests, ...] to [requests, steps, ...]."""
@@ -9823,15 +9866,6 @@ class DecodeBursts:
         if getattr(first, "routed_experts", None):
             joined.routed_experts = type(first.routed_experts)(*flat("routed_experts", 2))
         return joined
-
-
-def _start_multi_step(core: EngineCore, config: VllmConfig, gpu: bool) -> DecodeBursts | None:
-    if config.decode_steps == 1 or not DecodeBursts.suits(core):
-        return None
-    needs_runner_v2 = gpu and (core.scheduler.enable_return_routed_experts or core.scheduler.has_mamba_layers)
-    if needs_runner_v2 and not core.vllm_config.use_v2_model_runner:
-        return None
-    return DecodeBursts(core, config.decode_steps)
 
 
 # ---- Reading the weights that vLLM holds
@@ -9944,6 +9978,7 @@ def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any],
     arguments = arguments | {"hf_overrides": _config_overrides(files, arguments.get("hf_overrides", {}))}
     with (
         _taking_image_features(vision, family.never_sampled) if vision else nullcontext(),
+        _reporting_routes_on_every_rank() if arguments.get("enable_return_routed_experts") else nullcontext(),
         private_cpu_shared_memory(ranks),
         lasting_compile_caches(),
         _keeping_transformers_configs(),
@@ -9963,7 +9998,7 @@ def _transfer_layers(llm: LLM, layers: Iterable[_NamedTensors]) -> None:
 
 
 def _reload_layers(model: Any, layers: Iterable[_NamedTensors], model_config: object) -> None:
-    """As vLLM's `reload_weights`. It can go when the tested vLLM has `_transfer_layers`' interface."""
+    """As vLLM's `reload_weights`. It can go when the pinned vLLM has `_transfer_layers`' interface."""
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
     head_bias = {}
@@ -10073,7 +10108,7 @@ class _Vllm:
 
         settings, model = self.frontend.vllm_config, self.model
         in_place = self.family.engine_loads_in_place and not self.transfers
-        repacks = not (self.ranks.gpu or _is_tested("vllm"))
+        repacks = not (self.ranks.gpu or _is_pinned("vllm"))
         # A layer at a time, since some loaders, such as Granite's, collect all that they get.
         layers = (layer for _, layer in itertools.groupby(weights, lambda weight: _layer_number(weight[0])))
         with (
@@ -10180,28 +10215,27 @@ class _Vllm:
         return list(names)
 
 
-class _TestedVllm(_Vllm):
+class _TestedVllm(_Vllm, abc.ABC):
     """Adds our kernels and multi-step decode, and reads the outputs of vLLM's core directly."""
 
+    BURSTS = DecodeBursts
+
     def start(self, config: Config, files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
-        gpu = self.ranks.gpu
-        fuses = config.vllm.fused_decode and gpu
-        with (
-            _capturing_fused_decode() if fuses and _is_hopper() else nullcontext(),
-            _cpu_experts_unpacked() if self.family.engine_loads_in_place and not gpu else nullcontext(),
-        ):
+        fuses = config.vllm.fused_decode and self.ranks.gpu
+        with _capturing_fused_decode() if fuses and _is_hopper() else nullcontext():
             super().start(config, files, dtype, arguments)
         self.core: EngineCore = self.frontend.engine_core.engine_core
         draw = _shipped_kernel("sampling", "draw") if fuses else None
-        if draw and self.core.vllm_config.use_v2_model_runner:
+        if draw and self.suits_fused_sampler():
             self.llm.collective_rpc(lambda worker: _FusedSampler(worker.model_runner, draw))
-        self.multi_step = _start_multi_step(self.core, config.vllm, gpu)
-        if self.reports_routing:
-            self.connect_routers()
+        if config.vllm.decode_steps > 1 and self.suits_multi_step():
+            self.multi_step = self.BURSTS(self.core, config.vllm.decode_steps)
 
-    def describe_cache(self) -> tuple[int, list[str]]:
-        cache = self.core.scheduler.kv_cache_config
-        return cache.num_blocks, [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
+    @abc.abstractmethod
+    def suits_fused_sampler(self) -> bool: ...
+
+    def suits_multi_step(self) -> bool:
+        return DecodeBursts.suits(self.core)
 
     def poll(self, awaits_replies: bool) -> tuple[bool, bool]:
         has_requests = self.core.scheduler.has_requests()
@@ -10212,14 +10246,17 @@ class _TestedVllm(_Vllm):
                 self.frontend.engine_core.execute_dummy_batch()
         return any(state[:2]), bool(state[2])
 
+    @abc.abstractmethod
+    def step_core(self) -> Iterable[tuple[Any, Any]]:
+        """Run a step. For each request, the core's output and its logprobs."""
+
     def step(self) -> list[_StepOutput]:
         """`LLMEngine.step` without its output processor, whose work for each token is slow and only needed for text."""
         results = []
-        for output in self.frontend.engine_core.get_output().outputs:
+        for output, scores in self.step_core():
             name, token_ids = output.request_id, output.new_token_ids
-            logprobs = []
-            if token_ids:  # the first column is the sampled token's
-                logprobs = output.new_logprobs.logprobs[: len(token_ids), 0].tolist()
+            # The first column is the sampled token's.
+            logprobs = scores.logprobs[: len(token_ids), 0].tolist() if token_ids else []
             routes = None
             if self.reports_routing and output.routed_experts is not None:
                 routes = output.routed_experts
@@ -10234,11 +10271,138 @@ class _TestedVllm(_Vllm):
         return results
 
     def discard_step(self) -> None:
-        self.frontend.engine_core.get_output()
+        self.step_core()
 
     def requests_with_cache(self, names: Iterable[str]) -> list[str]:
         """Not those that still queue, or that were pre-empted."""
         return [request.request_id for request in self.core.scheduler.running]
+
+
+# ---- What is particular to vLLM 0.26
+
+
+class _PinnedVllm(_TestedVllm):
+    def start(self, config: Config, files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
+        with _cpu_experts_unpacked() if self.family.engine_loads_in_place and not self.ranks.gpu else nullcontext():
+            super().start(config, files, dtype, arguments)
+        if self.reports_routing:
+            self.connect_routers()
+
+    def suits_fused_sampler(self) -> bool:
+        return _has_runner_v2(self.core.vllm_config)
+
+    def suits_multi_step(self) -> bool:
+        scheduler = self.core.scheduler
+        needs_runner_v2 = self.ranks.gpu and (scheduler.enable_return_routed_experts or scheduler.has_mamba_layers)
+        return super().suits_multi_step() and (_has_runner_v2(self.core.vllm_config) or not needs_runner_v2)
+
+    def describe_cache(self) -> tuple[int, list[str]]:
+        cache = self.core.scheduler.kv_cache_config
+        return cache.num_blocks, [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
+
+    def step_core(self) -> Iterable[tuple[Any, Any]]:
+        return [(output, output.new_logprobs) for output in self.frontend.engine_core.get_output().outputs]
+
+
+# ---- What is particular to vLLM 0.36
+
+
+def _prefer_native_models() -> None:
+    """vLLM runs Llama and Qwen2 on transformers' code, which cannot be compiled here or take the fused decode.
+
+    It keeps its own Llama for other models, and its own Qwen3 is a Qwen2 with two settings changed.
+    """
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    class Qwen2ForCausalLM(Qwen3ForCausalLM):
+        def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+            vllm_config.model_config.hf_config.get_text_config().update({"attention_bias": True, "qk_norm": False})
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+    for model_class in (LlamaForCausalLM, Qwen2ForCausalLM):
+        ModelRegistry.register_model(model_class.__name__, model_class)
+
+
+def _reduce_with_nccl_only() -> None:
+    """Some models call FlashInfer's all-reduce whatever the settings say. It can go when they follow the settings."""
+    from vllm.config.compilation import PassConfig
+
+    _patch(PassConfig, "default_fi_allreduce_fusion_max_size_mb", staticmethod(dict))  # it then fits no tensor
+
+
+class _NewestGraphSteps(GraphSteps):
+    def __init__(self, runner: GPUModelRunner) -> None:
+        super().__init__(runner)
+        if runner.aux_output_connector:
+            snapshot = runner.aux_output_connector._capturer.snapshot_routing_data
+            runner.copy_routes = lambda tokens: snapshot(tokens).to("cpu", non_blocking=True).numpy()
+
+    def _batch(self, step: SchedulerOutput, graph: BatchExecutionDescriptor) -> Any:
+        requests, _ = self.runner.gather_batch_req_state(step, dummy_run=False)
+        return self.runner.prepare_inputs(step, requests, graph, num_active_loras=0)
+
+
+class _NewestBursts(DecodeBursts):
+    _GRAPH_STEPS = _NewestGraphSteps
+
+    @property
+    def _reports_routes(self) -> bool:
+        return self.scheduler.aux_output_connector is not None
+
+    def _empty_step(self) -> SchedulerOutput:
+        return self.scheduled.make_empty()
+
+    def _step_count(self, requests: Sequence[VllmRequest], has_graph_steps: bool) -> int:
+        count = super()._step_count(requests, has_graph_steps)
+        if not self._reports_routes:
+            return count
+        room = self.scheduler.max_num_scheduled_tokens // len(requests)  # vLLM buffers the routes of so many tokens
+        return min(count, room) if has_graph_steps else 1
+
+    def _output(self, steps: Sequence[Future[ModelRunnerOutput]]) -> ModelRunnerOutput:
+        """vLLM is given the routes of all steps as those of the first, since it keeps them for its prefix cache."""
+        if self._reports_routes and len(steps) > 1:
+            first = cast(Any, steps[0]).async_output
+            first.copy_event.synchronize()
+            pending, later = first.pending_aux_output, [step.result() for step in steps[1:]]
+            order = [_rows_of(later[0])[name] for name in pending.request_ids]
+            routes = np.stack([pending.routed_experts, *(step.routed_experts[order] for step in later)], 1)
+            pending.routed_experts = routes.reshape(-1, *routes.shape[2:])
+            pending.query_start_loc = pending.query_start_loc * len(steps)
+        return self.join(steps)
+
+
+class _NewestVllm(_TestedVllm):
+    BURSTS = _NewestBursts
+
+    def start(self, config: Config, files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
+        _reduce_with_nccl_only()
+        if not self.family.sliding_window:  # which vLLM's own Qwen3 cannot give to only some layers
+            _prefer_native_models()
+        # After its warm-up, vLLM would warn of every kernel that the trainer compiles.
+        super().start(config, files, dtype, merge({"kernel_config": {"enable_jit_warmup": False}}, arguments))
+
+    def suits_fused_sampler(self) -> bool:
+        """Not with a setting of vllm.kwargs that changes how every request is sampled."""
+        settings = self.core.vllm_config
+        model = settings.model_config
+        changes_logits = model.masked_token_ids or model.logits_processors or settings.watermark_config
+        return not (changes_logits or model.return_sampling_mask)
+
+    def step_core(self) -> Iterable[tuple[Any, Any]]:
+        client = self.frontend.engine_core
+        shares_experts = self.layout.data > 1 and self.core.scheduler.has_requests()
+        step = client.get_output()
+        if shares_experts and not client.last_step_model_executed:  # the step only let go of finished requests
+            client.execute_dummy_batch()
+        scores = step.packed_logprobs
+        return [(output, scores and scores.slice_request(place)) for place, output in enumerate(step.outputs)]
+
+
+def _vllm_adapter() -> type[_Vllm]:
+    return {_PINNED_VERSIONS["vllm"]: _PinnedVllm, _NEWEST_VLLM: _NewestVllm}.get(_installed_version("vllm"), _Vllm)
 
 
 # ---- Tool parsers
@@ -11066,7 +11230,7 @@ class Engine:
         self.sleeps = plan.sleep
         self.keeps_cache = config.grpo.keeps_kv_cache
         self._nan_advice = _float16_advice(config.model.dtype)
-        self._vllm = (_TestedVllm if _is_tested("vllm") else _Vllm)(config, files, dtype, plan, ranks)
+        self._vllm = _vllm_adapter()(config, files, dtype, plan, ranks)
         self._images = _EngineImages(files._vision) if files._vision else None
         self._requests = _Requests(self)
         self.check_alike("has another size or kind", [("the KV cache", self._vllm.describe_cache())])

@@ -32,7 +32,7 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("newer_vllm" if train_grpo._is_tested("vllm") else "tested_vllm"):
+    if item.get_closest_marker("newer_vllm" if train_grpo._is_pinned("vllm") else "pinned_vllm"):
         pytest.skip("needs the other stack")
 
 

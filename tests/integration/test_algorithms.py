@@ -282,6 +282,6 @@ def test_the_trainer_replays_experts_that_it_would_not_choose(one_rank, family):
     assert len(errors) == 3 and max(errors) < 2e-4
 
 
-@pytest.mark.tested_vllm
+@pytest.mark.pinned_vllm
 def test_without_the_replay_other_experts_are_a_mismatch(one_rank):
     assert min(series(one_rank["contrary-unreplayed"], "token_mult_prob_error")) > 1.1

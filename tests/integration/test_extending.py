@@ -41,7 +41,7 @@ def test_an_episode_in_two_sequences_has_the_gradient_and_the_metrics_of_one(res
         assert split["metrics"][f"train/{name}"] == whole["metrics"][f"train/{name}"]
 
 
-@pytest.mark.tested_vllm
+@pytest.mark.pinned_vllm
 def test_untested_library_versions_lose_the_speed_patches_and_keep_the_gradient(results):
     assert results["example"]["multi-step"] and not results["untested"]["multi-step"]
     assert results["untested"]["gap"] < 1e-4

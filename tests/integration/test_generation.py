@@ -110,7 +110,7 @@ def test_the_public_interfaces_give_the_same_samples(one_rank):
     )
 
 
-@pytest.mark.tested_vllm
+@pytest.mark.pinned_vllm
 @pytest.mark.parametrize("kind", ["", "cramped-", "routed-", "recurrent-"])
 def test_bursts_draw_the_tokens_of_single_steps(one_rank, kind):
     bursts, single = one_rank[f"{kind}bursts"], one_rank[f"{kind}single-steps"]

@@ -33,6 +33,6 @@ def test_a_program_against_the_release_gets_the_same_results(results, name):
         pytest.fail(failure, pytrace=False)
 
 
-@pytest.mark.tested_vllm
+@pytest.mark.pinned_vllm
 def test_the_programs_use_every_released_name(results):
     assert results["left_out"] == []

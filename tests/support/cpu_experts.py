@@ -57,7 +57,7 @@ def with_an_expert_map(apply):
 
 @contextmanager
 def mapped_kernel():
-    if not train_grpo._is_tested("vllm"):
+    if not train_grpo._is_pinned("vllm"):
         from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts as Kernel
 
         with patch.object(Kernel, "apply", with_an_expert_map(Kernel.apply)):

@@ -148,7 +148,7 @@ def allowing_experts_without_a_gate(check):
 
 @contextmanager
 def more_kinds_of_experts():
-    if not train_grpo._is_tested("vllm"):  # newer releases have a whole router on a CPU
+    if not train_grpo._is_pinned("vllm"):  # newer releases have a whole router on a CPU
         yield
         return
     from vllm.model_executor.layers.fused_moe import cpu_fused_moe

@@ -279,7 +279,7 @@ def as_an_untested_version():
         settings.scheduler_config.async_scheduling = settings.parallel_config.data_parallel_size == 1
 
     with (
-        patch.dict(train_grpo._TESTED_VERSIONS, vllm="0.0"),
+        patch.dict(train_grpo._PINNED_VERSIONS, vllm="0.0"),
         patch.object(CpuPlatform, "check_and_update_config", staticmethod(settle_and_schedule_ahead)),
     ):
         yield

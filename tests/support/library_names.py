@@ -9,7 +9,7 @@ VLLM = {
     "vllm.config.vllm:VllmConfig": """
         model_config parallel_config cache_config lora_config use_v2_model_runner _is_default_v2_model_runner_model
         _get_v2_model_runner_unsupported_features max_concurrent_batches""",
-    "vllm.config.cache:CacheConfig": "mamba_cache_mode num_gpu_blocks",
+    "vllm.config.cache:CacheConfig": "enable_prefix_caching num_gpu_blocks",
     "vllm.config.compilation:CUDAGraphMode": "separate_routine",
     "vllm.sampling_params:SamplingParams": """
         min_p presence_penalty frequency_penalty repetition_penalty logit_bias allowed_token_ids bad_words min_tokens
@@ -17,7 +17,7 @@ VLLM = {
     "vllm.config.parallel:ParallelConfig": "data_parallel_size",
     "vllm.config.scheduler:SchedulerConfig": "async_scheduling",
     "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed": "make_group_name",
-    "vllm.model_executor.models.registry:_ModelRegistry": "get_supported_archs",
+    "vllm.model_executor.models.registry:_ModelRegistry": "get_supported_archs register_model",
     # The front end
     "vllm.entrypoints.llm:LLM": """
         llm_engine apply_model collective_rpc sleep wake_up reset_prefix_cache init_weight_transfer_engine
@@ -120,6 +120,54 @@ VLLM = {
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": "tools",
     "vllm.entrypoints.openai.engine.protocol:ExtractedToolCallInformation": "tool_calls content",
     "vllm.entrypoints.openai.engine.protocol:FunctionCall": "name arguments",
+}
+
+# The names above that the newest vLLM lacks, or has in another place.
+MOVED_OR_GONE = {
+    "vllm._custom_ops": "_supports_onednn",
+    "vllm.config.vllm:VllmConfig": """
+        use_v2_model_runner _is_default_v2_model_runner_model _get_v2_model_runner_unsupported_features""",
+    "vllm.entrypoints.llm:LLM": "init_weight_transfer_engine start_weight_update update_weights finish_weight_update",
+    "vllm.v1.engine:EngineCoreOutput": "new_logprobs",
+    "vllm.v1.core.sched.scheduler:Scheduler": "enable_return_routed_experts",
+    "vllm.v1.core.sched.output:SchedulerOutput": "num_common_prefix_blocks",
+    "vllm.v1.outputs:ModelRunnerOutput": "req_id_to_index routed_experts",
+} | {
+    place: VLLM[place]
+    for place in (
+        "vllm.v1.kv_cache_interface:KVCacheGroupSpec",
+        "vllm.v1.outputs:RoutedExpertsLists",
+        "vllm.v1.worker.gpu_model_runner:GPUModelRunner",
+        "vllm.model_executor.models.qwen2:Qwen2MLP",
+        "vllm.model_executor.layers.fused_moe.cpu_fused_moe",
+        "vllm.model_executor.layers.fused_moe.cpu_fused_moe:CPUFusedMOE",
+        "vllm.entrypoints.openai.engine.protocol:ExtractedToolCallInformation",
+        "vllm.entrypoints.openai.engine.protocol:FunctionCall",
+    )
+}
+
+ADDED_FOR_NEWEST_VLLM = {
+    "vllm.config.compilation:PassConfig": "default_fi_allreduce_fusion_max_size_mb",
+    "vllm.config.model:ModelConfig": "hf_config masked_token_ids logits_processors return_sampling_mask",
+    "vllm.config.vllm:VllmConfig": "watermark_config",
+    "vllm.entrypoints.rl.offline:RLOfflineMixin": """
+        init_weight_transfer_engine start_weight_update update_weights finish_weight_update""",
+    "vllm.entrypoints.generate.base.protocol:ExtractedToolCallInformation": "tool_calls content",
+    "vllm.entrypoints.generate.base.protocol:FunctionCall": "name arguments",
+    "vllm.v1.engine.core_client:InprocClient": "last_step_model_executed",
+    "vllm.v1.engine:EngineCoreOutputs": "packed_logprobs",
+    "vllm.v1.outputs:LogprobsLists": "slice_request",
+    "vllm.v1.core.sched.scheduler:Scheduler": "aux_output_connector max_num_scheduled_tokens",
+    "vllm.v1.executor.uniproc_executor:AsyncOutputFuture": "async_output",
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput": "copy_event pending_aux_output",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "aux_output_connector gather_batch_req_state",
+    "vllm.distributed.aux_output_connector.worker": "get_tp_group",
+    "vllm.distributed.aux_output_connector.worker:AuxOutputWorkerConnector": "_capturer",
+    "vllm.distributed.aux_output_connector.worker:PendingAuxOutput": "request_ids routed_experts query_start_loc",
+    "vllm.model_executor.layers.fused_moe.routed_experts_capturer:RoutedExpertsCapturer": "snapshot_routing_data",
+    "vllm.model_executor.models.llama:LlamaMLP": "gate_up_proj down_proj",
+    "vllm.model_executor.models.qwen3_vl": "StageMissingLayer",
+    "vllm.model_executor.models.qwen3_vl_moe": "StageMissingLayer",
 }
 
 DEEPSPEED = {

@@ -14,7 +14,7 @@ if __name__ == "__main__":
     if torch.cuda.is_available():  # a minute of compiling, for kernels of other models
         from vllm.model_executor.warmup import kernel_warmup
 
-        kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None
+        kernel_warmup._warmup_ll_bf16_router_gemm = lambda *_: None
     llm = LLM(model, enforce_eager=True, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.01, **json.loads(more))
     (reply,) = llm.chat([{"role": "user", "content": prompt}], SamplingParams(temperature=0, max_tokens=24))
     print("ids", list(reply.outputs[0].token_ids))

@@ -313,7 +313,7 @@ def test_what_cannot_work_is_refused_at_the_start(load, tmp_path):
         (["model.vision=true"], {"model": make_model(tmp_path / "llama")}, "train on images, and it is a llama"),
         ([], {"model": make_published(tmp_path / "mistral", "mistral3")}, "it is a mistral3.*model.vision=false"),
     ]
-    if train_grpo._is_tested("vllm"):  # a newer one has no pipeline for any model
+    if train_grpo._is_pinned("vllm"):  # a newer one has no pipeline for any model
         smolvlm = make_vision_model(tmp_path / "s", "smolvlm")
         cases.append((["vllm.pipeline_parallel_size=2"], {"model": smolvlm}, "no pipeline"))
     for overrides, model, message in cases:

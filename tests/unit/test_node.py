@@ -146,7 +146,7 @@ def test_flashinfer_is_tuned_only_for_those_who_ask_for_it(monkeypatch):
     assert "enable_flashinfer_autotune" not in arguments_on(monkeypatch, (9, 0), "vllm.moe_backend=flashinfer_cutlass")
 
 
-@pytest.mark.tested_vllm
+@pytest.mark.pinned_vllm
 def test_the_warm_up_of_other_models_routers_is_skipped(monkeypatch):
     from vllm import envs
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16

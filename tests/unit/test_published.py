@@ -144,7 +144,7 @@ def test_a_dry_run_needs_no_weights(dry, name, capsys):
             CONFIGS["qwen3.5"]["text_config"] | {"architectures": ["Qwen3_5ForCausalLM"]},
             [],
             "cannot run 'Qwen3_5ForCausalLM'.* Use its multimodal checkpoint",
-            marks=pytest.mark.tested_vllm,
+            marks=pytest.mark.pinned_vllm,
         ),
         (CONFIGS["qwen3.5"], ["--ranks=4", "vllm.tensor_parallel_size=4"], r"key heads of linear attention \(2\)"),
         (CONFIGS["nemotron-h"], ["--ranks=4", "vllm.tensor_parallel_size=4"], r"Mamba groups \(2\)"),
