@@ -9575,32 +9575,41 @@ def _dense_body(model: Any) -> Any:
     return model.model if type(model).__name__ in _FUSED_ARCHITECTURES else None
 
 
+def _fused_forward(decode: Any, body: Any, **inputs: Any) -> Tensor:
+    from vllm.forward_context import get_forward_context
+
+    layers = [_DenseLayer.of(layer, get_forward_context().attn_metadata) for layer in body.layers]
+    embedded = inputs.get("inputs_embeds")
+    if embedded is None:
+        embedded = body.embed_input_ids(inputs["input_ids"])
+    positions = torch.atleast_2d(inputs["positions"])[0]  # M-RoPE's three are equal for text
+    return decode(embedded, positions, layers, body.norm.weight)
+
+
 def _capturing_fused_decode() -> AbstractContextManager[None]:
     """Where they suit the model, vLLM's CUDA graphs of decode steps then hold our kernels in place of its own."""
-    from vllm.forward_context import get_forward_context
-    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
 
-    capture, decode = ModelCudaGraphManager.capture, _shipped_kernel("decode", "decode")
+    capture_model, capture_graphs = ModelCudaGraphManager.capture, CudaGraphManager.capture
+    decode = _shipped_kernel("decode", "decode")
 
     def capture_fused(graphs: ModelCudaGraphManager, model: Any, *arguments: Any, **options: Any) -> None:
-        def forward(**inputs: Any) -> Tensor:
-            metadata = get_forward_context().attn_metadata
-            if not (metadata and decode):  # a piecewise graph, for steps with a prefill
-                return vllms_forward(**inputs)
-            layers = [_DenseLayer.of(layer, metadata) for layer in body.layers]
-            embedded = inputs.get("inputs_embeds")
-            if embedded is None:
-                embedded = body.embed_input_ids(inputs["input_ids"])
-            positions = torch.atleast_2d(inputs["positions"])[0]  # M-RoPE's three are equal for text
-            return decode(embedded, positions, layers, body.norm.weight)
+        def capture_each(_: CudaGraphManager, prepare: Callable[..., Any], *arguments: Any) -> None:
+            def prepare_one(graph: BatchExecutionDescriptor, **options: Any) -> Any:
+                # The other graphs are piecewise, for steps with a prefill.
+                model.forward = fused_forward if graph.cg_mode.name == "FULL" else vllms_forward
+                return prepare(graph, **options)
 
-        body, vllms_forward = _dense_body(model), model.forward
+            capture_graphs(graphs, prepare_one, *arguments)
+            vars(model).pop("forward", None)
+
+        body = _dense_body(model)
+        vllms_forward, fused_forward = model.forward, functools.partial(_fused_forward, decode, body)
         only_decodes = graphs.cudagraph_mode.separate_routine() and not graphs.use_breakable_cg
-        is_known = body is not None and not graphs.vllm_config.lora_config
-        if only_decodes and is_known and all(map(_DenseLayer.describes, body.layers)):
-            model.forward = forward
-        capture(graphs, model, *arguments, **options)
-        vars(model).pop("forward", None)
+        is_known = decode and body is not None and not graphs.vllm_config.lora_config
+        suits = only_decodes and is_known and all(map(_DenseLayer.describes, body.layers))
+        with _patched(CudaGraphManager, "capture", capture_each) if suits else nullcontext():
+            capture_model(graphs, model, *arguments, **options)
 
     return _patched(ModelCudaGraphManager, "capture", capture_fused)
 
@@ -9974,7 +9983,7 @@ def _sampling_parameters(
 def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any], ranks: Ranks) -> LLM:
     from vllm import LLM
 
-    family, vision = files._family, files._vision
+    family, vision, threads = files._family, files._vision, torch.get_num_threads()
     arguments = arguments | {"hf_overrides": _config_overrides(files, arguments.get("hf_overrides", {}))}
     with (
         _taking_image_features(vision, family.never_sampled) if vision else nullcontext(),
@@ -9985,6 +9994,10 @@ def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any],
         _keeping_transformers_classes(),
     ):
         llm = LLM(str(files.folder), dtype=dtype, **arguments | (_FEATURES_WITHOUT_TOWERS if vision else {}))
+    if ranks.gpu:
+        torch.set_num_threads(threads)  # newer releases leave one, too few for an offloaded optimizer
+    if finalizer := getattr(llm.llm_engine.engine_core, "_finalizer", None):
+        finalizer.detach()  # with it, newer releases end the trainer's process group when an engine is collected
     if vision and vision.family.bidirectional:
         _prefill_images_whole(llm.llm_engine.engine_core.engine_core.scheduler)
     return llm
@@ -9994,7 +10007,12 @@ def _transfer_layers(llm: LLM, layers: Iterable[_NamedTensors]) -> None:
     llm.start_weight_update()
     for layer in layers:
         llm.update_weights({"update_info": {"weights": layer}})
-    llm.finish_weight_update()
+    try:
+        llm.finish_weight_update()
+    except RuntimeError as error:
+        if "the update did not load" not in str(error):
+            raise
+        raise GuardError(f"The weight sync is incomplete. vLLM says: {error}") from None
 
 
 def _reload_layers(model: Any, layers: Iterable[_NamedTensors], model_config: object) -> None:

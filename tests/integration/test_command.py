@@ -15,7 +15,7 @@ from launching import BIN, CPU, ROOT, SCRIPT, SUPPORT, TESTS, VENV, base_config,
 from sites import STAND_INS, Site, finish
 from tiny import make_tokenizer, read_jsonl, write_jsonl
 
-from train_grpo import _has_newer_vllm
+from train_grpo import _is_tested
 
 
 def test_a_bad_row_ends_the_run_before_the_model_loads(model, tmp_path):
@@ -181,7 +181,7 @@ def test_the_installed_slurm_script_needs_no_checkout(site):
 
 def test_the_console_has_a_line_a_step_and_no_chatter(finished):
     folder, console = finished
-    version = ["Warning:"] if _has_newer_vllm() else []
+    version = [] if _is_tested("vllm") else ["Warning:"]
     starts = [
         "Training",
         *version,

@@ -52,7 +52,7 @@ def test_a_healthy_set_up_passes_in_every_mode(launch, name):
 
 @pytest.mark.parametrize("fault", EXPECTED)
 def test_a_planted_fault_is_named_alone(launch, fault):
-    if fault == "bursts_mix_up_logprobs" and train_grpo._has_newer_vllm():
+    if fault == "bursts_mix_up_logprobs" and not train_grpo._is_tested("vllm"):
         pytest.skip("needs multi-step decode")
     (finding,), (cause, words, cure) = report_of(launch[fault])["findings"], EXPECTED[fault]
     assert (finding["cause"], finding["is_fault"]) == (cause, True)
@@ -120,7 +120,7 @@ def test_a_tripped_guard_leads_to_the_override_that_cures_it(model, tmp_path):
     assert not (run / "diagnosis/model").exists()
 
     cured = execute(*command, "vllm.kwargs=null", "generation.temperature=0.9")
-    warnings = cured.stdout.count("Warning:") - train_grpo._has_newer_vllm()
+    warnings = cured.stdout.count("Warning:") - (not train_grpo._is_tested("vllm"))
     assert cured.stdout.count("Warning: the run had a fault. The engine's") == warnings == 1
     assert (cured.returncode, cured.stdout.splitlines()[-1]) == (0, "Verdict: healthy"), cured.stdout
 

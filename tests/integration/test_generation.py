@@ -171,7 +171,7 @@ def test_the_experts_of_a_kept_sample_are_replayed(one_rank):
 def test_when_the_cache_is_short_the_guard_judges_every_step_that_draws(one_rank, name, steps):
     passes = recorded(one_rank[name], "passes")
     assert passes["preemptions"] and passes["paused with a cache"]
-    if not train_grpo._has_newer_vllm():  # whose public interfaces do not say which requests were pre-empted
+    if train_grpo._is_tested("vllm"):  # the public interfaces do not say which requests were pre-empted
         assert "paused without a cache" not in passes
     lines = read_jsonl(one_rank[name] / "metrics.jsonl")
     drawing = [line for line in lines if line["train/drawn_tokens"]]
