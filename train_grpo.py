@@ -9994,7 +9994,7 @@ def _start_llm(files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any],
         _keeping_transformers_classes(),
     ):
         llm = LLM(str(files.folder), dtype=dtype, **arguments | (_FEATURES_WITHOUT_TOWERS if vision else {}))
-    if ranks.gpu:
+    if ranks.gpu and torch.get_num_threads() < threads:
         torch.set_num_threads(threads)  # newer releases leave one, too few for an offloaded optimizer
     if finalizer := getattr(llm.llm_engine.engine_core, "_finalizer", None):
         finalizer.detach()  # with it, newer releases end the trainer's process group when an engine is collected
@@ -10350,6 +10350,16 @@ def _reduce_with_nccl_only() -> None:
     _patch(PassConfig, "default_fi_allreduce_fusion_max_size_mb", staticmethod(dict))  # it then fits no tensor
 
 
+def _sampling_plainly_in_the_warm_up() -> AbstractContextManager[None]:
+    """To measure memory, vLLM samples once with every option, and top-p's kernel takes half a minute to compile.
+
+    The patch can go when vLLM measures nothing if it is given the size of the KV cache.
+    """
+    from vllm import SamplingParams
+
+    return _patched(SamplingParams, "for_sampler_warmup", staticmethod(SamplingParams))
+
+
 class _NewestGraphSteps(GraphSteps):
     def __init__(self, runner: GPUModelRunner) -> None:
         super().__init__(runner)
@@ -10400,7 +10410,9 @@ class _NewestVllm(_TestedVllm):
         if not self.family.sliding_window:  # which vLLM's own Qwen3 cannot give to only some layers
             _prefer_native_models()
         # After its warm-up, vLLM would warn of every kernel that the trainer compiles.
-        super().start(config, files, dtype, merge({"kernel_config": {"enable_jit_warmup": False}}, arguments))
+        arguments = merge({"kernel_config": {"enable_jit_warmup": False}}, arguments)
+        with _sampling_plainly_in_the_warm_up():
+            super().start(config, files, dtype, arguments)
 
     def suits_fused_sampler(self) -> bool:
         """Not with a setting of vllm.kwargs that changes how every request is sampled."""

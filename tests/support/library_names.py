@@ -155,6 +155,7 @@ ADDED_FOR_NEWEST_VLLM = {
     "vllm.entrypoints.generate.base.protocol:ExtractedToolCallInformation": "tool_calls content",
     "vllm.entrypoints.generate.base.protocol:FunctionCall": "name arguments",
     "vllm.v1.engine.core_client:InprocClient": "last_step_model_executed _finalizer",
+    "vllm.sampling_params:SamplingParams": "for_sampler_warmup",
     "vllm.v1.engine:EngineCoreOutputs": "packed_logprobs",
     "vllm.v1.outputs:LogprobsLists": "slice_request",
     "vllm.v1.core.sched.scheduler:Scheduler": "aux_output_connector max_num_scheduled_tokens",
