@@ -6569,7 +6569,10 @@ def make_routers_replay(lm: PreTrainedModel) -> dict[int, Any]:
     original: Any = type(next(iter(routers.values())))
 
     def forward(router: Any, hidden: Tensor) -> tuple[Tensor, ...]:
-        own = dict(zip(order, original.forward(router, hidden), strict=True))
+        results = original.forward(router, hidden)
+        # Releases of transformers differ in whether a family's experts come first or last.
+        names = order[::-1] if results[order.index("experts")].is_floating_point() else order
+        own = dict(zip(names, results, strict=True))
         experts = torch.where(router.replayed < 0, own["experts"], router.replayed)  # [tokens, choices]
         router.overruled = (own["experts"][:, :, None] != experts[:, None]).all(2).any(1)  # [tokens]
         logits = own["logits"].float()
@@ -6577,8 +6580,8 @@ def make_routers_replay(lm: PreTrainedModel) -> dict[int, Any]:
         scores = scores.gather(1, experts)
         weights = scores.softmax(1) if getattr(router, "norm_topk_prob", True) else scores.exp()
         weights = (weights * getattr(router, "routed_scaling_factor", 1.0)).to(own["weights"].dtype)
-        results = own | {"experts": experts, "weights": weights}
-        return tuple(results[name] for name in order)
+        replayed = own | {"experts": experts, "weights": weights}
+        return tuple(replayed[name] for name in names)
 
     replaying = type(original.__name__, (original,), {"forward": forward})  # one class, so that layers compile once
     for router in routers.values():
@@ -10061,6 +10064,7 @@ class _Vllm:
         mapper = getattr(model, "hf_to_vllm_mapper", None)
         self.name_mapper = mapper and replace(mapper, orig_to_new_stacked={})  # q_proj stays q_proj
         self.holds_decay_rates = any(name.endswith(".A") for name, _ in model.named_parameters())  # as Mamba does
+        self.half_dtypes = {name: p.dtype for name, p in model.named_parameters() if p.dtype == dtype != torch.float32}
 
     def start(self, config: Config, files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
         transfer = {"weight_transfer_config": {"backend": "inproc"}} if self.transfers else {}
@@ -10147,7 +10151,9 @@ class _Vllm:
             if held_name.endswith(".A_log") and self.holds_decay_rates:
                 held_name, held = held_name.removesuffix("_log"), -held.float().exp()
             renamed = self.name_mapper.apply_list([held_name]) if self.name_mapper else []
-            yield renamed[0] if renamed else held_name, held  # what vLLM would drop is then missed
+            held_name = renamed[0] if renamed else held_name  # what vLLM would drop is then missed
+            # transformers keeps some parameters in float32, such as a router, and vLLM may not.
+            yield held_name, held.to(self.half_dtypes.get(held_name, held.dtype))
 
     def tensors(self, buffers: Container[str]) -> dict[str, Tensor]:
         """What this rank computes with: all parameters, without the vocabulary's padding, and the named buffers."""

@@ -135,7 +135,7 @@ def test_decode_bursts_and_carry_over_follow_the_float32_oracle(architecture, fu
 
 @pytest.mark.parametrize(("architecture", "fused"), [("qwen3", False), ("qwen3", True), ("qwen3-moe", False)])
 def test_a_kept_kv_cache_follows_the_float32_oracle(architecture, fused, model, tmp_path):
-    shape = SHAPE | {"vocab_size": 1000}  # fewer of its tokens end a sample
+    shape = SHAPE | {"vocab_size": 2000}  # fewer of its tokens end a sample
     overrides = [f"model.name={model(architecture, **shape)}", "model.compile=false", *GENTLE, "packing.tokens=4096"]
     overrides += ["grpo={carry_over_steps: 2, carry_over_kv_cache: true, num_prompts_per_step: 40}"]
     overrides += [f"vllm.fused_decode={fused}"]
@@ -152,7 +152,12 @@ def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, fused, model, 
     overrides = [f"model.name={model('qwen3', **SHAPE)}", "generation.max_new_tokens=150", "packing.tokens=512"]
     overrides += ["grpo.num_prompts_per_step=12", f"vllm.kwargs.attention_config.flash_attn_version={flash_version}"]
     overrides += [] if fused else UNFUSED
-    run = drive(torchrun(1), tmp_path, {"host": with_options([*overrides, *GENTLE], host=True)}, env={})["host"]
+    try:
+        run = drive(torchrun(1), tmp_path, {"host": with_options([*overrides, *GENTLE], host=True)}, env={})["host"]
+    except AssertionError as failure:
+        if flash_version == "2" and "PTX was compiled with an unsupported toolchain" in str(failure):
+            pytest.skip("vLLM has FlashAttention 2 for this card only as PTX, which needs a newer driver")
+        raise
     print(passes := json.loads((run / "passes.json").read_text()))
     check_against_the_oracle(run)
     assert flash_version == "null" or passes["FlashAttention 2"] == 2

@@ -31,6 +31,12 @@ def launch(model, tmp_path_factory):
         # Without the loss scale this gradient would round to 0.
         "faint": ["model.lora={r: 4, lora_alpha: 16}", "grpo.normalize_rewards=none", "loss.normalization=constant"]
         + ["rewards.0.weight=1e-7", "optimizer.eps=1e-20", "loss.sequence_level_importance_ratios=true"],
+        # As newer releases of transformers ask for by themselves.
+        "float32_router": with_options(
+            [f"model.name={model('deepseek-v3')}", "deepspeed.data_types.keep_in_fp32_modules=[gate.weight, _bias]"]
+            + ["model.dtype=bfloat16", "optimizer.lr=3e-4"],
+            flips=True,
+        ),
     }
     common = [f"model.name={model('qwen2')}", "model.dtype=float16"]
     with trainings(torchrun(2), tmp_path_factory.mktemp("float16"), jobs, common=common) as launch:
@@ -57,6 +63,13 @@ def test_repeated_updates_follow_the_oracle(launch):
     for line in lines(run):
         norms = [oracle.flatten(update.gradient).norm().item() for update, _ in updates if update.step == line["step"]]
         assert line["train/grad_norm"] == pytest.approx(sum(norms) / 2, rel=FLOAT16_GAP)
+
+
+def test_a_router_that_only_the_trainer_keeps_in_float32_is_checked_as_the_engine_rounds_it(launch):
+    run = launch["float32_router"]
+    assert len(lines(run)) == 3 and max(line["train/token_mult_prob_error"] for line in lines(run)) < 1.05
+    noticed = json.loads((run / "flips.json").read_text())
+    assert noticed["model.layers.1.mlp.gate.weight"] and all(noticed.values())
 
 
 def test_the_scale_falls_after_an_overflow_and_grows_again(launch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from shapes import model_config
 from tiny import ARCHITECTURES, COMMON
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import train_grpo
 from train_grpo import ConfigError, ModelFamily
@@ -34,6 +34,20 @@ def test_logit_scales_caps_and_routers():
     assert (gemma.logit_cap, gemma.attention_logit_cap, gemma.sliding_window) == (3.0, 2.0, 8)
     assert (granite.logit_scale, granite.logit_cap, granite.router) == (0.5, 0, None)
     assert tiny_family("deepseek-v3").router[0] == "sigmoid"
+
+
+@pytest.mark.parametrize("architecture", ["qwen3-moe", "granite-moe", "olmoe", "mixtral", "deepseek-v3"])
+def test_a_replaying_router_gives_its_results_in_the_order_of_the_installed_transformers(architecture):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**COMMON | ARCHITECTURES[architecture])
+    lm, hidden = AutoModelForCausalLM.from_config(config), torch.randn(9, config.hidden_size)
+    router = next(module for module in lm.modules() if type(module).__name__.endswith("Router"))
+    expected = router(hidden)
+    (own_choice,) = (result for result in expected if not result.is_floating_point())
+    train_grpo.make_routers_replay(lm)
+    router.replayed = own_choice
+    torch.testing.assert_close(router(hidden), expected)
+    assert not router.overruled.any()
 
 
 @pytest.fixture
