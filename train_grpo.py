@@ -10412,7 +10412,8 @@ class _NewestVllm(_TestedVllm):
     BURSTS = _NewestBursts
 
     def start(self, config: Config, files: ModelFiles, dtype: torch.dtype, arguments: dict[str, Any]) -> None:
-        _reduce_with_nccl_only()
+        if arguments.get("disable_custom_all_reduce"):
+            _reduce_with_nccl_only()
         if not self.family.sliding_window:  # which vLLM's own Qwen3 cannot give to only some layers
             _prefer_native_models()
         # After its warm-up, vLLM would warn of every kernel that the trainer compiles.
