@@ -8958,8 +8958,8 @@ def average_estimates(estimates: Iterable[tuple[str, _Summary]]) -> dict[str, An
 
 
 # ============================================================ vLLM adapter
-# Much of this relies on private names of the two tested versions. tests/unit/test_adapters.py checks that they exist.
-# Any other version is driven through its public interfaces, by `_Vllm`.
+# Much of this relies on private names of the two tested versions. tests/unit/test_adapters.py checks that they exist
+# in the one that is installed. Any other version is driven through its public interfaces, by `_Vllm`.
 
 if TYPE_CHECKING:
     from vllm import LLM, SamplingParams
@@ -8993,25 +8993,26 @@ def check_fp8_support(gpu: bool) -> None:
 
 
 def _check_vllm_version(config: Config, on_cpu: bool = False) -> None:
-    """Refuse what the installed vLLM cannot do, and the pinned one can."""
-    if _is_pinned("vllm"):
-        return
-    replays = config.model.routing_replay
-    # The public interface gives a request's experts only if vLLM itself ends the request.
-    replays_late = replays and not _is_tested("vllm")
+    """Refuse what the installed vLLM cannot do, and a tested one can."""
+    pinned, tested = [_PINNED_VERSIONS["vllm"]], _tested_versions("vllm")
+    replays, installed = config.model.routing_replay, _installed_version("vllm")
     has_agent = any(own.environment.agent for own in config._variants().values())
-    limits = {
-        "vllm.pipeline_parallel_size above 1": config.vllm.pipeline_parallel_size > 1,
-        "model.routing_replay with generation.stop_strings": replays_late and config.generation.stop_strings,
-        "model.routing_replay with grpo.carry_over_steps": replays_late and config.grpo.carry_over_steps,
-        "model.routing_replay with an agent": replays_late and has_agent,
-        "model.routing_replay on a CPU": replays and on_cpu,
+    lacks_prefix_cache = config.vllm.kwargs.get("enable_prefix_caching") is False
+    limits = {  # whether the run uses it, and the versions that have it
+        "vllm.pipeline_parallel_size above 1": (config.vllm.pipeline_parallel_size > 1, pinned),
+        "model.routing_replay on a CPU": (replays and on_cpu, pinned),
+        "model.routing_replay without the prefix cache": (replays and lacks_prefix_cache, pinned),
+        # The public interface gives a request's experts only if vLLM itself ends the request.
+        "model.routing_replay with generation.stop_strings": (replays and config.generation.stop_strings, tested),
+        "model.routing_replay with grpo.carry_over_steps": (replays and config.grpo.carry_over_steps, tested),
+        "model.routing_replay with an agent": (replays and has_agent, tested),
     }
-    for feature in (feature for feature, is_used in limits.items() if is_used):
-        raise ConfigError(
-            f"{feature} needs vLLM {_PINNED_VERSIONS['vllm']}, and this is {_installed_version('vllm')}. "
-            "In a checkout, launch/setup.sh installs that version unless TRAIN_GRPO_STACK is set."
-        )
+    for feature, (is_used, versions) in limits.items():
+        if is_used and installed not in versions:
+            raise ConfigError(
+                f"{feature} needs vLLM {' or '.join(versions)}, and this is {installed}. "
+                f"In a checkout, launch/setup.sh installs {pinned[0]} unless TRAIN_GRPO_STACK is set."
+            )
 
 
 def _has_weight_transfer() -> bool:
@@ -10334,7 +10335,8 @@ class _PinnedVllm(_TestedVllm):
 def _prefer_native_models() -> None:
     """vLLM runs Llama and Qwen2 on transformers' code, which cannot be compiled here or take the fused decode.
 
-    It keeps its own Llama for other models, and its own Qwen3 is a Qwen2 with two settings changed.
+    It keeps its own Llama for other models, and its own Qwen3 is a Qwen2 with two settings changed. This can go when
+    vLLM compiles a subclass of transformers' model, and the fused decode knows its layers.
     """
     from vllm import ModelRegistry
     from vllm.model_executor.models.llama import LlamaForCausalLM
@@ -10416,7 +10418,7 @@ class _NewestVllm(_TestedVllm):
             _reduce_with_nccl_only()
         if not self.family.sliding_window:  # which vLLM's own Qwen3 cannot give to only some layers
             _prefer_native_models()
-        # After its warm-up, vLLM would warn of every kernel that the trainer compiles.
+        # vLLM's warm-up compiles kernels that the run may never use, and it then warns of the trainer's.
         arguments = merge({"kernel_config": {"enable_jit_warmup": False}}, arguments)
         with _sampling_plainly_in_the_warm_up():
             super().start(config, files, dtype, arguments)

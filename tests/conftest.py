@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def no_warning_of_a_newer_vllm(monkeypatch):
-    """With TRAIN_GRPO_STACK=newest it would be among the lines that many tests compare."""
+    """With TRAIN_GRPO_STACK=newest on a CPU, it would be among the lines that many tests compare."""
     if not train_grpo._is_tested("vllm"):
         monkeypatch.setattr(train_grpo, "_version_warnings", list)
 

@@ -155,7 +155,8 @@ def test_the_host_stays_out_of_packs_and_of_bursts(flash_version, fused, model, 
     try:
         run = drive(torchrun(1), tmp_path, {"host": with_options([*overrides, *GENTLE], host=True)}, env={})["host"]
     except AssertionError as failure:
-        if flash_version == "2" and "PTX was compiled with an unsupported toolchain" in str(failure):
+        needs_newer_driver = "PTX was compiled with an unsupported toolchain" in str(failure)
+        if flash_version == "2" and needs_newer_driver and train_grpo._has_newer_vllm():
             pytest.skip("vLLM has FlashAttention 2 for this card only as PTX, which needs a newer driver")
         raise
     print(passes := json.loads((run / "passes.json").read_text()))

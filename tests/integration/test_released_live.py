@@ -12,7 +12,7 @@ import train_grpo
 
 pytestmark = pytest.mark.slow
 
-NEED_THE_TESTED_VLLM = ["engine.weights_and_generation", "engine.rollouts_by_hand", "patches.cpu_patches"]
+NEED_THE_PINNED_VLLM = ["engine.weights_and_generation", "engine.rollouts_by_hand", "patches.cpu_patches"]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def results(tmp_path_factory, model):
 
 @pytest.mark.parametrize("name", usage.load_checks(usage.LIVE_PROGRAMS))
 def test_a_program_against_the_release_gets_the_same_results(results, name):
-    if name in NEED_THE_TESTED_VLLM and train_grpo._has_newer_vllm():
+    if name in NEED_THE_PINNED_VLLM and train_grpo._has_newer_vllm():
         pytest.skip("uses multi-step decode or a patch of vLLM 0.26")
     if failure := results["failures"].get(name, f"The launch ended early:\n{results['output']}"):
         pytest.fail(failure, pytrace=False)

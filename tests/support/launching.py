@@ -188,7 +188,7 @@ class Launch:
     def __getitem__(self, name):
         if name not in self.failures:
             self.failures[name] = self.run(self.describe(name))
-        if refusal := re.search(r"ConfigError: (.* needs vLLM [\d.]+), and this is", self.failures[name] or ""):
+        if refusal := re.search(r"ConfigError: (.* needs vLLM [^,]+), and this is", self.failures[name] or ""):
             pytest.skip(refusal[1])  # test_adapters.py says which settings a newer vLLM may refuse
         if "is_act_and_mul=False is supported only for CUDA" in (self.failures[name] or "") and _has_newer_vllm():
             pytest.skip("newer CPU builds of vLLM have no kernel for experts without a gate")

@@ -29,6 +29,7 @@ OTHER_TYPES += [str, bytes, list, dict, set, type, datetime.timedelta, pydantic.
 OTHER_TYPES += [transformers.PreTrainedModel, transformers.PreTrainedConfig]
 OTHER_MODULES = {"torch", "nn", "np", "dist", "os", "re", "math", "socket", "itertools", "functools", "importlib"}
 OTHER_MODULES |= {"abc", "copy", "gc", "sys"}
+IS_NEWEST = train_grpo._installed_version("vllm") == train_grpo._NEWEST_VLLM
 
 
 @functools.cache
@@ -90,14 +91,6 @@ def test_the_installed_library_has_each_name(place, names):
     assert sorted(set(names.split()) - names_in(place)) == []
 
 
-@pytest.mark.skipif(train_grpo._installed_version("vllm") != train_grpo._NEWEST_VLLM, reason="needs the newest vLLM")
-def test_the_newest_vllm_has_each_name():
-    needed = {(place, name) for place, names in VLLM.items() for name in names.split()}
-    needed -= {(place, name) for place, names in MOVED_OR_GONE.items() for name in names.split()}
-    needed |= {(place, name) for place, names in ADDED_FOR_NEWEST_VLLM.items() for name in names.split()}
-    assert sorted((place, name) for place, name in needed if name not in names_in(place)) == []
-
-
 @pytest.mark.pinned_vllm
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_the_installed_library_has_all_that_an_adapter_imports(adapter):
@@ -115,9 +108,24 @@ def test_the_lists_hold_every_name_that_an_adapter_uses(adapter, tables):
     assert sorted(listed(*tables) - used - keywords) == []
 
 
-@pytest.mark.pinned_vllm
+def pairs(table):
+    return {(place, name) for place, names in table.items() for name in names.split()}
+
+
+@pytest.mark.skipif(not IS_NEWEST, reason="needs the newest vLLM")
+def test_the_newest_vllm_has_each_name_and_all_that_is_imported():
+    needed = pairs(VLLM) - pairs(MOVED_OR_GONE) | pairs(ADDED_FOR_NEWEST_VLLM)
+    assert sorted((place, name) for place, name in needed if name not in names_in(place)) == []
+    for module, name in library_imports(SECTIONS["vLLM adapter"]):
+        if name and not {f"{module}:{name}", f"{module}.{name}"} & MOVED_OR_GONE.keys():
+            assert name in names_in(module) or statements_of(f"{module}.{name}")
+
+
+@pytest.mark.skipif(not train_grpo._is_tested("vllm"), reason="needs a tested vLLM")
 def test_vllm_knows_the_environment_variables_that_the_adapter_sets():
     variables = set(re.findall(r"\bVLLM_[A-Z0-9_]+", ast.unparse(TREE)))
+    if IS_NEWEST:
+        variables.remove("VLLM_USE_V2_MODEL_RUNNER")  # which is set only where vLLM has it
     assert len(variables) > 8 and sorted(variables - names_in("vllm.envs")) == []
 
 
@@ -205,6 +213,7 @@ REPLAY = ["model.routing_replay=true"]
             "model.routing_replay with an agent",
         ),
         (REPLAY, True, "model.routing_replay on a CPU"),
+        ([*REPLAY, "vllm.kwargs.enable_prefix_caching=false"], False, "model.routing_replay without the prefix cache"),
         (REPLAY, False, None),
         (["vllm={tensor_parallel_size: 2, expert_parallel_size: 4}", "generation.stop_strings=[a]"], True, None),
         (["grpo={carry_over_steps: 1, carry_over_kv_cache: true}"], True, None),
@@ -212,10 +221,10 @@ REPLAY = ["model.routing_replay=true"]
 )
 def test_what_a_newer_vllm_lacks_is_refused_with_the_version_that_has_it(overrides, on_cpu, refused, monkeypatch):
     config = train_grpo.load_config(None, ["model.name=a/b", "data.train=c/d", *overrides])
-    only_if_untested = "routing_replay with" in str(refused)
+    only_if_untested = "routing_replay with " in str(refused)
     for version, lacks in {"0.26.0": False, "0.35.0": refused, "0.36.0": refused and not only_if_untested}.items():
         monkeypatch.setattr(train_grpo, "_installed_versions", {"vllm": version}.copy)
-        message = f"^{refused} needs vLLM 0.26.0, and this is {version}"
+        message = f"^{refused} needs vLLM 0.26.0{' or 0.36.0' * only_if_untested}, and this is {version}"
         with pytest.raises(train_grpo.ConfigError, match=message) if lacks else nullcontext():
             train_grpo._check_vllm_version(config, on_cpu)
 
