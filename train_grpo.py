@@ -2108,8 +2108,8 @@ def _patch(owner: object, name: str, replacement: object) -> None:
     """Replace an attribute of a library. If the library had renamed it, an assignment would do nothing in silence."""
     if not hasattr(owner, name):
         title = getattr(owner, "__name__", type(owner).__name__)
-        tested = " and ".join(f"{library} {version}" for library, version in _PINNED_VERSIONS.items())
-        raise ConfigError(f"The installed {title} has no {name}, which train_grpo relies on. Install {tested}.")
+        pinned = " and ".join(f"{library} {version}" for library, version in _PINNED_VERSIONS.items())
+        raise ConfigError(f"The installed {title} has no {name}, which train_grpo relies on. Install {pinned}.")
     setattr(owner, name, replacement)
 
 
@@ -7474,7 +7474,7 @@ class MemoryBudget(_MemoryEstimate):
 
     def _with_less_traffic(self, plan: MemoryPlan, fits: Callable[[MemoryPlan], bool]) -> MemoryPlan:
         """Add each saving that there is room for, the cheapest first."""
-        if self.layout.ranks == 1 or not self.trains or not _is_pinned("deepspeed"):
+        if self.layout.ranks == 1 or not self.trains or not _is_tested("deepspeed"):
             return plan
         gathers_across_nodes = self.node_ranks < self.layout.ranks and not plan.keep_gathered
         node_shards = self.node_ranks if gathers_across_nodes and not plan.offload_parameters else 1
@@ -8388,10 +8388,10 @@ class _Zero3:
         self.summing: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around an update's passes
         if optimizer is not None:
             self.norm_limit = _NormLimit(self.engine.optimizer)
-            if plan.reduces_once or (ranks.size > 1 and _is_pinned("deepspeed")):
+            if plan.reduces_once or (ranks.size > 1 and _is_tested("deepspeed")):
                 sums = _GradientSums(self.engine.optimizer)
                 self.summing = sums.held_back if plan.reduces_once else nullcontext
-            if _is_pinned("deepspeed"):
+            if _is_tested("deepspeed"):
                 shorten_gradient_path(self.engine.optimizer, ranks)
 
     def forward(self, *inputs: object) -> tuple[Tensor, ...]:
@@ -10403,7 +10403,7 @@ class _NewestBursts(DecodeBursts):
             first = cast(Any, steps[0]).async_output
             first.copy_event.synchronize()
             pending, later = first.pending_aux_output, [step.result() for step in steps[1:]]
-            order = [_rows_of(later[0])[name] for name in pending.request_ids]
+            order = [later[0].req_id_to_index[name] for name in pending.request_ids]
             routes = np.stack([pending.routed_experts, *(step.routed_experts[order] for step in later)], 1)
             pending.routed_experts = routes.reshape(-1, *routes.shape[2:])
             pending.query_start_loc = pending.query_start_loc * len(steps)
