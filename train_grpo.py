@@ -9590,30 +9590,36 @@ def _fused_forward(decode: Any, body: Any, **inputs: Any) -> Tensor:
     return decode(embedded, positions, layers, body.norm.weight)
 
 
+def _using_in_full_graphs(model: Any, forward: Callable[..., Tensor]) -> AbstractContextManager[None]:
+    """The other graphs are piecewise, for steps with a prefill. They keep the model's own forward pass."""
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    capture, vllms_forward = CudaGraphManager.capture, model.forward
+
+    def capture_each(graphs: CudaGraphManager, prepare: Callable[..., Any], *arguments: Any) -> None:
+        def prepare_one(graph: BatchExecutionDescriptor, **options: Any) -> Any:
+            model.forward = forward if graph.cg_mode.name == "FULL" else vllms_forward
+            return prepare(graph, **options)
+
+        capture(graphs, prepare_one, *arguments)
+        vars(model).pop("forward", None)
+
+    return _patched(CudaGraphManager, "capture", capture_each)
+
+
 def _capturing_fused_decode() -> AbstractContextManager[None]:
     """Where they suit the model, vLLM's CUDA graphs of decode steps then hold our kernels in place of its own."""
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
-    capture_model, capture_graphs = ModelCudaGraphManager.capture, CudaGraphManager.capture
-    decode = _shipped_kernel("decode", "decode")
+    capture, decode = ModelCudaGraphManager.capture, _shipped_kernel("decode", "decode")
 
     def capture_fused(graphs: ModelCudaGraphManager, model: Any, *arguments: Any, **options: Any) -> None:
-        def capture_each(_: CudaGraphManager, prepare: Callable[..., Any], *arguments: Any) -> None:
-            def prepare_one(graph: BatchExecutionDescriptor, **options: Any) -> Any:
-                # The other graphs are piecewise, for steps with a prefill.
-                model.forward = fused_forward if graph.cg_mode.name == "FULL" else vllms_forward
-                return prepare(graph, **options)
-
-            capture_graphs(graphs, prepare_one, *arguments)
-            vars(model).pop("forward", None)
-
         body = _dense_body(model)
-        vllms_forward, fused_forward = model.forward, functools.partial(_fused_forward, decode, body)
         only_decodes = graphs.cudagraph_mode.separate_routine() and not graphs.use_breakable_cg
         is_known = decode and body is not None and not graphs.vllm_config.lora_config
         suits = only_decodes and is_known and all(map(_DenseLayer.describes, body.layers))
-        with _patched(CudaGraphManager, "capture", capture_each) if suits else nullcontext():
-            capture_model(graphs, model, *arguments, **options)
+        with _using_in_full_graphs(model, functools.partial(_fused_forward, decode, body)) if suits else nullcontext():
+            capture(graphs, model, *arguments, **options)
 
     return _patched(ModelCudaGraphManager, "capture", capture_fused)
 
@@ -10339,15 +10345,14 @@ def _prefer_native_models() -> None:
     vLLM compiles a subclass of transformers' model, and the fused decode knows its layers.
     """
     from vllm import ModelRegistry
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+    from vllm.model_executor.models import llama, qwen3
 
-    class Qwen2ForCausalLM(Qwen3ForCausalLM):
+    class Qwen2ForCausalLM(qwen3.Qwen3ForCausalLM):
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-            vllm_config.model_config.hf_config.get_text_config().update({"attention_bias": True, "qk_norm": False})
+            qwen3.use_qwen2_attention(vllm_config.model_config.hf_config.get_text_config())
             super().__init__(vllm_config=vllm_config, prefix=prefix)
 
-    for model_class in (LlamaForCausalLM, Qwen2ForCausalLM):
+    for model_class in (llama.LlamaForCausalLM, Qwen2ForCausalLM):
         ModelRegistry.register_model(model_class.__name__, model_class)
 
 

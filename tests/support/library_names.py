@@ -166,7 +166,9 @@ ADDED_FOR_NEWEST_VLLM = {
     "vllm.distributed.aux_output_connector.worker:AuxOutputWorkerConnector": "_capturer",
     "vllm.distributed.aux_output_connector.worker:PendingAuxOutput": "request_ids routed_experts query_start_loc",
     "vllm.model_executor.layers.fused_moe.routed_experts_capturer:RoutedExpertsCapturer": "snapshot_routing_data",
+    "vllm.model_executor.models.llama": "LlamaForCausalLM",
     "vllm.model_executor.models.llama:LlamaMLP": "gate_up_proj down_proj",
+    "vllm.model_executor.models.qwen3": "Qwen3ForCausalLM use_qwen2_attention",
     "vllm.model_executor.models.qwen3_vl": "StageMissingLayer",
     "vllm.model_executor.models.qwen3_vl_moe": "StageMissingLayer",
 }
