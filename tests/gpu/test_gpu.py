@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import oracle
 import pytest
 import torch
-from gpu_checks import GENTLE, LATENT, SHAPE, UNFUSED, check_against_the_oracle
+from gpu_checks import GENTLE, LATENT, MANY_EXPERTS, SHAPE, UNFUSED, check_against_the_oracle, check_the_replay
 from launching import SUPPORT, drive, torchrun, with_options
 from samples import make_group
 from tiny import read_jsonl
@@ -97,8 +97,8 @@ def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "shape", "overrides"),
     [
-        ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, ["model.activation_checkpointing=true"]),
-        ("qwen3-moe", {"num_experts": 32, "num_experts_per_tok": 4}, [*UNFUSED, "vllm.use_inductor=false"]),
+        ("qwen3-moe", MANY_EXPERTS, ["model.activation_checkpointing=true"]),
+        ("qwen3-moe", MANY_EXPERTS, [*UNFUSED, "vllm.use_inductor=false"]),
         ("deepseek-v3", LATENT | CLOSE_CALLS, ["vllm.use_inductor=false", "vllm.sleep=true"]),
         ("granite-moe", WIDER | {"num_local_experts": 16}, ["vllm.use_inductor=false"]),
     ],
@@ -106,17 +106,34 @@ def test_bfloat16_training_follows_the_float32_oracle(case, model, tmp_path):
 def test_with_routing_replay_both_sides_use_the_same_experts(architecture, shape, overrides, model, tmp_path):
     overrides = [f"model.name={model(architecture, **SHAPE | shape)}", "model.routing_replay=true", *overrides]
     run = drive(torchrun(1), tmp_path, {"run": [*overrides, "grpo.num_prompts_per_step=12"]}, env={})["run"]
-    routes, lines = json.loads((run / "routes.json").read_text()), read_jsonl(run / "metrics.jsonl")
-    overruled = [line["train/routing_overruled_fraction"] for line in lines]
-    print(architecture, routes, overruled, errors := [line["train/token_mult_prob_error"] for line in lines])
-    assert routes["compared"] > 1000 and routes["different"] == 0
+    check_the_replay(run)
     assert (
         UNFUSED[0] in overrides
         or architecture == "deepseek-v3"
         or json.loads((run / "passes.json").read_text())["graph steps"] > 10
     )
-    assert 0 < max(overruled) < 0.2, "rounding changes some choices, and experts of other tokens would change most"
-    assert max(errors) < 1.05
+
+
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_routing_replay_covers_samples_that_are_stopped_or_carried_over(keeps_cache, model, tmp_path):
+    overrides = [f"model.name={model('qwen3-moe', **SHAPE | MANY_EXPERTS)}", "model.routing_replay=true", *GENTLE]
+    overrides += ["model.compile=false", "packing.tokens=4096", "generation={max_new_tokens: 150, stop_strings: [a]}"]
+    overrides += [f"grpo={{carry_over_steps: 1, carry_over_kv_cache: {keeps_cache}, num_prompts_per_step: 40}}"]
+    run = drive(torchrun(1), tmp_path, {"run": overrides}, env={})["run"]
+    check_the_replay(run)
+    assert json.loads((run / "passes.json").read_text())["graph steps"] > 10
+    assert read_jsonl(run / "metrics.jsonl")[1]["train/max_staleness"] == 1
+    assert any(sample["completion"].endswith("a") for sample in read_jsonl(run / "samples/step_2.jsonl"))
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3-moe"])
+def test_the_public_interfaces_follow_the_float32_oracle(architecture, model, tmp_path):
+    overrides = [f"model.name={model(architecture, **SHAPE | WIDER)}", "model.compile=false", "vllm.sleep=true"]
+    overrides += ["grpo={carry_over_steps: 1, num_prompts_per_step: 12}", "generation.stop_strings=[a]", *GENTLE]
+    run = drive(torchrun(1), tmp_path, {"run": with_options(overrides, public=True)}, env={})["run"]
+    check_against_the_oracle(run, is_tested=False)
+    passes = json.loads((run / "passes.json").read_text())
+    assert not (passes["fused decode"] or {"fused sampling", "extra decode steps"} & passes.keys())
 
 
 @pytest.mark.parametrize("fused", [False, True])

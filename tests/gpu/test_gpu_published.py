@@ -79,6 +79,8 @@ def test_training_follows_the_float32_oracle(name, tmp_path):
     check_against_the_oracle(run)
     if name in SERVED:
         options = {"language_model_only": True, "gdn_prefill_backend": "triton", "max_num_seqs": 4}
+        if train_grpo._has_newer_vllm():  # whose warm-up would compile for minutes
+            options["kernel_config"] = {"enable_jit_warmup": False, "enable_flashinfer_autotune": False}
         without_nvcc = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
         reply, logprobs = served_reply(run / "final", options | {"moe_backend": "triton"}, without_nvcc)
         shortfall = logprobs.amax(1) - logprobs[range(len(reply)), reply]

@@ -280,6 +280,7 @@ def as_an_untested_version():
 
     with (
         patch.dict(train_grpo._PINNED_VERSIONS, vllm="0.0"),
+        patch.object(train_grpo, "_NEWEST_VLLM", "0.0"),
         patch.object(CpuPlatform, "check_and_update_config", staticmethod(settle_and_schedule_ahead)),
     ):
         yield
