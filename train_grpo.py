@@ -10425,6 +10425,9 @@ class _NewestVllm(_TestedVllm):
             _prefer_native_models()
         # vLLM's warm-up compiles kernels that the run may never use, and it then warns of the trainer's.
         arguments = merge({"kernel_config": {"enable_jit_warmup": False}}, arguments)
+        if self.vision and self.vision.family.bidirectional and "attention_backend" not in arguments:
+            # vLLM's own choice switches between two kernels, which rules out multi-step decode in CUDA graphs.
+            arguments = merge({"attention_config": {"backend": "TRITON_ATTN"}}, arguments)
         with _sampling_plainly_in_the_warm_up():
             super().start(config, files, dtype, arguments)
 
