@@ -1,6 +1,7 @@
 """The logic of the adapter for vLLM 0.36, on stand-ins. That release has no CPU build, so tests/gpu/ does the rest."""
 
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -74,6 +75,25 @@ def test_with_routes_the_steps_need_graphs_and_room(reports_routes, has_graph_st
     requests = [SimpleNamespace(is_prefill_chunk=False, num_computed_tokens=20, num_prompt_tokens=10)] * 32
     bursts.scheduled = SimpleNamespace(has_structured_output_requests=False, total_num_scheduled_tokens=32)
     assert bursts._step_count(requests, has_graph_steps) == expected
+
+
+@pytest.mark.parametrize(
+    ("bidirectional", "asked", "expected"),
+    [
+        ("", {}, None),
+        ("all", {}, {"backend": "TRITON_ATTN"}),
+        ("sliding", {"attention_config": {"backend": "FLASH_ATTN"}}, {"backend": "FLASH_ATTN"}),
+        ("all", {"attention_backend": "FLASH_ATTN"}, None),  # vLLM refuses both spellings at once
+    ],
+)
+def test_attention_within_images_takes_tritons_kernel_by_default(bidirectional, asked, expected, monkeypatch):
+    monkeypatch.setattr(train_grpo._TestedVllm, "start", start := Mock())
+    monkeypatch.setattr(train_grpo, "_sampling_plainly_in_the_warm_up", nullcontext)
+    vllm = object.__new__(train_grpo._NewestVllm)
+    vllm.family = SimpleNamespace(sliding_window=512)
+    vllm.vision = SimpleNamespace(family=SimpleNamespace(bidirectional=bidirectional))
+    vllm.start(None, None, None, asked)
+    assert start.call_args.args[-1].get("attention_config") == expected
 
 
 def test_a_tensor_that_vllm_misses_trips_the_guard_and_other_errors_stay_as_they_are():
