@@ -125,7 +125,7 @@ def test_attention_sinks_need_memory_in_proportion_to_a_samples_length_in_a_larg
         lm = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="packed")
     lm.lm_head = train_grpo.ChunkedHead(lm.lm_head, config, 1.0, compiled=False)
     packed, peaks = train_grpo.PackedModel(lm, True, 16384), []
-    for length in (8192, 12288, 16384):  # below these, the head's chunk of logits still grows
+    for length in (8192, 12288, 16384):  # long enough for the head's chunks to be near their largest
         lm.zero_grad()
         torch.cuda.reset_peak_memory_stats()
         gradient = packed_gradient(packed, make_pack(GPU, [(8, [length - 8])]))
@@ -133,6 +133,7 @@ def test_attention_sinks_need_memory_in_proportion_to_a_samples_length_in_a_larg
         assert all(tensor.isfinite().all() and tensor.any() for tensor in gradient.values())
         del gradient
     print([round(peak / 2**30, 2) for peak in peaks], "GiB")
-    # What grows in proportion to the length, such as the experts' activations, cancels out of this.
+    assert (peaks[2] - peaks[0]) / 8192 < 0.75 * 2**20, "bytes for each token, mostly the experts' activations"
+    # What grows in proportion to the length cancels out of this.
     bytes_for_a_pair_of_tokens = (peaks[2] - 2 * peaks[1] + peaks[0]) / (2 * 4096**2)
     assert bytes_for_a_pair_of_tokens < 2, "one layer's attention weights in bfloat16 would take 128"
